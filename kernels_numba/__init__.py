@@ -1,0 +1,1 @@
+"""Numba kernels: `cpu` for the host and `cuda` for Numba-CUDA."""

@@ -1,0 +1,29 @@
+"""A testbed for the decode loop of LLM servers."""
+
+import importlib
+from typing import Any
+
+# Loaded on first use, so that a command pays only for what it runs.
+_HOMES = {
+    "BackendError": "testbed.core.errors",
+    "BlockPool": "testbed.pool",
+    "InputError": "testbed.core.errors",
+    "Sampler": "testbed.sampling",
+    "load": "testbed.api",
+    "probs": "testbed.sampling",
+    "run": "testbed.api",
+    "sample": "testbed.sampling",
+    "sweep": "testbed.api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'testbed' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__
