@@ -7,3 +7,27 @@ class InputError(ValueError):
 
 class BackendError(RuntimeError):
     """A back end cannot run here: exit status 2. The message says what to install."""
+
+
+class InvariantError(Exception):
+    """A rule that a sound system never breaks was broken. Exit status 1."""
+
+    def __init__(
+        self, invariant: str, detail: str, request: str | None = None, block: int | None = None
+    ) -> None:
+        super().__init__(invariant, detail, request, block)
+        self.invariant = invariant
+        self.detail = detail
+        self.request = request
+        self.block = block
+        # Filled in by the system as the error leaves the run.
+        self.step: int | None = None
+        self.time_ns: int | None = None
+        self.story: list[str] = []
+
+    def __str__(self) -> str:
+        time = None if self.time_ns is None else f"{self.time_ns / 1e6:g} ms"
+        facts = {"step": self.step, "at": time, "request": self.request, "block": self.block}
+        where = ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
+        head = f"invariant {self.invariant} broke" + (f" ({where})" if where else "")
+        return "\n  ".join([f"{head}: {self.detail}", *self.story])
