@@ -1,0 +1,163 @@
+"""What a block pool is: the public protocols, and the extras that the engine's own pools have.
+
+A sequence is a small integer that the caller chooses. `match`, `extend` or `reparent` opens it,
+`release` closes it, and the number may then be used again. Sequences, parents and counts come as
+int64 arrays, tokens and block ids as int32 arrays. Every update is all or nothing: it raises
+`OutOfBlocks` or `ValueError` before it changes anything.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Final, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Int32s = NDArray[np.int32]
+Int64s = NDArray[np.int64]
+
+PRUNE: Final = -1
+"""The parent of a sequence that `reparent` is to release."""
+
+
+class OutOfBlocks(Exception):
+    """The pool refused an update, and changed nothing. It would fit with `short` more blocks."""
+
+    def __init__(self, short: int) -> None:
+        self.short = short
+
+    def __str__(self) -> str:
+        return f"the pool is {self.short} block{'s' * (self.short != 1)} short"
+
+
+@dataclass(frozen=True, eq=False)
+class PoolSnapshot:
+    """A copy of a pool's state. Two snapshots are equal when every field is."""
+
+    refcounts: Int32s
+    """For each block, its table references plus its holds."""
+    holds: Int32s
+    """For each block, the holds from `hold` and `allocate`."""
+    keyed: NDArray[np.bool_]
+    """For each block, whether the prefix cache has a key for it."""
+    free_order: Int32s
+    """The blocks that nobody references, the next to be handed out first."""
+    tables: dict[int, list[int]]
+    """The blocks of each open sequence."""
+    lengths: dict[int, int]
+    """The token slots of each open sequence."""
+
+    def difference(self, other: PoolSnapshot) -> str | None:
+        """The first thing that differs, in words, or None."""
+        for name in ("tables", "lengths"):
+            ours, theirs = getattr(self, name), getattr(other, name)
+            if ours != theirs:
+                seq = min(s for s in {*ours, *theirs} if ours.get(s) != theirs.get(s))
+                return f"{name} of sequence {seq}: {ours.get(seq)} against {theirs.get(seq)}"
+        for name in ("refcounts", "holds", "keyed", "free_order"):
+            ours, theirs = np.asarray(getattr(self, name)), np.asarray(getattr(other, name))
+            if len(ours) != len(theirs):
+                return f"{name}: {len(ours)} blocks against {len(theirs)}"
+            if (ours != theirs).any():
+                at = int(np.argmax(ours != theirs))
+                return f"{name}[{at}]: {ours[at]} against {theirs[at]}"
+        return None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolSnapshot) and self.difference(other) is None
+
+
+class Pool(Protocol):
+    """A refcounted pool of KV blocks. A class is built as `Class(num_blocks, block_size)`."""
+
+    num_blocks: int
+    block_size: int
+
+    def match(self, seq: int, tokens: Int32s, salt: str | None = None) -> int:
+        """Open `seq` on the cached blocks that begin `tokens`; return how many tokens they hold.
+
+        Refused unless all of `tokens` would fit. Only the hits are taken: `extend` adds the rest.
+        """
+
+    def extend(self, seqs: Int64s, counts: Int64s) -> None:
+        """Give `seqs[i]` room for `counts[i]` more tokens, in row order."""
+
+    def insert(self, seqs: Int64s, counts: Int64s, tokens: Int32s) -> None:
+        """Name the next `counts[i]` tokens of `seqs[i]`; each block that this fills gets its key.
+
+        `tokens` holds the rows one after another. A sequence's next token is the first that
+        neither `match` nor `insert` has covered, and `extend` must have made room for it.
+        """
+
+    def reparent(self, seqs: Int64s, parents: Int64s) -> Int32s:
+        """Make each `seqs[i]` what `parents[i]` was, all at once: a fork, a move or a `PRUNE`.
+
+        Sequences that are not listed stay as they are. A partial last block is never shared: it
+        stays with the parent if that lives on, else goes to its first child, and every other child
+        gets a new block. Returns the (source, target) pairs, shape [copies, 2], whose KV the caller
+        must copy before anything else is written. No target is also a source.
+        """
+
+    def release(self, seqs: Int64s) -> None:
+        """Close the sequences, one after another, walking each table from its tail."""
+
+    def hold(self, blocks: Int32s) -> None:
+        """Add a reference to each block, which is in use or cached. Repeats count."""
+
+    def release_blocks(self, blocks: Int32s) -> None:
+        """Drop a hold on each block, walking the list from its tail. Repeats count."""
+
+    def table(self, seq: int) -> Int32s:
+        """A copy of the blocks of an open sequence."""
+
+    def snapshot(self) -> PoolSnapshot:
+        """A copy of the whole state."""
+
+
+class SpanPool(Pool, Protocol):
+    """What the engine and the models use. `testbed.pool.create_pool` makes one from any `Pool`.
+
+    Token `position` of `seq` lies in block `tables[starts[seq] + position // block_size]`.
+    An update may replace either array and move any table: read the attributes again after it.
+    """
+
+    tables: Int32s
+    starts: Int64s
+
+    def extend_span(self, seqs: Int64s, counts: Int64s, steps: int, usage: Int64s) -> int:
+        """Repeat `extend` up to `steps` times; return how many were done, at least one.
+
+        Row s of `usage`, shape [at least steps, 3], gets `usage()` as it was after step s.
+        Refused only if the first step does not fit.
+        """
+
+    def insert_span(self, seqs: Int64s, counts: Int64s, tokens: Int32s, steps: int) -> None:
+        """Repeat `insert` `steps` times. `tokens` is flat, and holds the steps one after another.
+
+        If it holds only one step, every step repeats it: a model without logits can give each
+        sequence one token of its own for all that it generates.
+        """
+
+    def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
+        """How many tokens `match` would find. Changes nothing."""
+
+    def usage(self) -> tuple[int, int, int]:
+        """The blocks that are (used, cached and unreferenced, free), which add up to the pool."""
+
+
+class EvictionPolicy(Protocol):
+    """Chooses which cached block loses its key when no free block is left. Built as `Class()`."""
+
+    def add(self, block: int, hits: int, depth: int) -> None:
+        """Nobody references this cached block any more, so it may be evicted.
+
+        It has been matched `hits` times since it got its key, and `depth` blocks come before it
+        in its prefix. Calls come in the order of release, deepest block first.
+        """
+
+    def remove(self, block: int) -> None:
+        """An added block is referenced again, and may not be evicted."""
+
+    def evict(self) -> int:
+        """Name one added block, and forget it."""
