@@ -125,18 +125,23 @@ class SpanPool(Pool, Protocol):
     tables: Int32s
     starts: Int64s
 
-    def extend_span(self, seqs: Int64s, counts: Int64s, steps: int, usage: Int64s) -> int:
-        """Repeat `extend` up to `steps` times; return how many were done, at least one.
+    def admit(self, seq: int, tokens: Int32s, salt: str | None, budget: int, spare: int = 0) -> int:
+        """`match`, then `extend` and `insert` up to `budget` more tokens; return the tokens hit.
 
-        Row s of `usage`, shape [at least steps, 3], gets `usage()` as it was after step s.
-        Refused only if the first step does not fit.
+        Refused unless all of `tokens` and `spare` more blocks would fit.
         """
 
-    def insert_span(self, seqs: Int64s, counts: Int64s, tokens: Int32s, steps: int) -> None:
-        """Repeat `insert` `steps` times. `tokens` is flat, and holds the steps one after another.
+    def extend_span(self, seqs: Int64s, counts: Int64s, steps: int, usage: Int64s) -> int:
+        """`extend`, then add a token to every row in each further step; return the steps done.
 
-        If it holds only one step, every step repeats it: a model without logits can give each
-        sequence one token of its own for all that it generates.
+        It does at least one of `steps`, or is refused because the first does not fit. Row s of
+        `usage`, shape [at least steps, 3], gets `usage()` as it was after step s.
+        """
+
+    def insert_span(self, seqs: Int64s, tokens: Int32s, steps: int = 1) -> None:
+        """Key every block that the last `steps` steps filled, in the order that they filled.
+
+        `tokens[seq, position]` must be known up to the length of each sequence.
         """
 
     def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
