@@ -27,7 +27,7 @@ class SequenceRecord(NamedTuple):
     """How one sequence that was asked for ended."""
 
     id: str  # the caller's
-    submission: int  # the request's place in the workload
+    submission: int  # how many earlier requests had this id
     sample: int
     outcome: str
     reason: str
