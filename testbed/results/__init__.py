@@ -1,0 +1,1 @@
+"""What comes out of a run: records, digests, summaries and run folders."""

@@ -1,0 +1,197 @@
+"""The scenario: everything that decides a run, apart from the back end."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from testbed.scenario import limits
+from testbed.scenario.cost_schema import CostSection, Roofline
+from testbed.scenario.fields import (
+    NOT_BOOL,
+    Count,
+    Milliseconds,
+    Name,
+    Plugin,
+    PluginName,
+    Positive,
+    Section,
+    Seed,
+    Share,
+    TokenId,
+    builtin_or_plugin,
+    default_kind,
+)
+from testbed.scenario.serving_schema import ServingSections
+from testbed.scenario.workload_schema import Sampling, WorkloadSection
+
+DEFAULT_BLOCKS = 28_000
+Vocabulary = Annotated[int, Field(ge=2, le=limits.VOCABULARY), NOT_BOOL]
+
+
+class ModelOptions(Section):
+    """The keys that all kinds of model share."""
+
+    permute_logits: bool = False
+    """Hand the sampler its rows out of order, through `indices`. Tokens do not change."""
+
+
+class SyntheticModel(ModelOptions):
+    """Heavy-tailed logits made from the KV that is read back through the block table."""
+
+    kind: Literal["synthetic"] = "synthetic"
+    vocab_size: Vocabulary = 256
+    """Logits in a row."""
+    end_token: TokenId | None = None
+    """A token that ends a sequence; by default there is none."""
+    end_rate: Share = 0.0
+    """The share of rows in which the end token dominates."""
+
+    @model_validator(mode="after")
+    def _end_token_exists(self) -> Self:
+        if self.end_token is None and self.end_rate:
+            raise ValueError("end_rate needs an end_token")
+        if self.end_token is not None and self.end_token >= self.vocab_size:
+            raise ValueError(f"end_token {self.end_token} is outside the vocabulary")
+        return self
+
+
+class LengthsModel(ModelOptions):
+    """No logits and no sampling, for capacity studies. The pool is the real one."""
+
+    kind: Literal["lengths"] = "lengths"
+    vocab_size: Vocabulary = limits.VOCABULARY
+    """Prompt ids lie below this."""
+
+
+class HfModel(ModelOptions):
+    """A Hugging Face causal model whose keys and values live in the pool's blocks."""
+
+    kind: Literal["hf"] = "hf"
+    name: Name
+    """The model's name on the hub, or its folder."""
+    save_logits: Name | None = None
+    """Write the rows of logits to this `.npy` file, for `testbed bench sampler`."""
+
+
+ModelSection = Annotated[
+    SyntheticModel | LengthsModel | HfModel, Field(discriminator="kind"), default_kind("synthetic")
+]
+
+
+class PoolSection(Section):
+    """The KV block pool of each replica."""
+
+    num_blocks: Annotated[int, Field(ge=1, le=limits.POOL_BLOCKS), NOT_BOOL] = DEFAULT_BLOCKS
+    """Usable blocks."""
+    memory_gib: Positive | None = None
+    """In place of `num_blocks`: KV memory, for the model of `pool.model` or `cost.model`."""
+    model: Name | None = None
+    """For `memory_gib`: a model preset or the path of a `config.json`."""
+    block_size: Annotated[int, Field(ge=1, le=limits.BLOCK_TOKENS), NOT_BOOL] = 16
+    """Tokens in a block."""
+    prefix_cache: bool = True
+    """Keep full blocks for later requests with the same prefix."""
+    eviction: Annotated[str, builtin_or_plugin("lru", "lfu")] = "lru"
+    """Which cached block goes first: `lru`, `lfu` or `MODULE:NAME`."""
+    plugin: Plugin | None = None
+    """Your own pool, as `MODULE:NAME`."""
+
+    @model_validator(mode="after")
+    def _one_size(self) -> Self:
+        if self.memory_gib is not None and "num_blocks" in self.model_fields_set:
+            raise ValueError("give num_blocks or memory_gib, not both")
+        tokens = self.num_blocks * self.block_size
+        if self.memory_gib is None and tokens > limits.POOL_TOKENS:
+            raise ValueError(f"{tokens:,} token slots are over the limit of {limits.POOL_TOKENS:,}")
+        return self
+
+
+class SchedulerSection(Section):
+    """Continuous batching with chunked prefill."""
+
+    max_num_seqs: Annotated[int, Field(ge=1, le=limits.RUNNING_SEQUENCES), NOT_BOOL] = 256
+    """The most sequences that run at once."""
+    max_num_batched_tokens: Count = 2048
+    """The most tokens in a step."""
+    policy: Annotated[str, builtin_or_plugin("fcfs", "priority", "sjf")] = "fcfs"
+    """The order of the queue: `fcfs`, `priority`, `sjf` (shortest job first) or `MODULE:NAME`."""
+    preemption: Annotated[str, builtin_or_plugin("last_admitted")] = "last_admitted"
+    """Whom to preempt: `last_admitted` or `MODULE:NAME`."""
+    graph_sizes: list[Annotated[int, Field(ge=1, le=limits.RUNNING_SEQUENCES), NOT_BOOL]] = []
+    """Pad decode batches to these sizes; on a GPU each size is a captured CUDA graph."""
+    max_span: Count | None = None
+    """The most steps that are planned at once; 1 steps one by one. Results do not depend on it."""
+
+
+class Goodput(Section):
+    """Latency limits. A sequence that breaks one, or does not complete, is a miss."""
+
+    ttft_ms: Milliseconds | None = None
+    """The longest time to the first token."""
+    tpot_ms: Milliseconds | None = None
+    """The longest mean time for each later token."""
+    e2e_ms: Milliseconds | None = None
+    """The longest time from arrival to the end."""
+
+
+class Expect(Section):
+    """What a run must show, or else it exits 1. Each entry is a value, or `{min, max}`."""
+
+    summary: dict[str, Any] = {}
+    """By dotted key of the summary, such as `outcomes.aborted`."""
+    requests: dict[str, dict[str, Any] | list[dict[str, Any]]] = {}
+    """By id, columns of `requests.parquet`: one mapping for all of its rows, or one for each."""
+
+
+class Scenario(ServingSections):
+    """Everything that decides a run, apart from the back end."""
+
+    version: Literal[1] = 1
+    """The version of this format."""
+    description: str | None = None
+    """Free text."""
+    seed: Seed = 0
+    """Decides generated streams and each request's default seed."""
+    model: ModelSection = Field(default_factory=SyntheticModel)
+    """Where logits come from."""
+    pool: PoolSection = Field(default_factory=PoolSection)
+    """The KV block pool."""
+    scheduler: SchedulerSection = Field(default_factory=SchedulerSection)
+    """How steps are planned."""
+    cost: CostSection = Field(default_factory=Roofline)
+    """How long a step takes."""
+    sampling: Sampling = Field(default_factory=Sampling)
+    """Defaults for every request."""
+    sampler: Plugin | None = None
+    """Your own sampler, as `MODULE:NAME`."""
+    workload: WorkloadSection
+    """The requests."""
+    goodput: Goodput | None = None
+    """Latency limits for the summary's `goodput`."""
+    faults: list[Name] = []
+    """Planted faults, by their names in `testbed faults`."""
+    checks: Literal["cheap", "full"] = "cheap"
+    """`full` checks every invariant after every step."""
+    expect: Expect | None = None
+    """What the run must show."""
+
+    def sized_model(self) -> str:
+        """The preset or `config.json` that says how large a token's KV is."""
+        roofline = self.cost if isinstance(self.cost, Roofline) else Roofline()
+        return self.pool.model or roofline.model
+
+    def plugins(self) -> list[str]:
+        """Every `MODULE:NAME` that running this scenario would import."""
+        return list(_plugins_in(self))
+
+
+def _plugins_in(value: object) -> Iterator[str]:
+    if isinstance(value, PluginName):
+        yield str(value)
+    elif isinstance(value, Section) and not isinstance(value, WorkloadSection):
+        for _, item in value:
+            yield from _plugins_in(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _plugins_in(item)

@@ -1,0 +1,106 @@
+"""Text files as people save them: any common encoding, any line ending, gzipped or not."""
+
+import codecs
+import difflib
+import gzip
+import io
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from testbed.core.errors import InputError
+from testbed.scenario import limits
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
+    b"\xfd7zXZ": "compressed with xz; unpack it, or use gzip",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or use gzip",
+    b"BZh9": "compressed with bzip2; unpack it, or use gzip",
+    b"version https://git-lfs": "a Git LFS pointer; fetch the file itself with `git lfs pull`",
+}
+
+
+def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
+    if not isinstance(error, UnicodeDecodeError):
+        raise error
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("testbed-cp1252", _as_windows_text)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever can go wrong with a file into an error that names it."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file") from None
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{path}: cannot be read: {cause}") from None
+
+
+@contextmanager
+def _open_text(path: Path, max_bytes: int) -> Iterator[IO[str]]:
+    if "\0" in str(path):
+        raise InputError(f"{str(path)!r} is not a path")
+    with reading(path), path.open("rb") as file:
+        if path.stat().st_size > max_bytes:
+            raise _too_large(path, max_bytes)
+        raw = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+        head = raw.peek(32)[:32]
+        for magic, what in _NOT_TEXT.items():
+            if head.startswith(magic):
+                raise InputError(f"{path}: this is {what}")
+        encoding = next((name for mark, name in _MARKS if head.startswith(mark)), None)
+        if encoding is None and len(head) >= 4 and head[:4].count(0) == 2:
+            encoding = "utf-16-be" if head[0] == 0 else "utf-16-le"
+        errors = "strict" if encoding else "testbed-cp1252"
+        yield io.TextIOWrapper(raw, encoding or "utf-8-sig", errors)
+
+
+def _too_large(path: Path, max_bytes: int) -> InputError:
+    return InputError(f"{path}: larger than the limit of {max_bytes // 2**20:,} MiB")
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    with _open_text(path, max_bytes) as file:
+        text = file.read(max_bytes + 1)
+    if len(text) > max_bytes:
+        raise _too_large(path, max_bytes)
+    return text.lstrip("\ufeff").rstrip("\x1a")
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a file that may be too large to hold."""
+    longest, left = limits.TRACE_LINE_BYTES, limits.TRACE_BYTES
+    with _open_text(path, left) as file:
+        while line := file.readline(longest):
+            left -= len(line)
+            if left < 0:
+                raise _too_large(path, limits.TRACE_BYTES)
+            if len(line) == longest:
+                raise InputError(f"{path}: a line is over the limit of {longest // 2**20} MiB")
+            yield line
+
+
+def nearest(name: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest right one, or all of them."""
+    names = list(known)
+    wanted = str(name).lower().replace("-", "_")
+    close = difflib.get_close_matches(wanted, names, n=1) or [
+        other for other in names if len(wanted) > 2 and wanted in other
+    ]
+    if close:
+        return f"; did you mean {close[0]!r}?"
+    return f"; choose from {', '.join(names)}" if names else ""

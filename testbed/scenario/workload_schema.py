@@ -1,0 +1,314 @@
+"""The scenario's keys for requests: explicit ones, generated streams and traces."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Discriminator, Field, Tag, field_serializer, field_validator, model_validator
+
+from testbed.scenario import limits
+from testbed.scenario.fields import (
+    NOT_BOOL,
+    Count,
+    Milliseconds,
+    Name,
+    Natural,
+    Positive,
+    Section,
+    Seed,
+    Share,
+    TokenCount,
+    TokenId,
+)
+from testbed.scenario.serving_schema import CallOptions
+
+Samples = Annotated[int, Field(ge=1, le=limits.SAMPLES), NOT_BOOL]
+RequestCount = Annotated[int, Field(ge=1, le=limits.REQUESTS), NOT_BOOL]
+Float32 = Annotated[float, Field(ge=-3e38, le=3e38), NOT_BOOL]
+
+
+class Sampling(Section):
+    """How tokens are drawn. A request's keys lie over those of the top-level section."""
+
+    temperature: Annotated[float, Field(ge=0, le=1e6), NOT_BOOL] = 1.0
+    """0 is greedy."""
+    top_k: Annotated[int, Field(ge=-1, lt=2**31), NOT_BOOL] = 0
+    """Keep the best k tokens; 0 and -1 mean off."""
+    top_p: Annotated[float, Field(gt=0, le=1), NOT_BOOL] = 1.0
+    """Keep the best tokens that hold this share of the mass."""
+    min_p: Share = 0.0
+    """Keep tokens at least this likely, relative to the best."""
+    filter_order: Literal["top_k_first", "joint"] = "top_k_first"
+    """Whether `top_p` is a share of what `top_k` kept, or of the whole row."""
+    algorithm: Literal["inverse_cdf", "rejection"] = "inverse_cdf"
+    """One inverse-CDF lookup, or pivot rejection."""
+    seed: Seed | None = None
+    """By default derived from the scenario's seed and the request's id."""
+    logprobs: Literal["raw", "processed"] | None = None
+    """Report each token's logprob, before any processing or as drawn."""
+    top_logprobs: Annotated[int, Field(ge=0, le=32), NOT_BOOL] = 0
+    """Also report the logprobs of this many best tokens."""
+    logit_bias: dict[TokenId, Float32] = {}
+    """Added to the logits of these tokens."""
+    repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6), NOT_BOOL] = 1.0
+    """Scales down the logits of tokens in the prompt or the output."""
+    presence_penalty: Float32 = 0.0
+    """Subtracted from the logits of tokens in the output."""
+    frequency_penalty: Float32 = 0.0
+    """Subtracted once for each time that a token is in the output."""
+    no_repeat_ngram_size: Natural = 0
+    """Ban tokens that would repeat a run of this many."""
+    min_tokens: Natural = 0
+    """Ban end tokens until the output is this long."""
+    allowed_tokens: Annotated[list[TokenId], Field(min_length=1)] | None = None
+    """Ban every token but these."""
+
+    @field_validator("temperature")
+    @classmethod
+    def _zero_or_usable(cls, temperature: float) -> float:
+        if 0 < temperature < 1e-6:
+            raise ValueError("should be 0, or from 1e-6 to 1e6")
+        return temperature
+
+    def given(self) -> dict[str, Any]:
+        """The keys that were written, without the defaults."""
+        return {name: value for name, value in self if name in self.model_fields_set}
+
+    def over(self, defaults: "Sampling") -> "Sampling":
+        """These settings, with `defaults` for the keys that were not written."""
+        return defaults.model_copy(update=self.given()) if self.model_fields_set else defaults
+
+
+class RequestOptions(CallOptions):
+    """What a request asks for. Explicit requests, streams and traces all take these keys."""
+
+    n: Samples = 1
+    """How many sequences come back: independent samples, or the best beams."""
+    beam_width: Samples | None = None
+    """Search with this many beams in place of sampling."""
+    length_penalty: Annotated[float, Field(ge=-10, le=10), NOT_BOOL] = 1.0
+    """A finished beam's score is its logprob over its length to this power."""
+    early_stopping: bool | Literal["never"] = False
+    """When a beam search ends, as in transformers."""
+    cache_salt: Name | None = None
+    """Requests share cached blocks only under the same salt."""
+    sampling: Sampling = Field(default_factory=Sampling)
+    """Keys that replace those of the top-level `sampling`."""
+
+    @model_validator(mode="after")
+    def _enough_beams(self) -> Self:
+        if self.beam_width is not None and self.n > self.beam_width:
+            raise ValueError(f"n is {self.n}, but beam_width gives only {self.beam_width} beams")
+        return self
+
+    @field_serializer("sampling")
+    def _only_given(self, sampling: Sampling) -> dict[str, Any]:
+        # Written-out defaults would hide the top-level section when the dump is read again.
+        return sampling.given()
+
+
+class ExplicitRequest(RequestOptions):
+    """One request, written out."""
+
+    id: Name | None = None
+    """The caller's id; by default `request-N`. It may be used again once it has ended."""
+    at_ms: Milliseconds = 0.0
+    """When it arrives."""
+    prompt: Annotated[list[TokenId], Field(min_length=1)] | str | None = None
+    """Token ids, or text for an `hf` model."""
+    prompt_len: TokenCount | None = None
+    """In place of `prompt`: the length of a pseudo-random prompt made from the id."""
+    max_tokens: TokenCount = 16
+    """The most tokens to generate."""
+    batch: Name | None = None
+    """Requests with the same `batch` and `at_ms` are submitted in one call."""
+
+    @model_validator(mode="after")
+    def _one_prompt(self) -> Self:
+        if (self.prompt is None) == (self.prompt_len is None):
+            raise ValueError("needs exactly one of prompt and prompt_len")
+        return self
+
+
+class Distribution(Section):
+    """Random lengths. Each kind takes the keys that name it; all keep within `min` and `max`."""
+
+    kind: Literal["uniform", "normal", "lognormal", "exponential", "zipf", "choice"] = "uniform"
+    """The shape."""
+    min: TokenCount = 1
+    """The least value."""
+    max: TokenCount | None = None
+    """The greatest value; `uniform` and `zipf` need it."""
+    mean: Positive | None = None
+    """For `normal`, `lognormal` and `exponential`: the mean before `min` and `max` apply."""
+    std: Positive | None = None
+    """For `normal` and `lognormal`: the standard deviation of the lengths."""
+    exponent: Annotated[float, Field(gt=0, le=100), NOT_BOOL] | None = None
+    """For `zipf`: the k-th length from `min` has weight 1 / k to this power."""
+    values: Annotated[list[TokenCount], Field(min_length=1)] | None = None
+    """For `choice`: the lengths."""
+    weights: list[Positive] | None = None
+    """For `choice`: one weight a value; by default all are equal."""
+
+    @model_validator(mode="after")
+    def _keys_fit_kind(self) -> Self:
+        needed = {
+            "uniform": ("max",),
+            "normal": ("mean", "std"),
+            "lognormal": ("mean", "std"),
+            "exponential": ("mean",),
+            "zipf": ("max", "exponent"),
+            "choice": ("values",),
+        }[self.kind]
+        allowed = {"kind", "min", "max", *needed, *(["weights"] if self.kind == "choice" else [])}
+        for key, value in self:
+            if value is None and key in needed:
+                raise ValueError(f"kind {self.kind} needs {key}")
+            if value is not None and key not in allowed:
+                raise ValueError(f"kind {self.kind} takes no {key}")
+        if self.max is not None and self.min > self.max:
+            raise ValueError(f"min {self.min} is above max {self.max}")
+        if self.weights is not None and len(self.weights) != len(self.values or []):
+            raise ValueError("needs as many weights as values")
+        return self
+
+
+Length = Annotated[
+    Annotated[TokenCount, Tag("<number>")] | Annotated[Distribution, Tag("<distribution>")],
+    Discriminator(lambda x: "<distribution>" if isinstance(x, dict | Distribution) else "<number>"),
+]
+
+
+class SharedPrefix(Section):
+    """Prompts that begin alike, as with a system prompt."""
+
+    length: TokenCount
+    """How many of a prompt's first tokens are shared. They count toward `prompt_len`."""
+    groups: Count = 1
+    """How many different prefixes there are; each request takes one at random."""
+    share: Share = 1.0
+    """The share of requests that have a prefix."""
+
+
+class Variant(RequestOptions):
+    """One entry of a `mix`: keys that replace the stream's or trace's for a share of requests."""
+
+    weight: Positive = 1.0
+    """How often it is drawn, relative to the other entries."""
+
+
+class ManyRequests(RequestOptions):
+    """The keys that streams and traces share."""
+
+    name: Name | None = None
+    """Ids are `NAME-0`, `NAME-1`, ...; by default `trace`, or `s0`, `s1`, ... for streams."""
+    start_ms: Milliseconds = 0.0
+    """Added to every arrival time."""
+    mix: list[Variant] = []
+    """Settings to draw from, one entry for each request."""
+
+
+class Stream(ManyRequests):
+    """Generated requests."""
+
+    rate: Annotated[float, Field(ge=1e-6, le=1e12), NOT_BOOL]
+    """Mean requests a second."""
+    count: RequestCount | None = None
+    """How many requests to make."""
+    duration_ms: Milliseconds | None = None
+    """Make requests for this long. With `count` too, the first to run out ends the stream."""
+    arrival: Literal["poisson", "gamma", "constant"] = "poisson"
+    """How the gaps between arrivals are distributed."""
+    cv: Annotated[float, Field(ge=0.01, le=100), NOT_BOOL] = 1.0
+    """For `gamma`: the gaps' standard deviation over their mean. Above 1 is burstier than Poisson."""
+    burst: RequestCount = 1
+    """This many requests arrive together each time, at the same mean `rate`."""
+    prompt_len: Length
+    """A number or a distribution."""
+    max_tokens: Length = 16
+    """A number or a distribution."""
+    prefix: SharedPrefix | None = None
+    """Shared prompt prefixes."""
+
+    @model_validator(mode="after")
+    def _ends(self) -> Self:
+        if self.count is None and self.duration_ms is None:
+            raise ValueError("needs count or duration_ms")
+        if self.cv != 1 and self.arrival != "gamma":
+            raise ValueError("cv needs `arrival: gamma`")
+        return self
+
+    def expected_count(self) -> int:
+        """How many requests it makes; an estimate under `duration_ms`."""
+        if self.duration_ms is None:
+            return self.count or 0
+        by_time = round(self.rate * self.duration_ms / 1000)
+        return by_time if self.count is None else min(self.count, by_time)
+
+
+class TraceColumns(Section):
+    """Which of a trace's columns hold what, where their names are not recognised."""
+
+    time: Name | None = None
+    """The arrival time."""
+    prompt_len: Name | None = None
+    """The prompt's length in tokens."""
+    output_len: Name | None = None
+    """The output's length in tokens."""
+    hash_ids: Name | None = None
+    """A list with one id for each `hash_block_size` tokens of the prompt."""
+
+
+class Trace(ManyRequests):
+    """Recorded requests."""
+
+    path: Any = Field(json_schema_extra={"type": "string"})
+    """The file, relative to the scenario. In a Python dict, a DataFrame will do."""
+    format: Literal["azure", "mooncake", "vidur", "burstgpt", "bailian"] | None = None
+    """By default detected from the columns."""
+    limit: RequestCount | None = None
+    """Replay only this many of the earliest requests."""
+    speed: Annotated[float, Field(ge=1e-6, le=1e12), NOT_BOOL] = 1.0
+    """2 replays the trace in half the time, at twice the rate."""
+    hash_block_size: TokenCount | None = None
+    """Prompt tokens for each hash id; by default 512, or 16 in Bailian traces."""
+    columns: TraceColumns = Field(default_factory=TraceColumns)
+    """Names of columns that are not recognised."""
+    time_unit: Literal["s", "ms", "us", "ns"] | None = None
+    """The unit of times that are plain numbers; by default the format's."""
+    date_order: Literal["dmy", "mdy"] | None = None
+    """How to read a date such as 01/02/2024."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, where a number such as 1,234 could be read both ways."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, data: Any) -> Any:
+        return data if isinstance(data, dict | Trace) else {"path": data}
+
+    @field_validator("path")
+    @classmethod
+    def _file_or_frame(cls, path: Any) -> Any:
+        if isinstance(path, str) or hasattr(path, "__fspath__"):
+            return str(path)
+        if hasattr(path, "columns"):
+            return path
+        raise ValueError("should be the path of a file")
+
+
+class WorkloadSection(Section):
+    """Any mix of a trace, generated streams and explicit requests."""
+
+    trace: Trace | None = None
+    """Recorded requests."""
+    streams: list[Stream] = []
+    """Generated requests."""
+    requests: list[ExplicitRequest] = []
+    """Requests written out one by one."""
+
+    @model_validator(mode="after")
+    def _some_but_not_too_many(self) -> Self:
+        if self.trace is None and not self.streams and not self.requests:
+            raise ValueError("needs a trace, streams or requests")
+        total = sum(stream.expected_count() for stream in self.streams)
+        if total > limits.REQUESTS:
+            raise ValueError(f"{total:,} requests are over the limit of {limits.REQUESTS:,}")
+        return self
