@@ -8,6 +8,15 @@ from numba import njit
 from numpy.typing import NDArray
 
 
+class GivenPrompt(NamedTuple):
+    """Token ids that the scenario spells out."""
+
+    ids: list[int]
+
+    def tokens(self, length: int) -> NDArray[np.int32]:
+        return np.array(self.ids, np.int32)
+
+
 class RandomPrompt(NamedTuple):
     """Pseudo-random tokens, the first `prefix_len` of them shared with other requests."""
 
@@ -16,10 +25,12 @@ class RandomPrompt(NamedTuple):
     prefix_key: int = 0
     prefix_len: int = 0
 
-    def write(self, out: NDArray[np.int32]) -> None:
+    def tokens(self, length: int) -> NDArray[np.int32]:
+        out = np.empty(length, np.int32)
         _fill(out, self.key, self.vocab_size)
         if self.prefix_len:
             _fill(out[: self.prefix_len], self.prefix_key, self.vocab_size)
+        return out
 
 
 class HashedPrompt(NamedTuple):
@@ -29,8 +40,10 @@ class HashedPrompt(NamedTuple):
     hash_ids: NDArray[np.int64]
     block_size: int
 
-    def write(self, out: NDArray[np.int32]) -> None:
+    def tokens(self, length: int) -> NDArray[np.int32]:
+        out = np.empty(length, np.int32)
         _fill_blocks(out, self.hash_ids, self.block_size, self.vocab_size)
+        return out
 
 
 def text_key(text: str) -> int:

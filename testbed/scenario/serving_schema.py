@@ -12,7 +12,6 @@ from testbed.scenario.fields import (
     Name,
     Natural,
     Section,
-    Share,
     TokenId,
     builtin_or_plugin,
 )
@@ -25,10 +24,8 @@ class CallOptions(Section):
     """Lower goes first under the `priority` policy."""
     timeout_ms: Milliseconds | None = None
     """End the request as `timeout` this long after it arrived."""
-    cancel_share: Share = 0.0
-    """The odds that the client aborts the request, unless it ends first."""
-    cancel_within_ms: Milliseconds = 0.0
-    """Such an abort comes at a random moment up to this long after the request arrived."""
+    abort_after_ms: Milliseconds | None = None
+    """The client aborts this long after the request arrived."""
     retries: Natural = 0
     """How often the client tries again after a timeout."""
     stream: bool = True

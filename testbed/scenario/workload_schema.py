@@ -195,6 +195,15 @@ class Variant(RequestOptions):
     """How often it is drawn, relative to the other entries."""
 
 
+class RandomAborts(Section):
+    """Clients that give up at random moments."""
+
+    share: Share
+    """The share of requests that are aborted, unless they end first."""
+    within_ms: Milliseconds
+    """The abort comes at a uniform time up to this long after the request arrived."""
+
+
 class ManyRequests(RequestOptions):
     """The keys that streams and traces share."""
 
@@ -204,6 +213,8 @@ class ManyRequests(RequestOptions):
     """Added to every arrival time."""
     mix: list[Variant] = []
     """Settings to draw from, one entry for each request."""
+    aborts: RandomAborts | None = None
+    """Abort a share of the requests at random moments."""
 
 
 class Stream(ManyRequests):
