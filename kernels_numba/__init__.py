@@ -1,1 +1,1 @@
-"""Numba kernels: `cpu` for the host and `cuda` for Numba-CUDA."""
+"""Numba kernels: `cpu` for the host and `gpu` for Numba-CUDA."""

@@ -26,12 +26,12 @@ def keyed_by_imports(function: Any) -> Any:
     )
     functools.update_wrapper(copy, function)
     del copy.__wrapped__  # type: ignore[attr-defined]
-    copy.__qualname__ += "_" + _source_digest(Path(function.__code__.co_filename))
+    copy.__qualname__ += "_" + source_digest(Path(function.__code__.co_filename))
     return copy
 
 
 @functools.cache
-def _source_digest(path: Path) -> str:
+def source_digest(path: Path) -> str:
     reached, pending = {path}, [path]
     while pending:
         found = _imports(pending.pop()) - reached
