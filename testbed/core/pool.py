@@ -1,9 +1,8 @@
 """What a block pool is: the public protocols, and the extras that the engine's own pools have.
 
 A sequence is a small integer that the caller chooses. `match`, `extend` or `reparent` opens it,
-`release` closes it, and the number may then be used again. Sequences, parents and counts come as
-int64 arrays, tokens and block ids as int32 arrays. Every update is all or nothing: it raises
-`OutOfBlocks` or `ValueError` before it changes anything.
+`release` closes it, and the number may then be used again. Batches are contiguous int32 arrays.
+Every update is all or nothing: it raises `OutOfBlocks` or `ValueError` before it changes anything.
 """
 
 from __future__ import annotations
@@ -80,17 +79,17 @@ class Pool(Protocol):
         Refused unless all of `tokens` would fit. Only the hits are taken: `extend` adds the rest.
         """
 
-    def extend(self, seqs: Int64s, counts: Int64s) -> None:
+    def extend(self, seqs: Int32s, counts: Int32s) -> None:
         """Give `seqs[i]` room for `counts[i]` more tokens, in row order."""
 
-    def insert(self, seqs: Int64s, counts: Int64s, tokens: Int32s) -> None:
+    def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
         """Name the next `counts[i]` tokens of `seqs[i]`; each block that this fills gets its key.
 
         `tokens` holds the rows one after another. A sequence's next token is the first that
         neither `match` nor `insert` has covered, and `extend` must have made room for it.
         """
 
-    def reparent(self, seqs: Int64s, parents: Int64s) -> Int32s:
+    def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
         """Make each `seqs[i]` what `parents[i]` was, all at once: a fork, a move or a `PRUNE`.
 
         Sequences that are not listed stay as they are. A partial last block is never shared: it
@@ -99,7 +98,7 @@ class Pool(Protocol):
         must copy before anything else is written. No target is also a source.
         """
 
-    def release(self, seqs: Int64s) -> None:
+    def release(self, seqs: Int32s) -> None:
         """Close the sequences, one after another, walking each table from its tail."""
 
     def hold(self, blocks: Int32s) -> None:
@@ -131,14 +130,14 @@ class SpanPool(Pool, Protocol):
         Refused unless all of `tokens` and `spare` more blocks would fit.
         """
 
-    def extend_span(self, seqs: Int64s, counts: Int64s, steps: int, usage: Int64s) -> int:
+    def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
         """`extend`, then add a token to every row in each further step; return the steps done.
 
         It does at least one of `steps`, or is refused because the first does not fit. Row s of
         `usage`, shape [at least steps, 3], gets `usage()` as it was after step s.
         """
 
-    def insert_span(self, seqs: Int64s, tokens: Int32s, steps: int = 1) -> None:
+    def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
         """Key every block that the last `steps` steps filled, in the order that they filled.
 
         `tokens[seq, position]` must be known up to the length of each sequence.
@@ -149,6 +148,9 @@ class SpanPool(Pool, Protocol):
 
     def usage(self) -> tuple[int, int, int]:
         """The blocks that are (used, cached and unreferenced, free), which add up to the pool."""
+
+    def shared_blocks(self) -> int:
+        """How many blocks have more than one reference. `extend` never changes it."""
 
 
 class EvictionPolicy(Protocol):

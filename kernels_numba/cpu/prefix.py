@@ -1,0 +1,194 @@
+"""The prefix index: which block holds a given prefix.
+
+The hash only picks a bucket. Each distinct prefix has a serial number, its *node*, and a block
+matches when its parent's node and all of its own tokens are equal. So no collision gives a hit.
+A bucket is a ring, oldest first, and keeps every block of a key.
+"""
+
+import numpy as np
+
+from kernels_numba.cpu.pool_state import Array, State, fail, helper, kernel
+from kernels_numba.pool_layout import (
+    BLOCK_SIZE,
+    CAPACITY,
+    DUE,
+    KEYED,
+    LENGTH,
+    NEGATIVE,
+    NO_ROOM,
+    NOT_OPEN,
+    SALT,
+    START,
+    STORED,
+    TAKEN,
+    WRONG_SHAPE,
+)
+
+NODE, PARENT, HASH, NEXT, PREVIOUS, DEPTH = range(6)
+ENTRY_FIELDS = 6
+# The last row of `entries` is no block's: its NODE is the newest node, and its HASH masks hashes.
+HEADER = -1
+NONE = -1
+
+
+@helper
+def _hash(parent: int, tokens: Array, row: int, mask: int) -> int:
+    total = np.uint64(parent) * np.uint64(0xD6E8FEB86659FD93)
+    for i in range(tokens.shape[1]):  # the terms are independent, so this loop is vectorised
+        term = np.uint32(np.uint32(tokens[row, i]) + np.uint32(i * 0x9E3779B9))
+        total += np.uint64(term) * np.uint64(np.uint32(term ^ np.uint32(0x85EBCA6B)))
+    total = (total ^ (total >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+    return np.int64(total >> np.uint64(24)) & mask  # type: ignore[return-value]
+
+
+@helper
+def _oldest(entries: Array, buckets: Array, tokens: Array, row: int, parent: int, key: int) -> int:
+    """The oldest block that holds `tokens[row]` after the prefix `parent`."""
+    block = first = buckets[key & (len(buckets) - 1)]
+    while block != NONE:
+        if entries[block, HASH] == key and entries[block, PARENT] == parent:
+            differences = 0
+            for i in range(tokens.shape[1]):
+                differences |= tokens[block, i] ^ tokens[row, i]
+            if differences == 0:
+                return block
+        block = entries[block, NEXT]
+        if block == first:
+            break
+    return NONE
+
+
+@helper
+def forget(entries: Array, buckets: Array, block: int) -> None:
+    bucket = entries[block, HASH] & (len(buckets) - 1)
+    before, after = entries[block, PREVIOUS], entries[block, NEXT]
+    if after == block:
+        buckets[bucket] = NONE
+        return
+    entries[before, NEXT], entries[after, PREVIOUS] = after, before
+    if buckets[bucket] == block:
+        buckets[bucket] = after
+
+
+@helper
+def _remember(entries: Array, buckets: Array, tokens: Array, block: int, parent: int) -> None:
+    key = _hash(parent, tokens, block, entries[HEADER, HASH])
+    twin = _oldest(entries, buckets, tokens, block, parent, key)
+    if twin == NONE:
+        entries[HEADER, NODE] += 1
+    entries[block, NODE] = entries[HEADER if twin == NONE else twin, NODE]
+    entries[block, PARENT], entries[block, HASH] = parent, key
+    bucket = key & (len(buckets) - 1)
+    first = buckets[bucket]
+    if first == NONE:
+        buckets[bucket] = entries[block, NEXT] = entries[block, PREVIOUS] = block
+    else:
+        last = entries[first, PREVIOUS]
+        entries[block, NEXT], entries[block, PREVIOUS] = first, last
+        entries[last, NEXT] = entries[first, PREVIOUS] = block
+
+
+@helper
+def _copy(target: Array, source: Array, count: int) -> None:
+    for i in range(count):
+        target[i] = source[i]
+
+
+@kernel
+def lookup(pool: State, tokens: Array, salt: int) -> int:
+    """List the blocks that hit in TAKEN, and return their number. The last token never hits."""
+    entries, buckets, stored = pool.entries, pool.buckets, pool.tokens
+    probe, size = len(stored) - 1, stored.shape[1]  # a spare row, for the block that is looked for
+    if size == 0:
+        return 0
+    parent, hits = -salt, 0
+    while (hits + 1) * size < len(tokens):
+        _copy(stored[probe], tokens[hits * size :], size)
+        key = _hash(parent, stored, probe, entries[HEADER, HASH])
+        block = _oldest(entries, buckets, stored, probe, parent, key)
+        if block == NONE:
+            break
+        pool.blocks[TAKEN, hits] = block
+        parent = entries[block, NODE]
+        hits += 1
+    return hits
+
+
+@helper
+def _store(pool: State, seq: int, tokens: Array) -> None:
+    """Write the next tokens of a sequence into its blocks, and key those that become full."""
+    entries, buckets, stored, keyed = pool.entries, pool.buckets, pool.tokens, pool.blocks[KEYED]
+    table, size = pool.tables[pool.seqs[START, seq] :], stored.shape[1]
+    depth, offset = divmod(pool.seqs[STORED, seq], size)
+    parent = entries[table[depth - 1], NODE] if depth else -pool.seqs[SALT, seq]
+    done = 0
+    while done < len(tokens):
+        block, count = table[depth], min(size - offset, len(tokens) - done)
+        if not keyed[block]:  # else a fork that shares the block came first
+            _copy(stored[block, offset:], tokens[done:], count)
+            if offset + count == size:
+                _remember(entries, buckets, stored, block, parent)
+                entries[block, DEPTH], keyed[block] = depth, 1
+        parent, depth, offset, done = entries[block, NODE], depth + 1, 0, done + count
+    pool.seqs[STORED, seq] += done
+
+
+@helper
+def is_open(seqs: Array, seq: int) -> bool:
+    return 0 <= seq < seqs.shape[1] and seqs[CAPACITY, seq] != 0
+
+
+@kernel
+def insert(pool: State, rows: Array, counts: Array, tokens: Array) -> int:
+    counters, seqs, total = pool.counters, pool.seqs, 0
+    if len(counts) != len(rows):
+        return fail(counters, WRONG_SHAPE, len(rows))
+    for row, seq in enumerate(rows):
+        if not is_open(seqs, seq):
+            return fail(counters, NOT_OPEN, seq)
+        if counts[row] < 0:
+            return fail(counters, NEGATIVE, counts[row])
+        if seqs[STORED, seq] + counts[row] > seqs[LENGTH, seq]:
+            return fail(counters, NO_ROOM, seq)
+        total += counts[row]
+    if total != len(tokens):
+        return fail(counters, WRONG_SHAPE, total)
+    total = 0
+    for row, seq in enumerate(rows):
+        count = min(counts[row], seqs[LENGTH, seq] - seqs[STORED, seq])  # a row may repeat
+        if count and pool.tokens.shape[1]:
+            _store(pool, np.int64(seq), tokens[total : total + count])
+        total += counts[row]
+    return 0
+
+
+@kernel
+def insert_span(pool: State, rows: Array, tokens: Array, steps: int) -> int:
+    """Key the full blocks of `tokens[seq]`, as `steps` inserts after single steps would have."""
+    seqs, size = pool.seqs, pool.counters[BLOCK_SIZE]
+    for seq in rows:
+        if not is_open(seqs, seq):
+            return fail(pool.counters, NOT_OPEN, seq)
+        if seq >= len(tokens) or seqs[LENGTH, seq] > tokens.shape[1]:
+            return fail(pool.counters, WRONG_SHAPE, seqs[LENGTH, seq])
+    if pool.tokens.shape[1] == 0:
+        return 0
+    for seq in rows:  # the length at which the row next fills a block
+        seqs[DUE, seq] = (seqs[STORED, seq] // size + 1) * size
+    for steps_left in range(steps - 1, -1, -1):
+        for seq in rows:
+            length = seqs[LENGTH, seq] - steps_left
+            if length >= seqs[DUE, seq]:
+                full = length - length % size
+                _store(pool, np.int64(seq), tokens[seq, seqs[STORED, seq] : full])
+                seqs[DUE, seq] = full + size
+    return 0
+
+
+@kernel
+def forget_all(pool: State, blocks: Array) -> None:
+    """Drop the keys of blocks that a pool on a GPU has handed out."""
+    for block in blocks:
+        if pool.blocks[KEYED, block]:
+            pool.blocks[KEYED, block] = 0
+            forget(pool.entries, pool.buckets, np.int64(block))

@@ -1,0 +1,136 @@
+"""The block pool on the CPU: a compiled call for each operation, and no check outside it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kernels_numba import pool_layout as layout
+from kernels_numba.cpu import pool, pool_blocks, prefix
+from kernels_numba.cpu.pool_state import State
+from testbed.backends import pool_host
+from testbed.core.pool import Int32s, Int64s, PoolSnapshot
+
+
+class CpuPool:
+    """A `SpanPool` that evicts the least recently released block."""
+
+    def __init__(
+        self, num_blocks: int, block_size: int, prefix_cache: bool = True, hash_bits: int = 64
+    ) -> None:
+        self.num_blocks, self.block_size = num_blocks, block_size
+        self._adopt(pool_host.new_state(num_blocks, block_size, prefix_cache, hash_bits))
+        self.refcounts: Int32s = self.state.blocks[layout.REFS]
+        self.holds: Int32s = self.state.blocks[layout.HOLDS]
+        self._salts = pool_host.Salts()
+        self._seq, self._count = np.zeros(1, np.int32), np.zeros(1, np.int32)
+        self._usage = np.zeros((1, 3), np.int64)
+        self._work = np.zeros((layout.SEQ_FIELDS + 1, 0), np.int64)
+
+    def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
+        return prefix.lookup(self.state, tokens, self._salts[salt]) * self.block_size
+
+    def match(self, seq: int, tokens: Int32s, salt: str | None = None, spare: int = 0) -> int:
+        number = self._salts[salt]
+        hits = prefix.lookup(self.state, tokens, number)
+        self._call(pool.attach, seq, hits, len(tokens), number, spare)
+        return hits * self.block_size
+
+    def admit(self, seq: int, tokens: Int32s, salt: str | None, budget: int, spare: int = 0) -> int:
+        hit = self.match(seq, tokens, salt, spare)
+        chunk = tokens[hit : hit + budget]
+        self._seq[0], self._count[0] = seq, len(chunk)
+        self.extend_span(self._seq, self._count, 1, self._usage)
+        self.insert(self._seq, self._count, chunk)
+        return hit
+
+    def extend(self, seqs: Int32s, counts: Int32s) -> None:
+        self.extend_span(seqs, counts, 1, self._usage)
+
+    def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
+        while (done := pool.extend(self.state, seqs, counts, steps, usage)) < 0:
+            self._recover(done)
+        return done
+
+    def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
+        if status := prefix.insert(self.state, seqs, counts, tokens):
+            self._recover(status)
+
+    def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
+        if status := prefix.insert_span(self.state, seqs, tokens, steps):
+            self._recover(status)
+
+    def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
+        return self.copy_tails(self.relink(seqs, parents))
+
+    def relink(self, seqs: Int32s, parents: Int32s) -> int:
+        """The half of `reparent` that can be refused. Returns how many tails are to be copied."""
+        if len(seqs) > self._work.shape[1]:
+            self._work = np.zeros((len(self._work), 2 * len(seqs)), np.int64)
+        return self._call(pool.relink, seqs, parents, self._work)
+
+    def copy_tails(self, count: int) -> Int32s:
+        """The other half. Until it has run, forks point at their parents' tails, uncounted."""
+        copies = np.empty((count, 2), np.int32)
+        if count:
+            self._call(pool.copy_tails, self._work, copies)
+        return copies
+
+    def release(self, seqs: Int32s) -> None:
+        if status := pool.release(self.state, seqs):
+            self._recover(status)
+
+    def allocate(self, count: int) -> Int32s:
+        """Blocks that belong to no sequence, each with one hold."""
+        blocks = np.empty(count, np.int32)
+        while status := pool_blocks.allocate(self.state, blocks):
+            self._recover(status)
+        return blocks
+
+    def hold(self, blocks: Int32s) -> None:
+        self._call(pool_blocks.hold, blocks)
+
+    def release_blocks(self, blocks: Int32s) -> None:
+        if status := pool_blocks.release_blocks(self.state, blocks):
+            self._recover(status)
+
+    def usage(self) -> tuple[int, int, int]:
+        cached, free = self._counters[layout.CACHED], self._counters[layout.BLANKS]
+        return self.num_blocks - cached - free, cached, free
+
+    def shared_blocks(self) -> int:
+        return self._counters[layout.SHARED]
+
+    def table(self, seq: int) -> Int32s:
+        return pool_host.table_of(self.state, seq)
+
+    def snapshot(self) -> PoolSnapshot:
+        return pool_host.snapshot_of(self.state)
+
+    def _call(self, kernel: Callable[..., int], *arguments: Any) -> int:
+        while (result := kernel(self.state, *arguments)) < 0:
+            self._recover(result)
+        return result
+
+    def _recover(self, status: int) -> None:
+        """Provide what a kernel asked for, so that it can be called again, or raise."""
+        detail = self._counters[layout.DETAIL]
+        if status == layout.NEEDS_SEQS:
+            self._adopt(pool_host.with_sequence(self.state, detail))
+        elif status == layout.NEEDS_ARENA:
+            self._repack(pool_host.arena_size(self.state, detail))
+        else:
+            raise pool_host.error_for(status, detail)
+
+    def _repack(self, size: int) -> None:
+        arena = np.zeros(size, np.int32)
+        pool.repack(self.state, arena)
+        self._adopt(self.state._replace(tables=arena))
+
+    def _adopt(self, state: State) -> None:
+        self.state = state
+        self.tables: Int32s = state.tables
+        self.starts: Int64s = state.seqs[layout.START]
+        self._counters = state.counters.data  # reads as Python integers, and quickly
