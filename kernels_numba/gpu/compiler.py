@@ -1,0 +1,83 @@
+"""From a Numba-CUDA kernel to machine code, cached on disk. None of this needs a GPU."""
+
+import importlib
+import importlib.metadata
+import inspect
+import os
+import re
+import tempfile
+import typing
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from kernels_numba.caching import source_digest
+
+_HERE = Path(__file__).parent
+
+
+def find_kernel(module: str, name: str, constants: dict[str, int]) -> Callable[..., None]:
+    found = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    return found(**constants) if constants else found
+
+
+def build_arguments(kernel: Callable[..., None], words: Iterator[int]) -> list[Any]:
+    """A kernel's arguments from flat words: an `int` takes one, a NamedTuple one a field."""
+
+    def build(kind: Any) -> Any:
+        if kind is int:
+            return next(words)
+        return kind(*map(build, typing.get_type_hints(kind).values()))
+
+    hints = typing.get_type_hints(kernel)
+    return [build(hints[name]) for name in inspect.signature(kernel).parameters]
+
+
+def compile_cubin(
+    module: str, name: str, constants: dict[str, int], capability: tuple[int, int]
+) -> tuple[str, bytes]:
+    """The kernel's symbol and its cubin. A cubin loads under a driver older than the compiler."""
+    from unittest import mock
+
+    from cuda.core import Linker, LinkerOptions, ObjectCode
+    from numba import typeof
+
+    from kernels_numba.gpu import runtime
+
+    runtime.target.capability = capability
+    kernel = find_kernel(module, name, constants)
+    signature = tuple(map(typeof, build_arguments(kernel, iter(int, 1))))
+    bounds = getattr(kernel, "launch_bounds", None)
+    # Device functions are otherwise compiled for Numba's current GPU, and there may be none.
+    gpu = SimpleNamespace(compute_capability=capability)
+    with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=gpu):
+        ptx, _ = runtime.cuda.compile(
+            kernel, signature, device=False, abi="numba", cc=capability, launch_bounds=bounds
+        )
+    options = LinkerOptions(arch="sm_{}{}".format(*capability))
+    cubin = Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin")
+    return re.findall(r"\.entry\s+(\w+)", ptx)[0], bytes(cubin.code)
+
+
+def cached_cubin(
+    module: str, name: str, constants: dict[str, int], capability: tuple[int, int]
+) -> tuple[str, bytes]:
+    version = importlib.metadata.version("numba-cuda")
+    digest = source_digest(_HERE / f"{module}.py") + source_digest(Path(__file__))
+    stem = "-".join(map(str, (module, name, *constants.values(), *capability, version, digest)))
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    path = home / "decode-testbed" / f"{stem}.cubin"
+    try:
+        symbol, _, cubin = path.read_bytes().partition(b"\n")
+        return symbol.decode(), cubin
+    except OSError:
+        entry, cubin = compile_cubin(module, name, constants, capability)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(entry.encode() + b"\n" + cubin)
+        os.replace(file.name, path)
+    except OSError:
+        pass  # a read-only home costs time, not correctness
+    return entry, cubin

@@ -1,0 +1,44 @@
+"""Operations that Numba-CUDA lacks: raw memory, bit casts, exact arithmetic and warp exchange.
+
+They are machine instructions on a GPU, and Python twins under Numba's simulator. The simulator
+computes with NumPy scalars, which keep their width where Numba widens to 64 bits and NVVM fuses
+`a * b + c`: so cast where it matters, and multiply floats with `multiply`.
+"""
+
+from kernels_numba.gpu.runtime import SIMULATED
+
+if SIMULATED:
+    from kernels_numba.gpu import simulator as _impl
+else:
+    from kernels_numba.gpu import instructions as _impl  # type: ignore[no-redef]
+
+# Memory
+view = _impl.view  # view(address, np.int32): an unbounded 1-D array in global memory
+shared_view = _impl.shared_view  # the same at a byte offset into dynamic shared memory
+# 32 int64 of shared memory. `cuda.shared.array` fails to link in a function with two callers.
+warp_slots = _impl.warp_slots
+load_16_bytes = _impl.load_16_bytes  # four uint32 from an aligned address that nothing writes
+store_16_bytes = _impl.store_16_bytes  # (address, four uint32)
+
+# Arithmetic
+float_bits = _impl.float_bits  # float32 -> uint32, float64 -> uint64
+float32_from_bits = _impl.float32_from_bits
+float64_from_bits = _impl.float64_from_bits
+float32_from_half_bits = _impl.float32_from_half_bits
+fma = _impl.fma  # in the type of its first argument
+multiply = _impl.multiply  # the same, and never fused with an add
+divide = _impl.divide  # the same, correctly rounded
+max_or_nan = _impl.max_or_nan  # of two float32
+multiply_high = _impl.multiply_high  # the high half of the product of two uint64
+count_bits = _impl.count_bits  # of a uint32
+bit_length = _impl.bit_length  # of a uint64
+
+# Warps: every lane of the warp must make the call. Values are integers of 32 or 64 bits.
+warp_broadcast = _impl.warp_broadcast  # (value, lane)
+warp_ballot = _impl.warp_ballot  # a uint32 of every lane's vote
+warp_sum = _impl.warp_sum
+warp_max = _impl.warp_max
+warp_inclusive_sum = _impl.warp_inclusive_sum
+
+# A kernel launched with `overlap` calls this before it touches global memory.
+wait_for_previous_kernel = _impl.wait_for_previous_kernel
