@@ -1,12 +1,13 @@
 """The base class and the field types that all sections of a scenario share."""
 
 import re
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from testbed.scenario import limits
+from testbed.scenario import limits, spelling
+
+Place = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 _PLUGIN = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 
@@ -31,6 +32,23 @@ class Section(BaseModel):
             return {key: item for key, item in data.items() if item is not None or key not in known}
         return data
 
+    @classmethod
+    def keys_of(cls, kind: str) -> set[str]:
+        """The keys that a section of this kind takes."""
+        return set(cls.model_fields)
+
+
+class SpelledInt(int):
+    """A number such as 007, which remembers its spelling in case it was meant as a name."""
+
+    text: str
+
+
+class SpelledFloat(float):
+    """The same for a number such as 1.10."""
+
+    text: str
+
 
 class PluginName(str):
     """A `MODULE:NAME`. It has a type of its own so that `Scenario.plugins` finds every one."""
@@ -53,19 +71,36 @@ def builtin_or_plugin(*builtins: str) -> AfterValidator:
 
 def default_kind(kind: str) -> BeforeValidator:
     """Let a section that comes in several kinds leave its `kind` out."""
-    fill: Callable[[Any], Any] = lambda data: (  # noqa: E731
-        {"kind": kind, **data} if isinstance(data, dict) else data
-    )
+
+    def fill(data: Any) -> Any:
+        if isinstance(data, dict) and data.get("kind") is None:
+            return data | {"kind": kind}
+        return data
+
     return BeforeValidator(fill)
 
 
-def _no_bool(value: Any) -> Any:
+def _as_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
-    return value
+    if not isinstance(value, str):
+        return value
+    text = spelling.tidy(value)
+    if "," in text and spelling.decimal_mark([text]) is None:
+        raise ValueError("could be a fraction or thousands; write it as 1.5 or 1500")
+    try:
+        number = spelling.parse_number(text, spelling.decimal_mark([text]) or ".")
+    except ValueError:
+        return value
+    return int(number) if number == int(number) else float(number)
 
 
-NOT_BOOL = BeforeValidator(_no_bool)
+def _as_name(value: Any) -> Any:
+    return value.text if isinstance(value, SpelledInt | SpelledFloat) else value
+
+
+NOT_BOOL = BeforeValidator(_as_number)
+
 
 Integer = Annotated[int, Field(ge=-(2**31), lt=2**31), NOT_BOOL]
 Natural = Annotated[int, Field(ge=0, lt=2**31), NOT_BOOL]
@@ -77,7 +112,7 @@ Number = Annotated[float, NOT_BOOL]
 Positive = Annotated[float, Field(gt=0), NOT_BOOL]
 Share = Annotated[float, Field(ge=0, le=1), NOT_BOOL]
 Milliseconds = Annotated[float, Field(ge=0, le=limits.TIME_MS), NOT_BOOL]
-Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARACTERS)]
+Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARACTERS), BeforeValidator(_as_name)]
 Plugin = Annotated[str, builtin_or_plugin()]
 
 

@@ -1,5 +1,6 @@
 """The scenario's keys for requests: explicit ones, generated streams and traces."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, field_serializer, field_validator, model_validator
@@ -11,6 +12,7 @@ from testbed.scenario.fields import (
     Milliseconds,
     Name,
     Natural,
+    Place,
     Positive,
     Section,
     Seed,
@@ -22,6 +24,7 @@ from testbed.scenario.serving_schema import CallOptions
 
 Samples = Annotated[int, Field(ge=1, le=limits.SAMPLES), NOT_BOOL]
 RequestCount = Annotated[int, Field(ge=1, le=limits.REQUESTS), NOT_BOOL]
+MeanLength = Annotated[float, Field(ge=0.001, le=limits.SEQUENCE_TOKENS), NOT_BOOL]
 Float32 = Annotated[float, Field(ge=-3e38, le=3e38), NOT_BOOL]
 
 
@@ -77,6 +80,11 @@ class Sampling(Section):
         return defaults.model_copy(update=self.given()) if self.model_fields_set else defaults
 
 
+def _check_beams(n: int, beam_width: int | None) -> None:
+    if beam_width is not None and n > beam_width:
+        raise ValueError(f"n is {n}, but beam_width gives only {beam_width} beams")
+
+
 class RequestOptions(CallOptions):
     """What a request asks for. Explicit requests, streams and traces all take these keys."""
 
@@ -95,8 +103,7 @@ class RequestOptions(CallOptions):
 
     @model_validator(mode="after")
     def _enough_beams(self) -> Self:
-        if self.beam_width is not None and self.n > self.beam_width:
-            raise ValueError(f"n is {self.n}, but beam_width gives only {self.beam_width} beams")
+        _check_beams(self.n, self.beam_width)
         return self
 
     @field_serializer("sampling")
@@ -128,6 +135,16 @@ class ExplicitRequest(RequestOptions):
         return self
 
 
+_NEEDED = {
+    "uniform": ("max",),
+    "normal": ("mean", "std"),
+    "lognormal": ("mean", "std"),
+    "exponential": ("mean",),
+    "zipf": ("max", "exponent"),
+    "choice": ("values",),
+}
+
+
 class Distribution(Section):
     """Random lengths. Each kind takes the keys that name it; all keep within `min` and `max`."""
 
@@ -137,9 +154,9 @@ class Distribution(Section):
     """The least value."""
     max: TokenCount | None = None
     """The greatest value; `uniform` and `zipf` need it."""
-    mean: Positive | None = None
+    mean: MeanLength | None = None
     """For `normal`, `lognormal` and `exponential`: the mean before `min` and `max` apply."""
-    std: Positive | None = None
+    std: MeanLength | None = None
     """For `normal` and `lognormal`: the standard deviation of the lengths."""
     exponent: Annotated[float, Field(gt=0, le=100), NOT_BOOL] | None = None
     """For `zipf`: the k-th length from `min` has weight 1 / k to this power."""
@@ -148,17 +165,13 @@ class Distribution(Section):
     weights: list[Positive] | None = None
     """For `choice`: one weight a value; by default all are equal."""
 
+    @classmethod
+    def keys_of(cls, kind: str) -> set[str]:
+        return {"kind", "min", "max", *_NEEDED.get(kind, ()), *["weights"] * (kind == "choice")}
+
     @model_validator(mode="after")
     def _keys_fit_kind(self) -> Self:
-        needed = {
-            "uniform": ("max",),
-            "normal": ("mean", "std"),
-            "lognormal": ("mean", "std"),
-            "exponential": ("mean",),
-            "zipf": ("max", "exponent"),
-            "choice": ("values",),
-        }[self.kind]
-        allowed = {"kind", "min", "max", *needed, *(["weights"] if self.kind == "choice" else [])}
+        needed, allowed = _NEEDED[self.kind], self.keys_of(self.kind)
         for key, value in self:
             if value is None and key in needed:
                 raise ValueError(f"kind {self.kind} needs {key}")
@@ -215,6 +228,13 @@ class ManyRequests(RequestOptions):
     """Settings to draw from, one entry for each request."""
     aborts: RandomAborts | None = None
     """Abort a share of the requests at random moments."""
+
+    @model_validator(mode="after")
+    def _enough_beams_in_mix(self) -> Self:
+        for variant in self.mix:
+            n = (variant if "n" in variant.model_fields_set else self).n
+            _check_beams(n, variant.beam_width or self.beam_width)
+        return self
 
 
 class Stream(ManyRequests):
@@ -322,4 +342,20 @@ class WorkloadSection(Section):
         total = sum(stream.expected_count() for stream in self.streams)
         if total > limits.REQUESTS:
             raise ValueError(f"{total:,} requests are over the limit of {limits.REQUESTS:,}")
+        names = [stream.name or f"s{number}" for number, stream in enumerate(self.streams)]
+        names += [self.trace.name or "trace"] if self.trace else []
+        if len(set(names)) < len(names):
+            raise ValueError("two streams, or a stream and the trace, have the same name")
         return self
+
+    def all_options(self) -> Iterator[tuple[Place, RequestOptions]]:
+        """Every mapping that takes a request's keys, with its place in the scenario."""
+        for number, request in enumerate(self.requests):
+            yield ("workload", "requests", number), request
+        many: list[tuple[Place, ManyRequests]] = [
+            (("workload", "streams", number), stream) for number, stream in enumerate(self.streams)
+        ]
+        for place, source in many + ([(("workload", "trace"), self.trace)] if self.trace else []):
+            yield place, source
+            for number, variant in enumerate(source.mix):
+                yield (*place, "mix", number), variant

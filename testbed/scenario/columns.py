@@ -1,0 +1,176 @@
+"""Columns of cells into numbers and times. A column's own cells tell how it is spelled."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from testbed.core.errors import InputError
+from testbed.scenario import limits, spelling
+from testbed.scenario.tables import Batch
+
+Integers = NDArray[np.int64]
+
+NS_PER = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+UNIT_NAMES = {unit: unit for unit in NS_PER} | {
+    **dict.fromkeys(("sec", "secs", "seconds"), "s"),
+    **dict.fromkeys(("msec", "millis", "milliseconds"), "ms"),
+    **dict.fromkeys(("\u03bcs", "\u00b5s", "microseconds"), "us"),
+    "nanoseconds": "ns",
+}
+_NUMBER_AND_UNIT = re.compile(r"([-+\d.,eE]{1,100}) ?(s|ms|us|ns|sec)?")
+_SET_DECIMAL = 'set `decimal` to "." or ","'
+
+
+class NumberColumn:
+    """Reads one column, batch after batch, and remembers its decimal mark."""
+
+    def __init__(self, role: str, mark: str | None = None) -> None:
+        self.role, self.mark = role, mark
+
+    def decimals(self, batch: Batch, texts: Sequence[str] | None = None) -> list[Decimal]:
+        texts = texts or [spelling.tidy(str(cell)) for cell in batch.columns[self.role]]
+        self.mark = self.mark or spelling.decimal_mark(texts)
+        mark = self.mark or self._likely_mark(batch, texts)
+        numbers = []
+        for row, text in enumerate(texts):
+            try:
+                numbers.append(spelling.parse_number(text, mark))
+            except ValueError as error:
+                batch.fail(row, self.role, str(error))
+        return numbers
+
+    def _likely_mark(self, batch: Batch, texts: Sequence[str]) -> str:
+        """For a column in which every mark is followed by three digits."""
+        for row, text in enumerate(texts):
+            if "," in text or ("." in text and batch.delimiter == ";"):
+                batch.fail(row, self.role, f"could be a fraction or thousands; {_SET_DECIMAL}")
+        return "."
+
+
+class CountColumn(NumberColumn):
+    """Whole numbers of tokens."""
+
+    def counts(self, batch: Batch) -> Integers:
+        cells = batch.columns[self.role]
+        with suppress(ValueError, OverflowError):
+            if set(map(type, cells)) <= {str, int}:
+                counts = np.fromiter(map(int, cells), np.int64, len(cells))
+                if counts.min() >= 0 and counts.max() <= limits.SEQUENCE_TOKENS:
+                    return counts
+        numbers = self.decimals(batch)
+        for row, number in enumerate(numbers):
+            if not 0 <= number <= limits.SEQUENCE_TOKENS:
+                batch.fail(row, self.role, f"should be from 0 to {limits.SEQUENCE_TOKENS:,}")
+            if number != int(number):
+                doubt = spelling.could_be_thousands(str(cells[row]).strip())
+                fix = '; if the mark stands for thousands, set `decimal` to ","' if doubt else ""
+                batch.fail(row, self.role, f"is not a whole number{fix}")
+        return np.array([int(number) for number in numbers], np.int64)
+
+    def _likely_mark(self, batch: Batch, texts: Sequence[str]) -> str:
+        for text in texts:  # 4,808 is not a whole number unless the mark stands for thousands
+            if spelling.could_be_thousands(text) and not text.endswith("000"):
+                if "," in text:
+                    return "."
+                if batch.delimiter != ",":
+                    return ","
+        return super()._likely_mark(batch, texts)
+
+
+class TimeColumn(NumberColumn):
+    """Dates, or numbers in some unit, as nanoseconds after the earliest of them."""
+
+    def __init__(
+        self,
+        role: str,
+        mark: str | None,
+        order: str | None,
+        unit: str | None,
+        usual_unit: str | None,
+    ) -> None:
+        super().__init__(role, mark)
+        self.unit, self.usual_unit = unit, usual_unit
+        # Both orders are followed until a date rules one out.
+        self.readings: dict[str, list[Integers]] = {
+            each: [] for each in ([order] if order else ["mdy", "dmy"])
+        }
+        self.doubt = ""
+        self.numeric: bool | None = None
+        self.zoned: bool | None = None
+
+    def add(self, batch: Batch) -> None:
+        cells = batch.columns[self.role]
+        if self.numeric is None:
+            self.numeric = _NUMBER_AND_UNIT.fullmatch(spelling.tidy(str(cells[0]))) is not None
+        if self.numeric:
+            self._add_to_all(self._from_numbers(batch))
+            return
+        texts = [" ".join(str(cell).split()) for cell in cells]
+        if not any(map(spelling.depends_on_date_order, texts)):
+            self._add_to_all(self._from_dates(batch, texts, "mdy"))
+            return
+        self.doubt = self.doubt or f"{batch.source}{batch.place}{batch.numbers[0]}: {texts[0]!r}"
+        for order in list(self.readings):
+            try:
+                self.readings[order].append(self._from_dates(batch, texts, order))
+            except InputError:
+                del self.readings[order]
+                if not self.readings:
+                    raise
+
+    def elapsed_ns(self) -> Integers:
+        first, *others = (np.concatenate(parts) for parts in self.readings.values())
+        first = first - first.min()
+        if any(not np.array_equal(first, other - other.min()) for other in others):
+            raise InputError(
+                f"{self.doubt} could have the day or the month first; set `date_order` to dmy or mdy"
+            )
+        return first
+
+    def _add_to_all(self, times: Integers) -> None:
+        for parts in self.readings.values():
+            parts.append(times)
+
+    def _from_dates(self, batch: Batch, texts: list[str], order: str) -> Integers:
+        times = []
+        for row, text in enumerate(texts):
+            try:
+                time_ns, zoned = spelling.parse_date(text, order)
+            except ValueError as error:
+                batch.fail(row, self.role, str(error))
+            if zoned != self.zoned:
+                if self.zoned is not None:
+                    batch.fail(row, self.role, "and the rows above should all have a zone, or none")
+                self.zoned = zoned
+            times.append(time_ns)
+        return self._checked(batch, times)
+
+    def _from_numbers(self, batch: Batch) -> Integers:
+        texts = [spelling.tidy(str(cell)) for cell in batch.columns[self.role]]
+        parts = [_NUMBER_AND_UNIT.fullmatch(text) for text in texts]
+        numbers = self.decimals(batch, [part[1] if part else "" for part in parts])
+        units: list[Any] = [part and part[2] for part in parts]
+        if not all(units):
+            self.unit = self.unit or self._likely_unit(batch, numbers[0])
+        scales = [NS_PER[UNIT_NAMES[unit or self.unit]] for unit in units]
+        times = [round(number * scale) for number, scale in zip(numbers, scales, strict=True)]
+        return self._checked(batch, times)
+
+    def _likely_unit(self, batch: Batch, first: Decimal) -> str:
+        """A time since 1970 that falls in 2001 to 2096 shows its unit by its size."""
+        by_size = [unit for unit, ns in NS_PER.items() if 10**18 <= first * ns < 4 * 10**18]
+        unit = by_size[0] if by_size else self.usual_unit
+        if unit is None or (unit, self.usual_unit) == ("s", "ms"):
+            batch.fail(0, self.role, "has no clear unit; set `time_unit` to s, ms, us or ns")
+        return unit
+
+    def _checked(self, batch: Batch, times: list[int]) -> Integers:
+        for extreme in (min(times), max(times)):
+            if abs(extreme) >= 2**62:
+                batch.fail(times.index(extreme), self.role, "is too far from the present")
+        return np.array(times, np.int64)
