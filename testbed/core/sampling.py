@@ -16,6 +16,7 @@ PerRow = Any
 
 MAX_VOCAB = 1 << 21
 MAX_ROUNDS = 1 << 16
+MAX_TOP_LOGPROBS = 1024
 
 
 @dataclass(slots=True)

@@ -1,0 +1,165 @@
+"""The kept set of one row, and the inverse-CDF draw from it, by docs/arithmetic.md."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernels_numba.cpu.jit import jit
+from kernels_numba.cpu.lanes import multiply_high
+from kernels_numba.cpu.ranking import (
+    Candidates,
+    crossing,
+    find_cut,
+    keep_above,
+    mass_above,
+    weigh_all,
+)
+from kernels_numba.cpu.scanning import (
+    Row,
+    gather,
+    gather_all,
+    gather_best,
+    lay_out,
+    new_scratch,
+    scan,
+)
+from kernels_numba.cpu.weights import (
+    LOWEST,
+    MASKED,
+    ONE,
+    flush,
+    helper,
+    min_p_floor,
+    scale_of,
+    weigh_one,
+)
+
+__all__ = ["Filters", "Kept", "draw", "filter_row", "new_scratch", "sample_row"]
+
+NO_TARGET = (1 << 63) - 1
+
+
+class Filters(NamedTuple):
+    temperature: Any
+    top_k: int
+    top_p: Any
+    min_p: Any
+    joint: bool
+    from_probs: bool
+
+
+class Kept(NamedTuple):
+    """A row's kept set."""
+
+    total: int  # its weight; 0 if the row fails
+    size: int  # how many candidates list it; 0 if no filter is on, and nothing is listed
+    best: Any
+    temperature: Any  # 1 for a greedy row
+    scale: Any
+    # The three filters, in the form that the rejection sampler tests.
+    top_k: int
+    target: int
+    floor: Any
+
+
+@helper
+def _gather_nucleus(
+    row: Row, c: Candidates, f: Filters, best: Any, floor: Any, target: int, slack: int
+) -> tuple[int, int]:
+    """List enough of the best tokens to reach `target`. Returns their number and their weight.
+
+    The tokens outside a nucleus weigh `slack` together, so its last is seldom far lighter than
+    that. Guesses at its weight fall until one is low enough. They decide the speed alone.
+    """
+    scale, guess = scale_of(f.temperature, f.from_probs), min(slack / ONE, 1.0)
+    while True:
+        guess /= 32
+        bound = floor
+        if guess * row.vocab * 32 * ONE > max(slack, row.vocab * 32):
+            bound = max(floor, min_p_floor(np.float32(guess), best, f.temperature, f.from_probs))
+        n = gather_all(row, c, bound)
+        mass = weigh_all(c, n, best, scale)
+        if mass >= target or bound == floor:
+            return n, mass
+
+
+@helper
+def filter_row(row: Row, c: Candidates, f: Filters) -> Kept:
+    temperature, k = f.temperature, f.top_k if 0 < f.top_k < row.vocab else row.vocab
+    top_p, min_p, use_k = flush(f.top_p), flush(f.min_p), k < row.vocab
+    if temperature == 0:
+        temperature, k, use_k, top_p = np.float32(1), 1, True, np.float32(1)
+    scale = scale_of(temperature, f.from_probs)
+    use_p = top_p < 1
+    unfiltered = not (use_k or use_p or min_p > 0)
+    of_whole_row = use_p and (f.joint or not use_k)
+    best, whole = scan(row, scale, unfiltered or of_whole_row)
+    if unfiltered or best == MASKED:
+        return Kept(whole, 0, best, temperature, scale, k, NO_TARGET, LOWEST)
+
+    floor, target = min_p_floor(min_p, best, temperature, f.from_probs), NO_TARGET
+    if of_whole_row:
+        target = max(1, np.int64(np.ceil(np.float64(top_p) * whole)))
+    if use_p and not use_k:
+        n, mass = _gather_nucleus(row, c, f, best, floor, target, whole - target)
+    else:
+        n = gather_best(row, c, k) if use_k else gather_all(row, c, floor)
+        mass = weigh_all(c, n, best, scale)
+        if use_p and not of_whole_row:
+            target = max(1, np.int64(np.ceil(np.float64(top_p) * mass)))
+
+    cut, ties = floor, n
+    if mass >= target:
+        value, left = find_cut(c, c.values, n, target, np.bool_(True))
+        if value >= floor:
+            each = np.int64(weigh_one(value, best, scale))
+            cut, ties = value, 1 if left <= each else (left + each - 1) // each
+    if cut > LOWEST or ties < n:
+        n = keep_above(c, n, cut, ties)
+        mass, _ = mass_above(c.values, c.weights, n, MASKED)
+    return Kept(mass, n, best, temperature, scale, k, target, floor)
+
+
+@helper
+def list_tile(row: Row, c: Candidates, kept: Kept, tile: int) -> tuple[int, int]:
+    """List the tokens of one tile. Returns their number and their weight."""
+    n = gather(row, c, LOWEST, tile, tile + 1)
+    return n, weigh_all(c, n, kept.best, kept.scale)
+
+
+@helper
+def draw(row: Row, c: Candidates, kept: Kept, u: np.uint64) -> int:
+    """The token at `u` / 2^64 of the way through the kept weights."""
+    n, target = kept.size, multiply_high(u, kept.total)
+    if n == 0:
+        tile = 0
+        while target >= row.tile_masses[tile]:
+            tile, target = tile + 1, target - row.tile_masses[tile]
+        n, mass = list_tile(row, c, kept, tile)
+        target = min(np.int64(target * (mass / row.tile_masses[tile])), mass - 1)
+    return np.int64(c.tokens[crossing(c, n, target)])
+
+
+@jit(_nrt=False)
+def sample_row(
+    logits: np.ndarray,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    joint: bool,
+    u: np.uint64,
+    scratch: np.ndarray,
+) -> int:
+    """A token from a contiguous float32 row, or -1 if the row fails. Nothing is validated."""
+    row, c = lay_out(scratch, np.int64(logits.ctypes.data), len(logits))
+    filters = Filters(
+        np.float32(temperature),
+        np.int64(top_k),
+        np.float32(top_p),
+        np.float32(min_p),
+        np.bool_(joint),
+        np.bool_(False),
+    )
+    kept = filter_row(row, c, filters)
+    return draw(row, c, kept, u) if kept.total else -1

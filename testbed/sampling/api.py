@@ -1,0 +1,152 @@
+"""`sample`, `probs` and `Sampler`."""
+
+import functools
+from typing import Any
+
+from testbed import backends
+from testbed.core.errors import BackendError
+from testbed.core.sampling import Array, PerRow, SampleResult, SamplerBackend
+from testbed.sampling.arrays import HOST, device_of, from_numpy, library_of
+from testbed.sampling.parameters import one_of
+from testbed.sampling.validation import DEFAULTS, changed, checked_call
+
+
+def sample(
+    logits: Array,
+    temperature: PerRow = 1.0,
+    top_k: PerRow = 0,
+    top_p: PerRow = 1.0,
+    min_p: PerRow = 0.0,
+    seed: PerRow | None = None,
+    position: PerRow = 0,
+    uniforms: PerRow | None = None,
+    indices: Array | None = None,
+    filter_order: str = "top_k_first",
+    logprobs: str | None = None,
+    backend: str = "auto",
+    **options: Any,
+) -> SampleResult:
+    """Draw one token from each row of `logits`, the same one on every back end.
+
+    The call is pure: equal arguments give equal tokens. **A decode loop must advance `position`**,
+    or every step draws with the same random number.
+
+    `logits` is [rows, vocab] in NumPy, CuPy or torch, and results are of its library and device.
+    Each number below is a scalar or has one value an output row. No input is written to. A row
+    with NaN, +inf or no finite logit fails alone: its token is -1 and its `ok` false.
+
+    Args:
+        temperature: 0 for the best token, or in [1e-6, 1e6].
+        top_k: Keep the k best tokens, the lower id winning a tie. 0 and -1 are off.
+        top_p: Keep the fewest best tokens that hold this share of the mass.
+        min_p: Keep the tokens at least this share as likely as the best.
+        seed: With one a row, a row's draw depends on its seed and position alone. A scalar gives
+            each row a stream of its own, and None takes a fresh seed.
+        position: Which number of the stream to use.
+        uniforms: float64 in [0, 1), used instead of the generator.
+        indices: The row of `logits` that each output row reads.
+        filter_order: "top_k_first" takes top-p of what top-k kept, and "joint" of the whole row.
+        logprobs: "raw" (before any processing) or "processed" (as drawn).
+        backend: "cpu", "numba-cuda", "cupy", or "auto" for the fastest where the logits are.
+
+    Keyword Args:
+        top_logprobs: Also report so many of the best tokens.
+        cumulative_logprobs: Sums so far, to which this step's logprobs are added.
+        logit_bias: A {token: bias} dict, a list of them, or padded (tokens, biases) matrices.
+        history, history_len, prompt_len: Each row's prompt and generated tokens, as lists or as
+            a padded matrix with lengths.
+        repetition_penalty, no_repeat_ngram_size: These look at the whole history.
+        presence_penalty, frequency_penalty: These look at the generated tokens.
+        min_tokens, end_tokens: Ban the end tokens until so many tokens have been generated.
+        allowed_bitmask: int32 [rows, ceil(vocab / 32)], with a bit set for each allowed token.
+        from_probs: The rows hold probabilities, which need not add up to 1.
+        algorithm, max_rounds: "inverse_cdf", or "rejection" with a cap on its rounds.
+    """
+    given = changed(locals())
+    return _run("sample", logits, given | _known(options) if options else given, backend)
+
+
+def probs(
+    logits: Array,
+    temperature: PerRow = 1.0,
+    top_k: PerRow = 0,
+    top_p: PerRow = 1.0,
+    min_p: PerRow = 0.0,
+    *,
+    backend: str = "auto",
+    **options: Any,
+) -> Array:
+    """The float32 [rows, vocab] distribution that `sample` draws from, given the same arguments.
+
+    Arguments that concern only the draw, such as `seed`, are checked and have no effect.
+    A failed row is all zero.
+    """
+    return _run("probs", logits, changed(locals()) | _known(options), backend)
+
+
+class Sampler:
+    """`sample` and `probs` with a back end and some parameters fixed.
+
+    Arrays are held, not copied: change one in place, and the next call sees the change.
+
+        sampler = Sampler(top_k=50, seed=seeds, position=positions)
+        tokens = sampler(logits).tokens
+    """
+
+    def __init__(self, backend: str = "auto", **parameters: Any) -> None:
+        if one_of("backend", backend, "auto", *backends.BACKENDS) != "auto":
+            backends.resolve(backend)
+        self.backend = backend
+        self._parameters = _known(parameters)
+
+    def sample(self, logits: Array, **parameters: Any) -> SampleResult:
+        """`testbed.sample`. Parameters given here replace the fixed ones for this call."""
+        return _run("sample", logits, self._parameters | _known(parameters), self.backend)
+
+    __call__ = sample
+
+    def probs(self, logits: Array, **parameters: Any) -> Array:
+        return _run("probs", logits, self._parameters | _known(parameters), self.backend)
+
+
+def _known(parameters: dict[str, Any]) -> dict[str, Any]:
+    for name in parameters:
+        if name not in DEFAULTS:
+            raise TypeError(f"the sampler has no parameter {name!r}; it has {', '.join(DEFAULTS)}")
+    return parameters
+
+
+def _run(method: str, logits: Array, given: dict[str, Any], backend: str) -> Any:
+    home = device_of(logits)
+    if backend == "auto":
+        backend = "cpu" if home == HOST else _best_gpu()
+    sampler = backend_named(one_of("backend", backend, *backends.BACKENDS, "auto"))
+    call = checked_call(logits, given, HOST if backend == "cpu" else max(home, 0))
+    result = getattr(sampler, method)(call)
+    library = str(library_of(logits.__class__))
+    if call.logits is logits or library == "numpy":
+        return result
+    if method == "probs":
+        return from_numpy(result, library, home)
+    return SampleResult(*(x if x is None else from_numpy(x, library, home) for x in result))
+
+
+def _best_gpu() -> str:
+    if name := backends.best_gpu():
+        return name
+    raise BackendError(
+        "the logits are on a GPU, but no GPU back end runs here: install the cupy or the "
+        "numba-cuda extra of decode-testbed, or pass backend='cpu' to have them copied"
+    )
+
+
+@functools.cache
+def backend_named(name: str) -> SamplerBackend:
+    """The sampler of a back end, which takes calls that are valid already."""
+    if backends.resolve(name) == "cpu":
+        from testbed.backends.cpu_sampling import CpuSampler
+
+        return CpuSampler()
+    from testbed.backends.gpu_sampling import GpuSampler
+
+    return GpuSampler(name)
