@@ -15,6 +15,7 @@ STEP_COLUMNS = (
     "used_blocks",
     "cached_blocks",
     "free_blocks",
+    "shared_blocks",
     "preemptions",
     "sampled_tokens",
     "token_hash",  # of who sampled which token in this step
@@ -58,6 +59,7 @@ class ChunkRecord(NamedTuple):
     outcome: str | None  # on the final chunk
     cached_local_tokens: int
     cached_transferred_tokens: int
+    attempt: int  # a retry starts the stream again, and the client drops what came before
 
 
 class Recorder(Protocol):

@@ -1,8 +1,8 @@
 """The scenario's keys for the stretch between the client and the scheduler."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from testbed.scenario.fields import (
     NOT_BOOL,
@@ -11,10 +11,17 @@ from testbed.scenario.fields import (
     Milliseconds,
     Name,
     Natural,
+    Positive,
     Section,
+    Seed,
+    Share,
     TokenId,
     builtin_or_plugin,
 )
+
+MAX_WORKERS = 256
+MAX_REPLICAS = 1024
+Tokens = Annotated[list[TokenId], Field(min_length=1)]
 
 
 class CallOptions(Section):
@@ -23,19 +30,23 @@ class CallOptions(Section):
     priority: Integer = 0
     """Lower goes first under the `priority` policy."""
     timeout_ms: Milliseconds | None = None
-    """End the request as `timeout` this long after it arrived."""
+    """End the request as `timeout` this long after it arrived, or after its last retry."""
     abort_after_ms: Milliseconds | None = None
     """The client aborts this long after the request arrived."""
-    retries: Natural = 0
-    """How often the client tries again after a timeout."""
+    retries: Annotated[int, Field(ge=0, le=1000), NOT_BOOL] = 0
+    """How often the client tries again after a timeout, a failed transfer or a dead replica."""
     stream: bool = True
     """Send tokens as they come, or else all in the final chunk."""
+    stream_interval: Count | None = None
+    """Replaces `streaming.interval` for this request."""
     embedding: bool = False
     """Prefill, emit once and generate nothing."""
     stop_token_ids: list[TokenId] = []
     """Tokens that end the sequence."""
-    stop_sequences: list[list[TokenId]] = []
+    stop_sequences: list[Tokens] = []
     """Runs of tokens that end the sequence."""
+    stop_container: Literal["list", "tuple", "array"] = "list"
+    """What the client passes its stop tokens in. Results do not depend on it."""
     stop: list[Name] = []
     """Strings that end the sequence; no part of one reaches the client."""
     ignore_eos: bool = False
@@ -45,7 +56,7 @@ class CallOptions(Section):
 
 
 class Event(Section):
-    """Something done to the system at a given time."""
+    """Something done to the system at a given time. It takes one key besides `at_ms`."""
 
     at_ms: Milliseconds
     """When it happens."""
@@ -54,27 +65,100 @@ class Event(Section):
     disconnect: Name | None = None
     """The client of this request goes away."""
     nan_logits: Name | None = None
-    """Put NaN in the next logits of this request."""
+    """Put NaN in the next logits of this request or sample."""
+    raise_in_worker: Name | None = None
+    """Raise when the next output of this request or sample is dispatched."""
+    raise_in_teardown: Name | None = None
+    """Raise in the first step of the teardown of this request or sample."""
+    fail_transfer: Name | None = None
+    """The next KV transfer of this request or sample fails."""
+    kill_replica: Natural | None = None
+    """This replica dies. Decode replicas are numbered from 0, and prefill replicas after them."""
     shutdown: Literal["drain", "cancel"] | None = None
     """Stop taking requests, and finish or cancel the open ones."""
+
+    @model_validator(mode="after")
+    def _one_action(self) -> Self:
+        actions = [key for key in type(self).model_fields if key != "at_ms"]
+        if sum(getattr(self, key) is not None for key in actions) != 1:
+            raise ValueError(f"needs exactly one of {', '.join(actions)}")
+        return self
+
+    def action(self) -> tuple[str, str | int]:
+        """The key that was given, and its value."""
+        return next((key, value) for key, value in self if key != "at_ms" and value is not None)
+
+
+class Delays(Section):
+    """The time that passes between the components."""
+
+    tokenize_ms: Milliseconds = 0.0
+    """Tokenizing a request."""
+    tokenize_ms_per_token: Annotated[float, Field(ge=0, le=1000), NOT_BOOL] = 0.0
+    """Added to that for each token of the prompt."""
+    submit_ms: Milliseconds = 0.0
+    """From the front end to a scheduler."""
+    abort_ms: Milliseconds = 0.0
+    """The same for an abort. The call ends at once; the scheduler hears of it this much later."""
+    disconnect_ms: Milliseconds = 0.0
+    """Until the front end notices that a client has gone."""
+    output_ms: Milliseconds = 0.0
+    """For each chunk, the final one too, to reach the client."""
+
+
+class Streaming(Section):
+    """How tokens reach the client."""
+
+    interval: Count = 1
+    """After the first token, a chunk goes out for every so many tokens."""
+    save_chunks: bool = False
+    """Save the chunks with the run, and report the inter-token latency that the client saw."""
+    crash_after: Count | None = None
+    """For testing: the replica that sends this many-th chunk of the run crashes."""
+
+
+class Thinking(Section):
+    """The tokens around a thinking span, for `max_thinking_tokens`."""
+
+    start_token: TokenId | None = None
+    """Opens the span. By default the output begins inside it."""
+    end_tokens: Tokens | None = None
+    """Close it. By default `</think>` for an `hf` model, and else the vocabulary's last token."""
 
 
 class Dispatch(Section):
     """How a step's outputs are handed to their requests."""
 
-    workers: Annotated[int, Field(ge=0, le=256), NOT_BOOL] = 0
+    workers: Annotated[int, Field(ge=0, le=MAX_WORKERS), NOT_BOOL] = 0
     """Threads; 0 dispatches serially."""
+    interleave_seed: Seed | None = None
+    """In place of real threads, interleave the workers' steps by this seed, for replay."""
+
+
+class Transfer(Section):
+    """The link from prefill to decode replicas."""
+
+    latency_ms: Milliseconds = 0.0
+    """The fixed time of a transfer."""
+    gb_per_s: Annotated[Positive, Field(ge=1e-3)] | None = None
+    """The bandwidth, for KV of the size that `pool.model` or `cost.model` has; by default endless."""
+    failure_rate: Share = 0.0
+    """The share of transfers that fail."""
 
 
 class Replicas(Section):
-    """Several engines under one clock."""
+    """Several engines under one clock, each with a pool and a scheduler of its own."""
 
-    count: Count = 1
-    """How many engines there are."""
+    count: Annotated[int, Field(ge=1, le=MAX_REPLICAS), NOT_BOOL] = 1
+    """Replicas that decode. Without prefill replicas they compute the prompts too."""
+    prefill: Annotated[int, Field(ge=0, le=MAX_REPLICAS), NOT_BOOL] = 0
+    """Further replicas that compute prompts and first tokens, and then hand the KV over."""
     router: Annotated[str, builtin_or_plugin("round_robin", "least_loaded", "prefix_aware")] = (
         "round_robin"
     )
     """`round_robin`, `least_loaded`, `prefix_aware` or `MODULE:NAME`."""
+    transfer: Transfer = Field(default_factory=Transfer)
+    """The link from prefill to decode replicas."""
 
 
 class ServingSections(Section):
@@ -82,7 +166,23 @@ class ServingSections(Section):
 
     events: list[Event] = []
     """Things done to the system at given times."""
+    delays: Delays = Field(default_factory=Delays)
+    """The time that passes between the components."""
+    streaming: Streaming = Field(default_factory=Streaming)
+    """How tokens reach the client."""
+    thinking: Thinking = Field(default_factory=Thinking)
+    """The tokens around a thinking span."""
     dispatch: Dispatch = Field(default_factory=Dispatch)
     """How outputs are dispatched."""
     replicas: Replicas = Field(default_factory=Replicas)
     """How many engines there are, and how requests reach them."""
+
+    @model_validator(mode="after")
+    def _killed_replicas_exist(self) -> Self:
+        total = self.replicas.count + self.replicas.prefill
+        for event in self.events:
+            if event.kill_replica is not None and event.kill_replica >= total:
+                raise ValueError(
+                    f"kill_replica is {event.kill_replica}, but the last is {total - 1}"
+                )
+        return self

@@ -1,0 +1,289 @@
+"""One replica. Every turn is plan, extend, run and commit, over a span of one or more steps."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from testbed.core.plan import FAILED, Ints, Output, Span
+from testbed.engine import rows
+from testbed.engine.clock import STEP_END, STEP_START, Clock
+from testbed.engine.cost import Cost
+from testbed.engine.forks import Beams, Samples
+from testbed.engine.job import Ending, Job
+from testbed.engine.scheduler import Scheduler
+from testbed.engine.step_log import LONGEST_SPAN, StepLog
+
+ABORTED: Ending = ("aborted", "")
+LENGTH: Ending = ("length", "")
+ROW_FAILED: Ending = ("error", "the sampler failed its row: NaN, +inf or no token left")
+
+
+class Listener(Protocol):
+    """The layer above an engine."""
+
+    def dispatch(
+        self, engine: "Engine", columns: dict[int, Job], output: Output
+    ) -> dict[int, Ending]:
+        """Look at the new tokens of watched jobs, and name the columns that end."""
+
+    def ended(self, job: Job, ending: Ending) -> None:
+        """Called once for each job, while `job.progress()` still answers."""
+
+    def prefilled(self, job: Job) -> None:
+        """On a prefill replica, a job has a token and can move on."""
+
+
+class Engine:
+    """A span is carried out as it starts, and takes effect when its last step ends.
+
+    It holds only steps that start before the next event. So an event meets at most one step in
+    flight, and finds everything as it would be after stepping one by one.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        samples: Samples,
+        beams: Beams,
+        cost: Cost,
+        clock: Clock,
+        log: StepLog,
+        max_span: int | None = None,
+        prefill_only: bool = False,
+    ) -> None:
+        self.scheduler, self.samples, self.beams = scheduler, samples, beams
+        self.cost, self.clock, self.log, self.prefill_only = cost, clock, log, prefill_only
+        self.pool, self.runner, self.probe = scheduler.pool, scheduler.runner, scheduler.probe
+        self.sequences = scheduler.sequences
+        self.replica = log.replica
+        self.listener: Listener  # set by the cluster
+        scheduler.on_end = self.end
+        self.max_span = min(max_span or LONGEST_SPAN, LONGEST_SPAN)
+        if prefill_only or not self.runner.multi_step:
+            self.max_span = 1
+        self.load = 0
+        self.alive = True
+        self.last_step_ns = 0
+        self._awake = False
+        self._logged_preemptions = 0
+        self._flight: tuple[Span, Ints, Output, int] | None = None
+        self._searches: list[Job] = []  # beam groups whose rows reach their last token in flight
+        self._aborts: list[Job] = []  # wait for the step in flight
+        seats = scheduler.seats
+        self._no_tokens, self._starts, self._done = np.zeros((3, seats), np.int32)
+        self._ends = np.zeros(LONGEST_SPAN, np.int64)
+        self._usage = np.zeros((LONGEST_SPAN, 3), np.int64)
+
+    def add(self, jobs: Sequence[Job]) -> None:
+        """Queue the samples of one request. As many as a step takes share one prefill."""
+        scheduler = self.scheduler
+        self.load += len(jobs)
+        for job in jobs:
+            job.engine = self
+        if reason := scheduler.refusal(jobs[0]):
+            self.probe.count("never_fits")
+            for job in jobs:
+                self.end(job, ("rejected", reason))
+            return
+        for first in range(0, len(jobs), scheduler.seats):
+            leader = jobs[first]
+            if len(jobs) > 1:
+                leader.siblings = jobs[first + 1 : first + scheduler.seats]
+                for job in leader.siblings:
+                    job.leader = leader
+            scheduler.queue.push(leader)
+        self.wake()
+
+    def abort(self, job: Job) -> None:
+        """End a job now, or as soon as the step in flight has ended."""
+        job.cancelled = True
+        if self._flight:
+            if job.slot >= 0:
+                self.probe.count("abort_in_flight")
+            self._aborts.append(job)
+        else:
+            self._drop(job)
+            self.wake()
+
+    def poison(self, job: Job) -> None:
+        job.poisoned = True
+        if job.slot >= 0:
+            self.scheduler.review(job)
+
+    def wake(self) -> None:
+        if not self._awake and self.alive:
+            self._awake = True
+            self.clock.wake(self.clock.now, STEP_START, self.replica, self._start_span)
+
+    def cached_tokens(self, request: Job) -> int:
+        return self.pool.lookup(request.known_tokens(), request.settings.salt)
+
+    def end(self, job: Job, ending: Ending) -> None:
+        job.ended = True
+        self.load -= 1
+        self.listener.ended(job, ending)
+        self.scheduler.vacate(job)
+        job.tokens = None
+
+    def _drop(self, job: Job) -> None:
+        if job.ended:
+            return
+        if job.siblings:  # it still has to compute the prompt for them
+            return
+        if job.queued or job.slot >= 0:
+            self.probe.count("abort_waiting" if job.queued else "abort_running")
+        self.end(job, ABORTED)
+        if leader := job.leader:
+            leader.siblings = [sibling for sibling in leader.siblings if sibling is not job]
+            if leader.cancelled:
+                self._drop(leader)
+
+    def _start_span(self, now: int) -> None:
+        scheduler, records, notes = self.scheduler, self.sequences.records, self.scheduler.notes
+        size = scheduler.plan() if self.alive else 0
+        if not size:
+            self._awake = False
+            return
+        slots, counts, ends = scheduler.slots[:size], scheduler.counts[:size], self._ends
+        most = self.max_span if scheduler.steady and not scheduler.stepwise else 1
+        steps = rows.steps_to_first_finish(slots, counts, records, notes, most, self._starts)
+        steps = self.cost.time_span(
+            self._starts, counts, size, steps, now, self.clock.horizon(), ends
+        )
+        steps = self.pool.extend_span(slots, self._no_tokens[:size], steps, self._usage)
+
+        span, columns, beam_hash = Span(slots, counts, steps), slots, 0
+        if scheduler.stepwise:
+            columns = self._add_details(span)
+        output = self.runner.run(span)
+        self.pool.insert_span(slots, self.sequences.tokens, steps)
+        if span.beams and output.details:
+            beam_hash = zlib.crc32(
+                b"".join(x.tobytes() for c in output.details.candidates for x in c)
+            )
+
+        running = len(scheduler.order) + len(span.forks)
+        preemptions = scheduler.preemptions - self._logged_preemptions
+        self._logged_preemptions = scheduler.preemptions
+        facts = (
+            now,
+            running,
+            scheduler.queue.size,
+            self.pool.shared_blocks(),
+            preemptions,
+            beam_hash,
+        )
+        log = self.log
+        done = rows.log_span(
+            log.rows, log.filled, facts, columns, counts, output.tokens,
+            ends, self._usage, records, notes, self._done,
+        )  # fmt: skip
+        log.advance(steps)
+        for observer in self.probe.observers:
+            observer.on_span(self, span, output)
+        self._flight = span, columns, output, done
+        self.clock.wake(ends.item(steps - 1), STEP_END, self.replica, self._commit)
+
+    def _add_details(self, span: Span) -> Ints:
+        """Fill in what the rows that sample in this step need. Returns the output's columns."""
+        sequences, jobs, slots = self.sequences, self.scheduler.jobs, span.slots
+        forks: list[tuple[int, int]] = []
+        groups, poisoned, forced = [], [], {}
+        ready = slots[sequences.computed[slots] + span.counts == sequences.length[slots]].tolist()
+        for slot in ready:  # grows by the siblings
+            job = jobs[slot]
+            if job.search:
+                if slot != job.slot:
+                    continue
+                self._searches.append(job)
+                if (group := self.beams.group(job, job.search)) is None:
+                    continue
+                groups.append(group)
+            elif job.siblings:
+                forks += self.samples.join(job)
+                ready += [sibling.slot for sibling in job.siblings]
+            if job.poisoned:
+                poisoned.append(slot)
+            if job.forced is not None:
+                forced[slot] = job.forced
+        span.forks, span.beams, span.poisoned, span.forced = forks, groups, poisoned, forced or None
+        return np.array([*slots, *(child for child, _ in forks)], np.int32) if forks else slots
+
+    def _commit(self, now: int) -> None:
+        assert self._flight is not None
+        span, columns, output, done = self._flight
+        scheduler, jobs = self.scheduler, self.scheduler.jobs
+        self.last_step_ns = now
+        endings = {}
+        for column in self._done[:done].tolist():
+            failed = output.tokens.item(-1, column) == FAILED
+            endings[column] = ROW_FAILED if failed else LENGTH
+            if failed:
+                self.probe.count("row_failed")
+        if scheduler.stepwise:
+            endings = self._dispatch(columns, output, endings)
+        ending_jobs = {jobs[columns.item(column)]: ending for column, ending in endings.items()}
+        if span.forks:
+            self._fork(span, ending_jobs)
+        for job, ending in ending_jobs.items():
+            self.end(job, ending)
+        if self._searches:
+            self._advance_searches(span, output)
+        self._flight = None
+        while self._aborts:
+            aborts, self._aborts = self._aborts, []
+            for job in aborts:
+                self._drop(job)
+        if self.prefill_only:
+            for job in [jobs[slot] for slot in scheduler.order]:
+                if self.sequences.computed[job.slot] >= job.prompt_len and self._decodes(job):
+                    self.listener.prefilled(job)
+        if self.probe.observers:
+            self.probe.emit("commit", self)
+        if scheduler.order or scheduler.queue.size:
+            self.clock.wake(now, STEP_START, self.replica, self._start_span)
+        else:
+            self._awake = False
+
+    def _decodes(self, job: Job) -> bool:
+        return bool(self.sequences.computed[job.slot] + 1 == self.sequences.length[job.slot])
+
+    def _dispatch(
+        self, columns: Ints, output: Output, endings: dict[int, Ending]
+    ) -> dict[int, Ending]:
+        """Add the endings that depend on the tokens. All come in row order, as releases must."""
+        jobs, embedded = self.scheduler.jobs, output.details.embeddings if output.details else ()
+        tokens, watched = output.tokens[0].tolist(), {}
+        for column, slot in enumerate(columns.tolist()):
+            if jobs[slot].transcript and (tokens[column] >= 0 or slot in embedded):
+                watched[column] = jobs[slot]
+        if not watched:
+            return endings
+        return dict(sorted((endings | self.listener.dispatch(self, watched, output)).items()))
+
+    def _fork(self, span: Span, ending_jobs: dict[Job, Ending]) -> None:
+        for leader in dict.fromkeys(self.scheduler.jobs[parent] for _, parent in span.forks):
+            siblings, leader.siblings = leader.siblings, ()
+            for job in siblings:
+                job.leader = None
+            self.samples.fork(leader, [job for job in siblings if job not in ending_jobs])
+            self.scheduler.review(leader)
+            if leader.cancelled:
+                self.probe.count("fork_from_aborted")
+                self._aborts.append(leader)
+
+    def _advance_searches(self, span: Span, output: Output) -> None:
+        found = output.details.candidates if output.details else []
+        candidates = {int(g.slots[0]): c for g, c in zip(span.beams, found, strict=True)}
+        searches, self._searches = self._searches, []
+        for job in searches:
+            assert job.search is not None
+            if job.slot not in candidates:
+                self.beams.branch(job, job.search)
+                continue
+            if job.first_token_ns < 0:
+                job.first_token_ns = self.clock.now
+            if ending := self.beams.advance(job, job.search, candidates[job.slot]):
+                self.end(job, ending)
