@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -190,6 +190,8 @@ class Span:
     slots: Ints
     counts: Ints
     steps: int = 1
+    # (child, parent) slots. The child has no table yet and samples from its parent's logits.
+    forks: Sequence[tuple[int, int]] = ()
     beams: Sequence[BeamGroup] = ()
     poisoned: Sequence[int] = ()  # slots whose logits get a NaN
     forced: Mapping[int, int] | None = None  # slot -> the token that it must emit
@@ -205,7 +207,7 @@ class Details:
 
 
 class Output(NamedTuple):
-    tokens: Ints  # [steps, rows]: a token as sampled, FAILED or NO_TOKEN
+    tokens: Ints  # [steps, rows + forks]: a token as sampled, FAILED or NO_TOKEN
     details: Details | None = None  # None only if every row is plain
 
 
@@ -231,11 +233,26 @@ class Model(Protocol):
 
     def decode(self, tokens: Sequence[int]) -> str: ...
 
+    def logits(self, tokens: ArrayLike) -> Floats:
+        """The row that follows `tokens`, worked out alone: no pool, no table and no kernel."""
+
+    def embedding(self, tokens: ArrayLike) -> Floats:
+        """The embedding of `tokens`, worked out alone."""
+
 
 class Sampler(Protocol):
     """Anything with the signature of `testbed.sample`; it returns tokens or a result like ours."""
 
-    def __call__(self, logits: Any, /, **parameters: Any) -> Any: ...
+    def __call__(self, logits: Any, **parameters: Any) -> Any: ...
+
+
+class Lane(Protocol):
+    """One dispatch worker's way to the last span's tokens: on a GPU, a CUDA stream of its own."""
+
+    def read(self, column: int) -> Ints:
+        """One column of `Output.tokens`. Lanes may read at the same time, but not during `run`."""
+
+    def close(self) -> None: ...
 
 
 class Runner(Protocol):
@@ -255,3 +272,5 @@ class Runner(Protocol):
 
     def copy_blocks(self, sources: Ints, targets: Ints, origin: Runner | None = None) -> None:
         """Copy KV between blocks: on write within this pool, or from the replica `origin`."""
+
+    def lane(self) -> Lane: ...

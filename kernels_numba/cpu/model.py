@@ -1,0 +1,137 @@
+"""The synthetic model, which `testbed/models/synthetic.py` states in NumPy.
+
+`cache` is (kv, tables, starts, block_size). The last entry of `kv` belongs to no block and takes
+the accesses of a broken table, so that a faulty pool gives wrong tokens and not a crash.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy import float32, int32, uint32
+
+from kernels_numba.cpu.jit import jit
+
+GOLDEN = uint32(0x9E3779B9)
+MIX_A = uint32(0x7FEB352D)
+MIX_B = uint32(0x846CA68B)
+ZERO_LOGIT_BITS = int32(0x49800000)
+NAT = float32(2.0**-23)
+END_LOGIT = float32(64.0)
+
+
+@jit
+def mix(value: Any) -> Any:
+    h = uint32(value)
+    h = uint32(uint32(h ^ (h >> uint32(16))) * MIX_A)
+    h = uint32(uint32(h ^ (h >> uint32(15))) * MIX_B)
+    return uint32(h ^ (h >> uint32(16)))
+
+
+@jit
+def token_hash(token: int, position: int) -> Any:
+    return mix(uint32(token) * GOLDEN + uint32(position + 1) * MIX_B)
+
+
+@jit
+def prefix_hash(tokens: Any) -> Any:
+    total = uint32(0)
+    for position in range(len(tokens)):
+        total = uint32(total + token_hash(tokens[position], position))
+    return total
+
+
+@jit(inline="always")
+def locate(cache: Any, slot: int, position: int) -> int:
+    """The index in `kv` of a sequence's position."""
+    kv, tables, starts, block_size = cache
+    entry = starts[slot] + position // block_size
+    at = tables[entry] * block_size + position % block_size if 0 <= entry < len(tables) else -1
+    return at if 0 <= at < len(kv) else len(kv) - 1
+
+
+@jit
+def prefill(cache: Any, rows: Any, chunks: Any) -> None:
+    """Write the KV of each row's chunk of tokens."""
+    kv, _, _, block_size = cache
+    for i in range(len(rows)):
+        row = rows[i]
+        if row.slot < 0:
+            continue
+        value = uint32(row.prefix)
+        if row.prefix < 0:
+            value = kv[locate(cache, row.slot, row.length - 1)]
+        done = 0
+        while done < row.count:
+            position = row.length + done
+            at = locate(cache, row.slot, position)
+            run = min(row.count - done, block_size - position % block_size)
+            for j in range(min(run, len(kv) - at)):
+                token = row.token if row.count == 1 else chunks[row.offset + done + j]
+                value = uint32(value + token_hash(token, position + j))
+                kv[at + j] = value
+            done += run
+        row.length += row.count
+
+
+@jit
+def decode(cache: Any, rows: Any, tokens: Any) -> None:
+    """Write the KV of the token that each row has just sampled."""
+    kv = cache[0]
+    for i in range(len(rows)):
+        row = rows[i]
+        if row.slot >= 0:
+            before = kv[locate(cache, row.slot, row.length - 1)]
+            kv[locate(cache, row.slot, row.length)] = before + token_hash(tokens[i], row.length)
+            row.length += 1
+            row.position += 1
+
+
+@jit(inline="always")
+def read_context(cache: Any, slot: int, length: int) -> Any:
+    """Hash the last KV slot and an earlier one, which the last chooses."""
+    kv = cache[0]
+    last = kv[locate(cache, slot, length - 1)]
+    return mix(last + mix(kv[locate(cache, slot, (np.int64(last) * length) >> 32)]))
+
+
+@jit
+def fill_row(context: Any, end_token: int, end_threshold: int, out: Any) -> None:
+    key = mix(context + GOLDEN)
+    for token in range(len(out)):
+        h = uint32(context + uint32(token) * GOLDEN)
+        h = mix(uint32(h ^ (h >> uint32(15))) * MIX_A + key)
+        uniform = float32(int32(int32(h >> uint32(8)) + int32(1)))
+        out[token] = float32(int32(ZERO_LOGIT_BITS - uniform.view(int32))) * NAT
+    if key < end_threshold:
+        out[end_token] = END_LOGIT
+
+
+@jit
+def fill_logits(cache: Any, rows: Any, end_token: int, end_threshold: int, out: Any) -> None:
+    for i in range(len(rows)):
+        row = rows[i]
+        context = read_context(cache, row.slot, row.length) if row.slot >= 0 else uint32(0)
+        fill_row(context, end_token, end_threshold, out[i])
+        if row.poisoned:
+            out[i, out.shape[1] // 2] = np.nan
+
+
+@jit
+def first_wrong(cache: Any, slot: int, tokens: Any) -> int:
+    """The first position whose KV is not that of `tokens`, or -1."""
+    kv, _, _, block_size = cache
+    value = uint32(0)
+    for start in range(0, len(tokens), block_size):
+        at = locate(cache, slot, start)
+        for j in range(min(block_size, len(tokens) - start)):
+            value = uint32(value + token_hash(tokens[start + j], start + j))
+            if at + j >= len(kv) - 1 or kv[at + j] != value:
+                return start + j
+    return -1
+
+
+@jit
+def copy_blocks(origin: Any, kv: Any, block_size: int, sources: Any, targets: Any) -> None:
+    for i in range(len(sources)):
+        for j in range(block_size):
+            kv[targets[i] * block_size + j] = origin[sources[i] * block_size + j]

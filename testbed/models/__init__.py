@@ -1,0 +1,36 @@
+"""The language models that a scenario can name."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from testbed.core.errors import BackendError, InputError
+from testbed.core.plan import Model
+from testbed.models.lengths import LengthsModel
+from testbed.models.synthetic import SyntheticModel
+
+
+def load_model(
+    kind: str,
+    *,
+    vocab_size: int = 256,
+    end_token: int | None = None,
+    end_rate: float = 0.0,
+    name: str | None = None,
+    save_logits: str | Path | None = None,
+) -> Model:
+    if kind == "synthetic":
+        return SyntheticModel(vocab_size, end_token, end_rate)
+    if kind == "lengths":
+        return LengthsModel(vocab_size)
+    if kind != "hf":
+        raise InputError(f"the model kind must be synthetic, lengths or hf, not {kind!r}")
+    if not name:
+        raise InputError("an hf model needs a name")
+    try:
+        from testbed.models.hf import HfModel
+    except ImportError as error:
+        raise BackendError(
+            f"an hf model needs torch and transformers: pip install 'decode-testbed[hf]' ({error})"
+        ) from error
+    return HfModel(name, save_logits)

@@ -1,0 +1,74 @@
+"""The synthetic model's rows, and the kernels that must give them bit for bit."""
+
+import numpy as np
+import pytest
+
+from testbed.core.errors import InputError
+from testbed.models import load_model
+from testbed.runners import built_in_sampler
+from tests.support.rig import Rig, prompt_of
+
+
+@pytest.mark.parametrize("vocab", [1, 37, 50257])
+def test_kernels_fill_the_rows_of_the_numpy_statement(backend, vocab):
+    if vocab > 100 and backend == "numba-cuda" and not backend.real:
+        pytest.skip("too slow in Numba's simulator")
+    model, seen = load_model("synthetic", vocab_size=vocab, end_token=0, end_rate=0.4), []
+
+    def recording(logits, **parameters):
+        seen.append(logits.copy())
+        return built_in_sampler("cpu")(logits, **parameters)
+
+    rig = Rig(model, backend, sampler=recording)
+    for slot, length in enumerate([1, 9, 70]):
+        rig.admit(slot, prompt_of(length, vocab))
+    for _ in range(2):
+        expected = np.stack([model.logits(rig.sequences.known(slot)) for slot in range(3)])
+        rig.run(range(3))
+        np.testing.assert_array_equal(seen[-1].view(np.int32), expected.view(np.int32))
+
+
+def test_rows_follow_zipfs_law_and_share_no_best_token():
+    model = load_model("synthetic", vocab_size=20_000)
+    rows = np.stack([model.logits([token]) for token in range(64)])
+    ranked = np.sort(rows)[:, ::-1].mean(axis=0)
+    ranks = np.arange(10, 10_000)
+    assert np.polyfit(np.log(ranks), ranked[ranks], 1)[0] == pytest.approx(-1 / np.log(2), abs=0.05)
+    assert len(set(rows.argmax(axis=1))) >= 63
+    assert np.abs(np.corrcoef(rows) - np.eye(64)).max() < 0.04
+
+
+def test_a_row_depends_on_every_token_and_on_their_order():
+    model, tokens = load_model("synthetic"), prompt_of(40)
+    variants = [tokens, tokens[::-1], *(tokens + (np.arange(40) == i) for i in range(40))]
+    assert len({model.logits(variant).tobytes() for variant in variants}) == len(variants)
+
+
+def test_the_end_token_dominates_only_as_often_as_asked():
+    assert load_model("synthetic").end_tokens == ()
+    model = load_model("synthetic", vocab_size=4096, end_token=5, end_rate=0.25)
+    ended = sum(model.logits([token]).argmax() == 5 for token in range(800))
+    assert model.end_tokens == (5,)
+    assert 160 < ended < 240
+
+
+def test_every_token_has_text():
+    model = load_model("synthetic", vocab_size=1000)
+    assert model.decode(model.encode("ok END\n")) == "ok END\n"
+    assert model.decode([0, 25, 26, 999]) == "azbabml"
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: load_model("real"), "synthetic, lengths or hf"),
+        (lambda: load_model("hf"), "needs a name"),
+        (lambda: load_model("synthetic", vocab_size=0), "vocab_size"),
+        (lambda: load_model("synthetic", end_token=256), "outside the vocabulary"),
+        (lambda: load_model("synthetic", end_rate=0.1), "needs an end_token"),
+        (lambda: load_model("synthetic", vocab_size=64).encode("z"), "needs token 122"),
+    ],
+)
+def test_bad_settings_name_their_cause(make, cause):
+    with pytest.raises(InputError, match=cause):
+        make()
