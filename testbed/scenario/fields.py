@@ -112,7 +112,9 @@ Number = Annotated[float, NOT_BOOL]
 Positive = Annotated[float, Field(gt=0), NOT_BOOL]
 Share = Annotated[float, Field(ge=0, le=1), NOT_BOOL]
 Milliseconds = Annotated[float, Field(ge=0, le=limits.TIME_MS), NOT_BOOL]
-Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARACTERS), BeforeValidator(_as_name)]
+Name = Annotated[
+    str, Field(min_length=1, max_length=limits.NAME_CHARACTERS), BeforeValidator(_as_name)
+]
 Plugin = Annotated[str, builtin_or_plugin()]
 
 

@@ -29,7 +29,9 @@ _MOST_PROBLEMS = 10
 
 def bundled_scenarios() -> dict[str, Path]:
     package = Path(__file__).parents[1]
-    folder = package / "scenarios" if (package / "scenarios").is_dir() else package.parent / "scenarios"
+    folder = (
+        package / "scenarios" if (package / "scenarios").is_dir() else package.parent / "scenarios"
+    )
     paths = sorted(folder.rglob("*.yaml"))
     return {path.relative_to(folder).with_suffix("").as_posix(): path for path in paths}
 
@@ -121,7 +123,10 @@ class Draft:
         return scenario.model_copy(update={"pool": self._pool_in_blocks(scenario)})
 
     def _pool_in_blocks(self, scenario: Scenario) -> PoolSection:
-        pool, token_bytes = scenario.pool, presets.model_shape(scenario.sized_model()).kv_bytes_per_token
+        pool, token_bytes = (
+            scenario.pool,
+            presets.model_shape(scenario.sized_model()).kv_bytes_per_token,
+        )
         blocks = (pool.memory_gib or 0) * 2**30 / (token_bytes * pool.block_size)
         most = min(limits.POOL_BLOCKS, limits.POOL_TOKENS // pool.block_size)
         if not 1 <= blocks < most + 1:

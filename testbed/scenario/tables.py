@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -35,6 +35,10 @@ class Batch:
     header: Mapping[str, str]  # role -> the column's name in the file
     columns: Mapping[str, Sequence[Any]]
     delimiter: str = ","
+
+    def only(self, rows: Sequence[int]) -> "Batch":
+        columns = {role: [cells[row] for row in rows] for role, cells in self.columns.items()}
+        return replace(self, numbers=[self.numbers[row] for row in rows], columns=columns)
 
     def fail(self, row: int, role: str, problem: str) -> NoReturn:
         cell = self.columns[role][row]

@@ -24,8 +24,6 @@ from testbed.scenario.workload_schema import (
     Trace,
 )
 
-_GOLDEN = 0x9E3779B97F4A7C15
-
 
 class Vocabulary(Protocol):
     """What the workload needs of a model."""
@@ -40,6 +38,7 @@ class Workload:
 
     def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
+        self._seed_key = text_key(f"seed {scenario.seed}")
         section = scenario.workload
         self._rows = read_trace(section.trace) if section.trace else None
         self.trace_report: dict[str, Any] | None = self._rows.report if self._rows else None
@@ -79,7 +78,7 @@ class Workload:
     def _seed(self, options: RequestOptions, id_key: int) -> int:
         if options.sampling.seed is not None:
             return options.sampling.seed
-        return (id_key + self._scenario.seed * _GOLDEN) % 2**64
+        return id_key ^ self._seed_key
 
     def _explicit(self, model: Vocabulary) -> list[Request]:
         placed = []
@@ -89,13 +88,22 @@ class Workload:
             options, key = self._options(spec), text_key(name)
             recipe, length = _explicit_prompt(spec, name, model)
             request = Request(
-                name, 0, arrival_ns, length, spec.max_tokens, self._seed(options, key), options, recipe
+                name,
+                0,
+                arrival_ns,
+                length,
+                spec.max_tokens,
+                self._seed(options, key),
+                options,
+                recipe,
             )
             request.batch = spec.batch
             if spec.abort_after_ms is not None:
                 request.abort_ns = arrival_ns + to_ns(spec.abort_after_ms)
             # The members of a batch become neighbours.
-            start = batch_starts.setdefault((spec.batch, arrival_ns), number) if spec.batch else number
+            start = (
+                batch_starts.setdefault((spec.batch, arrival_ns), number) if spec.batch else number
+            )
             placed.append((arrival_ns, start, number, request))
         return [request for *_, request in sorted(placed)]
 
@@ -124,7 +132,9 @@ class Workload:
         maker = _Maker(self, trace, trace.name or "trace", vocab_size)
         for first in range(0, len(rows.arrival_ns), draws.CHUNK):
             part = slice(first, first + draws.CHUNK)
-            requests = maker.make(rows.arrival_ns[part], rows.prompt_len[part], rows.output_len[part])
+            requests = maker.make(
+                rows.arrival_ns[part], rows.prompt_len[part], rows.output_len[part]
+            )
             starts, counts = rows.hash_start[part].tolist(), rows.hash_count[part].tolist()
             for request, start, count in zip(requests, starts, counts, strict=True):
                 if count > 0:
@@ -164,7 +174,9 @@ class _Maker:
             for row in np.flatnonzero(odds < aborts.share).tolist():
                 request = requests[row]
                 at_ns = request.arrival_ns + to_ns(float(moments[row]) * aborts.within_ms)
-                request.abort_ns = at_ns if request.abort_ns is None else min(at_ns, request.abort_ns)
+                request.abort_ns = (
+                    at_ns if request.abort_ns is None else min(at_ns, request.abort_ns)
+                )
         return requests
 
 

@@ -32,7 +32,9 @@ def parse_yaml(text: str, source: str) -> Document:
         with warnings.catch_warnings(action="ignore"):
             root = yaml.compose(text)
     except RecursionError:
-        raise InputError(f"{source}: nested deeper than the limit of {limits.SCENARIO_DEPTH}") from None
+        raise InputError(
+            f"{source}: nested deeper than the limit of {limits.SCENARIO_DEPTH}"
+        ) from None
     except (YAMLError, ValueError, AssertionError, OverflowError) as error:
         raise InputError(_syntax_message(error, text, source)) from None
     if root is None:
@@ -99,7 +101,9 @@ class _Reader:
             size = 1 + sum(part[0] for part in parts)
             height = 1 + max((part[1] for part in parts), default=0)
             if size > limits.SCENARIO_VALUES:
-                self.fail(node, f"aliases expand past the limit of {limits.SCENARIO_VALUES:,} values")
+                self.fail(
+                    node, f"aliases expand past the limit of {limits.SCENARIO_VALUES:,} values"
+                )
             self.measured[id(node)] = size, height
         return size, height
 

@@ -1,0 +1,30 @@
+"""Arguments and options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Scenario = Annotated[
+    str, Argument(metavar="SCENARIO", help="A YAML file, or a name from `testbed scenarios`.")
+]
+Trace = Annotated[
+    Path | None,
+    Option("--trace", metavar="FILE", help="Replay this in place of the trace or the workload."),
+]
+Backend = Annotated[str, Option("--backend", metavar="B", help="cpu, numba-cuda, cupy or auto.")]
+Overrides = Annotated[
+    list[str] | None,
+    Option("--set", metavar="a.b=value", help="Change a key of the scenario. Repeatable."),
+]
+AllowPlugins = Annotated[
+    bool, Option("--allow-plugins", help="Run the code that the scenario names as MODULE:NAME.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
+Workers = Annotated[
+    int | None,
+    Option("--workers", min=1, metavar="N", help="Local processes; one a core by default."),
+]
+Scheduler = Annotated[
+    str | None, Option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+]

@@ -1,0 +1,79 @@
+"""`testbed run`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from testbed.cli import options
+from testbed.cli.terminal import aligned, complain, figure, progress_bar, say
+
+
+def command(
+    scenario: options.Scenario,
+    trace: options.Trace = None,
+    backend: options.Backend = "auto",
+    overrides: options.Overrides = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the run here.")] = None,
+    as_json: options.Json = False,
+    allow_plugins: options.AllowPlugins = False,
+) -> None:
+    """Run a scenario and print its summary."""
+    from testbed.scenario.read import read_scenario
+
+    resolved = read_scenario(scenario, overrides, trace=trace, allow_plugins=allow_plugins)
+    with progress_bar("requests") as progress, redirect_stdout(sys.stderr):  # plug-ins may print
+        from testbed.simulate import simulate
+
+        summary = simulate(resolved, backend, out, keep_tables=False, progress=progress).summary
+    if as_json:
+        print(json.dumps(summary, indent=2), flush=True)
+    else:
+        say(
+            *describe(summary),
+            "",
+            f"Saved in {out}" if out else "Not saved; --out DIR saves a run.",
+        )
+    for miss in summary["unmet"]:
+        complain(f"expectation not met: {miss}")
+    if summary["unmet"] or summary["leaked_blocks"] or summary["open_requests"]:
+        raise typer.Exit(1)
+
+
+def describe(summary: dict[str, Any]) -> list[str]:
+    shown = {key: figure(value) for key, value in summary.items()}
+    outcomes = ", ".join(
+        f"{count:,} {name}" for name, count in summary["outcomes"].items() if count
+    )
+    facts = {
+        "outcomes": outcomes or "none",
+        "tokens": f"{shown['prompt_tokens']} prompt, {shown['cached_tokens']} of them cached "
+        f"({summary['cache_hit_share'] or 0:.1%}); {shown['output_tokens']} output "
+        f"({shown['output_tokens_per_s']} a second)",
+        "pool": f"{shown['peak_blocks']} blocks at the peak, {shown['preemptions']} preemptions",
+        "audit": f"{shown['leaked_blocks']} leaked blocks, {shown['open_requests']} open requests",
+    }
+    if goodput := summary.get("goodput"):
+        facts["goodput"] = (
+            f"{goodput['met']:,} met the limits ({goodput['share'] or 0:.1%}, "
+            f"{figure(goodput['per_s'])} a second), {goodput['missed']:,} missed"
+        )
+    facts |= {"digest": summary["digest"], "token digest": summary["token_digest"]}
+    names = {
+        "ttft_ms": "first token (TTFT)",
+        "tpot_ms": "each later one (TPOT)",
+        "e2e_ms": "end to end",
+    }
+    latencies = [[label, *map(figure, summary[key].values())] for key, label in names.items()]
+    return [
+        f"{shown['requests']} requests in {shown['steps']} steps: {shown['simulated_s']} s simulated "
+        f"in {summary['wall_s']:.2f} s on {summary['backend']}",
+        "",
+        *(f"{name:<14}{text}" for name, text in facts.items()),
+        "",
+        *aligned([["latency in ms", *summary["e2e_ms"]], *latencies]),
+        *(f"note: {note}" for note in summary["notes"]),
+    ]

@@ -1,0 +1,118 @@
+"""Totals and latency statistics, gathered a batch of sequences at a time."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from testbed.core.records import OUTCOMES, SequenceRecord
+
+FORMAT_VERSION = 1
+COMPLETED = ("length", "stop")
+LATENCIES = ("ttft_ms", "tpot_ms", "e2e_ms")
+STATISTICS = ("mean", "p50", "p90", "p99")
+
+Floats = NDArray[np.float64]
+
+
+def latencies(arrival: Any, first_token: Any, finish: Any, output_tokens: Any) -> dict[str, Any]:
+    """By sequence, in the unit of the times. One with fewer than two tokens has NaN for TPOT."""
+    gaps = np.where(output_tokens > 1, output_tokens - 1, np.nan)
+    times = (first_token - arrival, (finish - first_token) / gaps, finish - arrival)
+    return dict(zip(LATENCIES, times, strict=True))
+
+
+def statistics(values: Floats) -> dict[str, float | None]:
+    """Percentiles interpolate linearly. Without values, every statistic is None."""
+    values = np.sort(values[~np.isnan(values)])  # so that the mean does not depend on the order
+    if not len(values):
+        return dict.fromkeys(STATISTICS)
+    figures = [float(values.mean()), *np.percentile(values, [50, 90, 99]).tolist()]
+    return dict(zip(STATISTICS, figures, strict=True))
+
+
+def flatten(summary: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The summary by dotted keys, such as `ttft_ms.p99`."""
+    flat: dict[str, Any] = {}
+    for key, value in summary.items():
+        name = f"{prefix}{key}"
+        flat |= flatten(value, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return flat
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
+        self._reasons: dict[str, str] = {}
+        self._totals = dict.fromkeys(
+            ("requests", "prompt_tokens", "cached_tokens", "output_tokens"), 0
+        )
+        self._latencies: dict[str, list[Floats]] = {name: [np.empty(0)] for name in LATENCIES}
+
+    def add(self, records: Sequence[SequenceRecord]) -> None:
+        self._outcomes.update(record.outcome for record in records)
+        firsts = [record for record in records if record.sample == 0]  # samples share a prompt
+        self._totals["requests"] += len(firsts)
+        self._totals["prompt_tokens"] += int(sum(record.prompt_tokens for record in firsts))
+        self._totals["cached_tokens"] += int(sum(record.cached_tokens for record in firsts))
+        self._totals["output_tokens"] += sum(len(record.tokens) for record in records)
+        completed = []
+        for each in records:
+            if each.outcome in COMPLETED:
+                first = np.nan if each.first_token_ns < 0 else each.first_token_ns - each.arrival_ns
+                completed.append((first, each.finish_ns - each.arrival_ns, len(each.tokens)))
+            else:
+                self._reasons.setdefault(each.outcome, f"{each.id}: {each.reason}")
+        columns = np.array(completed, np.float64).reshape(-1, 3).T
+        for name, nanoseconds in latencies(0, *columns).items():
+            self._latencies[name].append(nanoseconds / 1e6)
+
+    def summary(self, seconds: float, goodput: Mapping[str, float] | None) -> dict[str, Any]:
+        times = {name: np.concatenate(parts) for name, parts in self._latencies.items()}
+        sequences, completed = self._outcomes.total(), len(times["e2e_ms"])
+
+        def share(part: float, whole: float) -> float | None:
+            return part / whole if whole else None
+
+        summary: dict[str, Any] = {
+            **self._totals,
+            "sequences": sequences,
+            "outcomes": dict(self._outcomes),
+            "completed_share": share(completed, sequences),
+            "cache_hit_share": share(self._totals["cached_tokens"], self._totals["prompt_tokens"]),
+            "output_tokens_per_s": share(self._totals["output_tokens"], seconds),
+            **{name: statistics(values) for name, values in times.items()},
+        }
+        if goodput is not None:
+            missed = np.zeros(completed, bool)
+            for name, limit in goodput.items():
+                missed |= times[name] > limit
+            met = completed - int(missed.sum())
+            summary["goodput"] = {
+                "limits": dict(goodput),
+                "met": met,
+                "missed": sequences - met,
+                "share": share(met, sequences),
+                "per_s": share(met, seconds),
+            }
+        return summary
+
+    def notes(self) -> list[str]:
+        return [
+            f"{self._outcomes[outcome]:,} of {self._outcomes.total():,} sequences ended as "
+            f"{outcome} and are left out of the latencies (the first was {reason})"
+            for outcome, reason in sorted(self._reasons.items())
+        ]
+
+
+def trace_notes(report: Mapping[str, Any]) -> list[str]:
+    wording = {
+        "skipped_no_output": "skipped for having no output tokens, as failed requests do",
+        "skipped_no_prompt": "skipped for having no prompt tokens",
+        "beyond_limit": "beyond `limit`",
+        "out_of_order": "earlier than the row above, and sorted by time",
+        "without_hashes": "without prefix hashes, so their prompts share nothing",
+    }
+    return [f"trace rows {words}: {report[key]:,}" for key, words in wording.items() if report[key]]

@@ -1,0 +1,81 @@
+"""One run, from a validated scenario to its results."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from testbed.build import build
+from testbed.results.expect import unmet
+from testbed.results.recorder import RunRecorder, Sink
+from testbed.results.run import Run
+from testbed.results.summary import FORMAT_VERSION, trace_notes
+from testbed.scenario.schema import Scenario
+from testbed.scenario.workload import Workload
+
+# Takes the number of requests, and returns what to call as each of them ends.
+Progress = Callable[[int], Callable[[], None]]
+
+
+def simulate(
+    scenario: Scenario,
+    backend: str,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    keep_tables: bool = True,
+    progress: Progress | None = None,
+) -> Run:
+    """Tables stream to `out`. Without it they stay in memory, if `keep_tables` asks for them."""
+    tables: dict[str, list[Any]] = defaultdict(list)
+    kept = {"requests", "steps", "chunks"} if keep_tables and out is None else set()
+    if scenario.expect and scenario.expect.requests:
+        kept.add("requests")
+    with ExitStack() as stack:
+        folder = None
+        if out is not None:
+            from testbed.results.folder import RunFolder
+
+            folder = stack.enter_context(RunFolder(out))
+
+        def sink(name: str, table: Any) -> None:
+            if name in kept:
+                tables[name].append(table)
+            if folder:
+                folder.add(name, table)
+
+        summary = _replay(scenario, backend, sink if kept or folder else None, progress)
+        run = Run(summary, None, scenario, tables)
+        summary["unmet"] = unmet(scenario.expect, run) if scenario.expect else []
+        if folder is None:
+            return run
+        folder.commit(scenario, summary)
+        return Run(summary, folder.path, scenario)
+
+
+def _replay(
+    scenario: Scenario, backend: str, sink: Sink | None, progress: Progress | None
+) -> dict[str, Any]:
+    started = time.perf_counter()
+    workload = Workload(scenario)
+    recorder = RunRecorder(sink, progress(workload.total) if progress else None)
+    system = build(scenario, recorder, backend)
+    totals = dict(system.run(workload.requests(system.model)))
+    recorder.finish()
+
+    simulated_s = totals.pop("simulated_ns") / 1e9
+    goodput = scenario.goodput.model_dump(exclude_none=True) if scenario.goodput else None
+    trace = workload.trace_report
+    return {
+        "format_version": FORMAT_VERSION,
+        "backend": system.backend,
+        "wall_s": time.perf_counter() - started,
+        "simulated_s": simulated_s,
+        **recorder.tally.summary(simulated_s, goodput),
+        **totals,
+        **({"trace": trace} if trace else {}),
+        "token_digest": recorder.digests.token_digest(),
+        "digest": recorder.digests.digest(),
+        "notes": recorder.tally.notes() + (trace_notes(trace) if trace else []),
+    }

@@ -1,0 +1,1 @@
+"""Programs on top of single runs: sweeps, the fuzzer and benchmarks."""
