@@ -4,29 +4,33 @@ The free order is a stack of *blank* blocks, which have no key, followed by a qu
 A hit leaves a gap in the queue. Neither is a linked list, so a GPU can change both by prefix sums.
 
 All tables share one arena. A table that outgrows its extent moves to the top, and a full arena
-is repacked, so memory follows the tables that exist. kernels_cupy/pool_state.cuh has the same names.
+is repacked, so memory follows the tables that exist.
+
+kernels_cupy/pool_blocks.cuh repeats those that a GPU needs.
 """
 
-# counters
+# Counters.
 BLOCK_SIZE, BLANKS, CACHED, QUEUE_HEAD, QUEUE_TAIL, ARENA_TOP, STAMP, DETAIL = range(8)
-NAMED_VICTIMS = 8  # host only: when set, a kernel asks for victims and never picks them
-SHARED = 9  # host only: the blocks with more than one reference
-COUNTERS = 10
+LISTED_BLOCKS = 8  # how many blocks the last operation left in TAKEN
+NAMED_VICTIMS, SHARED = 9, 10  # on the host: ask for victims; blocks with several references
+STATUS, REFUSALS, ARENA_END, WANTED, COPIES, OLD_BLANKS, OLD_TAIL = range(11, 18)  # on a GPU
+COUNTERS = 18
 
-# Rows of `blocks`. STACK and TAKEN are lists of blocks; the others go by block id.
-REFS, HOLDS, KEYED, PLACE, STACK, TAKEN = range(6)
-BLOCK_ROWS = 6
+# Rows of `blocks`. STACK, TAKEN and SOURCES are lists of blocks; the others go by block id.
+REFS, HOLDS, KEYED, PLACE, STACK, TAKEN, SOURCES = range(7)
+BLOCK_ROWS = 7
 
 # Rows of `seqs`. A CAPACITY of 0 marks a closed sequence. Only the host has STORED and SALT.
 START, CAPACITY, LENGTH, STORED, SALT = range(5)
 SEQ_FIELDS = 5
 LISTED, HEIR, DUE = 5, 6, 7  # scratch of one call
 SEQ_ROWS = 8
+GPU_SEQ_ROWS = 15  # START, CAPACITY, LENGTH and scratch
 
-GAP = -1  # in the queue
+NONE = -1  # no block, no sequence, no table; in the queue, a gap
 SMALLEST_TABLE = 4
 
-# A kernel that returns one of these has changed nothing, and leaves a number in DETAIL.
+# A kernel that reports one of these has changed nothing, and leaves a number in DETAIL.
 SHORT = -1  # blocks missing
 NEEDS_ARENA = -2  # table entries wanted
 NEEDS_SEQS = -3  # the sequence that lies past the arrays
@@ -40,3 +44,10 @@ NOT_HELD = -10  # the block
 FREE_BLOCK = -11  # the block
 NO_ROOM = -12  # the sequence whose tokens would pass its length
 WRONG_SHAPE = -13  # the size that was expected
+
+# A GPU runs a list of int32 commands: (operation, count, payload words), then lists, then numbers.
+COMMAND_HEADER = 3
+END, ATTACH, EXTEND, KEY, ALLOCATE, HOLD, RELEASE_BLOCKS, EVICT = range(8)
+PLAN_UPDATE, SHARE, COUNT_DYING, JUDGE_UPDATE, SETTLE, COPY_TAILS = range(8, 14)
+PLAN_REPACK, MOVE_TABLES = 14, 15
+WIDE = (SHARE, COUNT_DYING, SETTLE, MOVE_TABLES)  # these may run on many thread blocks

@@ -20,6 +20,7 @@ from kernels_numba.pool_layout import (
     NEEDS_ARENA,
     NEEDS_SEQS,
     NEGATIVE,
+    NONE,
     NOT_OPEN,
     REFS,
     SALT,
@@ -33,8 +34,6 @@ from kernels_numba.pool_layout import (
     TAKEN,
     WRONG_SHAPE,
 )
-
-NOBODY = -1
 
 
 @helper
@@ -204,17 +203,17 @@ def release(pool: State, rows: Array) -> int:
 
 @helper
 def _choose_heirs(counters: Array, seqs: Array, rows: Array, parents: Array) -> int:
-    """Name in HEIR the sequence that takes over each old table. NOBODY's tables are pruned."""
+    """Name in HEIR the sequence that takes over each old table. With NONE it is pruned."""
     for row, seq in enumerate(rows):
-        needed = seq if parents[row] == NOBODY else parents[row]
+        needed = seq if parents[row] == NONE else parents[row]
         if not is_open(seqs, needed):
             return fail(counters, NOT_OPEN, needed)
-        seqs[HEIR, seq] = seq if parents[row] == seq else NOBODY
+        seqs[HEIR, seq] = seq if parents[row] == seq else NONE
     for row, parent in enumerate(parents):
-        if parent != NOBODY:
+        if parent != NONE:
             if seqs[LISTED, parent] != counters[STAMP]:
                 seqs[HEIR, parent] = parent
-            elif seqs[HEIR, parent] == NOBODY:
+            elif seqs[HEIR, parent] == NONE:
                 seqs[HEIR, parent] = rows[row]
     return 0
 
@@ -224,7 +223,7 @@ def _share(pool: State, rows: Array, parents: Array, change: int) -> None:
     """Change the refcounts of the full blocks that forks share with their parents."""
     seqs, refs, shared = pool.seqs, pool.blocks[REFS], 0
     for row, parent in enumerate(parents):
-        if parent != NOBODY and seqs[HEIR, parent] != rows[row]:
+        if parent != NONE and seqs[HEIR, parent] != rows[row]:
             start = seqs[START, parent]
             for i in range(start, start + seqs[LENGTH, parent] // pool.counters[BLOCK_SIZE]):
                 block = np.uint32(pool.tables[i])
@@ -239,7 +238,7 @@ def _count_dying(pool: State, rows: Array) -> int:
     refs, dying = pool.blocks[REFS], 0
     for change in (-1, 1):
         for seq in rows:
-            if pool.seqs[HEIR, seq] == NOBODY:
+            if pool.seqs[HEIR, seq] == NONE:
                 for block in pool.tables[_entries(pool.seqs, seq, pool.counters[BLOCK_SIZE])]:
                     refs[block] += change
                     dying += refs[block] == 0
@@ -261,7 +260,7 @@ def relink(pool: State, rows: Array, parents: Array, work: Array) -> int:
         return status
     copies = wanted = 0
     for row, parent in enumerate(parents):
-        if parent != NOBODY and seqs[HEIR, parent] != rows[row]:
+        if parent != NONE and seqs[HEIR, parent] != rows[row]:
             wanted += _extent(_blocks_for(seqs[LENGTH, parent], size))
             if seqs[LENGTH, parent] % size:
                 work[SEQ_FIELDS, copies] = rows[row]
@@ -277,11 +276,11 @@ def relink(pool: State, rows: Array, parents: Array, work: Array) -> int:
         return fail(counters, SHORT, short)
 
     for row, parent in enumerate(parents):
-        if seqs[HEIR, rows[row]] == NOBODY:
+        if seqs[HEIR, rows[row]] == NONE:
             drop(pool, tables[_entries(seqs, rows[row], size)])
         for field in range(SEQ_FIELDS):
-            work[field, row] = 0 if parent == NOBODY else seqs[field, parent]
-        if parent != NOBODY and seqs[HEIR, parent] != rows[row]:
+            work[field, row] = 0 if parent == NONE else seqs[field, parent]
+        if parent != NONE and seqs[HEIR, parent] != rows[row]:
             table = tables[_entries(seqs, parent, size)]
             work[CAPACITY, row] = _extent(len(table))
             work[START, row] = _place(counters, tables, table, work[CAPACITY, row])

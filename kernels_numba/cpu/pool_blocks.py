@@ -8,11 +8,11 @@ from kernels_numba.pool_layout import (
     BLANKS,
     CACHED,
     FREE_BLOCK,
-    GAP,
     HOLDS,
     KEYED,
     NAMED_VICTIMS,
     NEEDS_VICTIMS,
+    NONE,
     NOT_HELD,
     PLACE,
     QUEUE_HEAD,
@@ -46,7 +46,7 @@ def take(pool: State, out: Array) -> None:
         out[i] = block = stack[np.uint32(top - 1 - i)]
         refs[np.uint32(block)] = 1
     for i in range(blanks, len(out)):
-        while pool.queue[head] == GAP:
+        while pool.queue[head] == NONE:
             head += 1
         out[i] = block = pool.queue[head]
         head += 1
@@ -62,7 +62,7 @@ def reference(pool: State, blocks: Array) -> None:
     refs = pool.blocks[REFS]
     for block in blocks:
         if refs[block] == 0:
-            pool.queue[pool.blocks[PLACE, block]] = GAP
+            pool.queue[pool.blocks[PLACE, block]] = NONE
             pool.counters[CACHED] -= 1
         pool.counters[SHARED] += refs[block] == 1
         refs[block] += 1
@@ -72,7 +72,7 @@ def reference(pool: State, blocks: Array) -> None:
 def _close_gaps(counters: Array, queue: Array, place: Array) -> None:
     tail = 0
     for block in queue[counters[QUEUE_HEAD] : counters[QUEUE_TAIL]]:
-        if block != GAP:
+        if block != NONE:
             queue[tail], place[block] = block, tail
             tail += 1
     counters[QUEUE_HEAD], counters[QUEUE_TAIL] = 0, tail

@@ -14,8 +14,10 @@ from kernels_numba.pool_layout import (
     DUE,
     KEYED,
     LENGTH,
+    LISTED_BLOCKS,
     NEGATIVE,
     NO_ROOM,
+    NONE,
     NOT_OPEN,
     SALT,
     START,
@@ -28,7 +30,6 @@ NODE, PARENT, HASH, NEXT, PREVIOUS, DEPTH = range(6)
 ENTRY_FIELDS = 6
 # The last row of `entries` is no block's: its NODE is the newest node, and its HASH masks hashes.
 HEADER = -1
-NONE = -1
 
 
 @helper
@@ -116,7 +117,7 @@ def lookup(pool: State, tokens: Array, salt: int) -> int:
 
 @helper
 def _store(pool: State, seq: int, tokens: Array) -> None:
-    """Write the next tokens of a sequence into its blocks, and key those that become full."""
+    """Write the next tokens of a sequence into its blocks, and key and list those that fill."""
     entries, buckets, stored, keyed = pool.entries, pool.buckets, pool.tokens, pool.blocks[KEYED]
     table, size = pool.tables[pool.seqs[START, seq] :], stored.shape[1]
     depth, offset = divmod(pool.seqs[STORED, seq], size)
@@ -129,6 +130,8 @@ def _store(pool: State, seq: int, tokens: Array) -> None:
             if offset + count == size:
                 _remember(entries, buckets, stored, block, parent)
                 entries[block, DEPTH], keyed[block] = depth, 1
+                pool.blocks[TAKEN, pool.counters[LISTED_BLOCKS]] = block
+                pool.counters[LISTED_BLOCKS] += 1
         parent, depth, offset, done = entries[block, NODE], depth + 1, 0, done + count
     pool.seqs[STORED, seq] += done
 
@@ -141,6 +144,7 @@ def is_open(seqs: Array, seq: int) -> bool:
 @kernel
 def insert(pool: State, rows: Array, counts: Array, tokens: Array) -> int:
     counters, seqs, total = pool.counters, pool.seqs, 0
+    counters[LISTED_BLOCKS] = 0
     if len(counts) != len(rows):
         return fail(counters, WRONG_SHAPE, len(rows))
     for row, seq in enumerate(rows):
@@ -166,6 +170,7 @@ def insert(pool: State, rows: Array, counts: Array, tokens: Array) -> int:
 def insert_span(pool: State, rows: Array, tokens: Array, steps: int) -> int:
     """Key the full blocks of `tokens[seq]`, as `steps` inserts after single steps would have."""
     seqs, size = pool.seqs, pool.counters[BLOCK_SIZE]
+    pool.counters[LISTED_BLOCKS] = 0
     for seq in rows:
         if not is_open(seqs, seq):
             return fail(pool.counters, NOT_OPEN, seq)

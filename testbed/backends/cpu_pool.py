@@ -120,7 +120,7 @@ class CpuPool:
         if status == layout.NEEDS_SEQS:
             self._adopt(pool_host.with_sequence(self.state, detail))
         elif status == layout.NEEDS_ARENA:
-            self._repack(pool_host.arena_size(self.state, detail))
+            self._repack(pool_host.arena_size(self.state, len(self.tables), detail))
         else:
             raise pool_host.error_for(status, detail)
 

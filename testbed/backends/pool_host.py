@@ -46,7 +46,7 @@ def new_state(num_blocks: int, block_size: int, prefix_cache: bool, hash_bits: i
         seqs=np.zeros((layout.SEQ_ROWS, FIRST_SEQS), np.int64),
         tables=np.zeros(FIRST_ARENA, np.int32),
         entries=entries,
-        buckets=np.full(2 << cached.bit_length(), prefix.NONE, np.int32),
+        buckets=np.full(2 << cached.bit_length(), layout.NONE, np.int32),
         tokens=np.zeros((cached + 1, block_size if prefix_cache else 0), np.int32),
     )
 
@@ -57,10 +57,10 @@ def with_sequence(state: State, seq: int) -> State:
     return state._replace(seqs=np.pad(state.seqs, ((0, 0), (0, extra))))
 
 
-def arena_size(state: State, wanted: int) -> int:
+def arena_size(state: State, size: int, wanted: int) -> int:
     """The arena to repack into: the same, or one at least twice as large if that would be tight."""
-    size, needed = len(state.tables), int(state.seqs[layout.CAPACITY].sum()) + wanted
-    return size if 2 * needed <= size else max(2 * size, 2 * needed)
+    needed = int(state.seqs[layout.CAPACITY].sum()) + wanted
+    return size if 4 * needed <= size else max(2 * size, 4 * needed)
 
 
 def table_of(state: State, seq: int) -> Int32s:
@@ -81,7 +81,7 @@ def snapshot_of(state: State) -> PoolSnapshot:
         refcounts=blocks[layout.REFS].copy(),
         holds=blocks[layout.HOLDS].copy(),
         keyed=blocks[layout.KEYED] != 0,
-        free_order=np.concatenate([blanks, queue[queue != layout.GAP]]),
+        free_order=np.concatenate([blanks, queue[queue != layout.NONE]]),
         tables={
             seq: state.tables[start : start - (-length // counters[layout.BLOCK_SIZE])].tolist()
             for start, (seq, length) in zip(starts, lengths.items(), strict=True)

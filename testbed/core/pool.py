@@ -52,7 +52,7 @@ class PoolSnapshot:
         for name in ("tables", "lengths"):
             ours, theirs = getattr(self, name), getattr(other, name)
             if ours != theirs:
-                seq = min(s for s in {*ours, *theirs} if ours.get(s) != theirs.get(s))
+                seq = next(s for s in (*ours, *theirs) if ours.get(s) != theirs.get(s))
                 return f"{name} of sequence {seq}: {ours.get(seq)} against {theirs.get(seq)}"
         for name in ("refcounts", "holds", "keyed", "free_order"):
             ours, theirs = np.asarray(getattr(self, name)), np.asarray(getattr(other, name))

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from testbed import backends
+from testbed.core.errors import InputError
 from testbed.core.pool import EvictionPolicy, Pool, SpanPool
 from testbed.pool.eviction import LeastFrequentlyUsed
+from testbed.pool.plugin import PluginPool
 
 
 def create_pool(
@@ -14,18 +17,36 @@ def create_pool(
     block_size: int,
     backend: str = "cpu",
     prefix_cache: bool = True,
-    eviction: str | EvictionPolicy = "lru",
+    eviction: Any = "lru",
     gpu: Any = None,
     custom: Callable[[int, int], Pool] | None = None,
     hash_bits: int = 64,
 ) -> SpanPool:
     """A pool that answers from the host. On a GPU back end, its `device` follows it on `gpu`."""
+    policy = policy_for(eviction)
+    if gpu is None and backend != "cpu":
+        gpu = backends.get_gpu(backend)
+    if custom is not None:
+        if policy is not None:
+            raise InputError("a plug-in pool chooses its own victims: leave pool.eviction out")
+        return PluginPool(custom, num_blocks, block_size, prefix_cache, gpu)
+    options: dict[str, Any] = {}
+    if policy is not None:
+        options["policy"] = policy
+    if gpu is not None:
+        options["gpu"] = gpu
+    kind = pool_class(with_policy=policy is not None, on_gpu=gpu is not None)
+    return kind(num_blocks, block_size, prefix_cache, hash_bits, **options)
+
+
+def pool_class(*, with_policy: bool, on_gpu: bool) -> Any:
     from testbed.backends.cpu_pool import CpuPool
+    from testbed.backends.mirrored_pool import MirroredPolicyPool, MirroredPool
     from testbed.backends.policy_pool import PolicyPool
 
-    sizes = (num_blocks, block_size, prefix_cache, hash_bits)
-    policy = policy_for(eviction)
-    return CpuPool(*sizes) if policy is None else PolicyPool(*sizes, policy=policy)
+    if on_gpu:
+        return MirroredPolicyPool if with_policy else MirroredPool
+    return PolicyPool if with_policy else CpuPool
 
 
 def policy_for(eviction: Any) -> EvictionPolicy | None:
@@ -33,9 +54,9 @@ def policy_for(eviction: Any) -> EvictionPolicy | None:
     if eviction == "lru":
         return None
     policy = LeastFrequentlyUsed if eviction == "lfu" else eviction
-    policy = policy() if isinstance(policy, type) else policy
+    policy = policy() if callable(policy) else policy
     if not all(callable(getattr(policy, name, None)) for name in ("add", "remove", "evict")):
-        raise ValueError(
+        raise InputError(
             f"eviction must be 'lru', 'lfu' or a policy with add, remove and evict: {eviction!r}"
         )
     return policy

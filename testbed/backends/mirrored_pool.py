@@ -1,0 +1,99 @@
+"""A CPU pool that answers at once, and a pool on a GPU that repeats what it accepted."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from kernels_numba import pool_layout as layout
+from testbed.backends import pool_host
+from testbed.backends.cpu_pool import CpuPool
+from testbed.backends.gpu import Gpu
+from testbed.backends.policy_pool import PolicyPool
+from testbed.backends.pool_device import DevicePool
+from testbed.core.errors import InvariantError
+from testbed.core.pool import PRUNE, Int32s, Int64s, PoolSnapshot
+
+
+class MirroredPool(CpuPool):
+    """Models read the tables of `device`. Only `snapshot` reads it back, to compare the two."""
+
+    def __init__(self, *arguments: Any, gpu: Gpu, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.device = DevicePool(gpu, self.state)
+
+    def match(self, seq: int, tokens: Int32s, salt: str | None = None, spare: int = 0) -> int:
+        hit = super().match(seq, tokens, salt, spare)
+        hits = self.state.blocks[layout.TAKEN, : hit // self.block_size]
+        self.device.attach(seq, hits, -(-len(tokens) // self.block_size), spare)
+        return hit
+
+    def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
+        done = super().extend_span(seqs, counts, steps, usage)
+        self.device.extend(seqs, counts, done)
+        return done
+
+    def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
+        super().insert(seqs, counts, tokens)
+        self._send_keys()
+
+    def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
+        super().insert_span(seqs, tokens, steps)
+        self._send_keys()
+
+    def relink(self, seqs: Int32s, parents: Int32s) -> int:
+        copies = super().relink(seqs, parents)
+        self.device.relink(seqs, parents)
+        return copies
+
+    def copy_tails(self, count: int) -> Int32s:
+        copies = super().copy_tails(count)
+        if count:
+            self.device.copy_tails()
+        return copies
+
+    def release(self, seqs: Int32s) -> None:
+        super().release(seqs)
+        self.device.relink(seqs, np.full(len(seqs), PRUNE, np.int32))
+
+    def allocate(self, count: int) -> Int32s:
+        blocks = super().allocate(count)
+        self.device.allocate(count)
+        return blocks
+
+    def hold(self, blocks: Int32s) -> None:
+        super().hold(blocks)
+        self.device.on_blocks(layout.HOLD, blocks)
+
+    def release_blocks(self, blocks: Int32s) -> None:
+        super().release_blocks(blocks)
+        self.device.on_blocks(layout.RELEASE_BLOCKS, blocks)
+
+    def snapshot(self) -> PoolSnapshot:
+        host, state = super().snapshot(), self.device.read_state(self.state)
+        difference = host.difference(pool_host.snapshot_of(state))
+        if refusals := state.counters[layout.REFUSALS]:
+            difference = f"the device refused {refusals} updates that the host accepted"
+        if difference:
+            raise InvariantError("device_equals_host", f"the host and its device: {difference}")
+        return host
+
+    def _send_keys(self) -> None:
+        if count := self._counters[layout.LISTED_BLOCKS]:
+            self.device.on_blocks(layout.KEY, self.state.blocks[layout.TAKEN, :count])
+
+    def _recover(self, status: int) -> None:
+        super()._recover(status)
+        if status == layout.NEEDS_SEQS:
+            self.device.reserve(len(self.starts))
+        elif status == layout.NEEDS_ARENA:
+            self.device.repack(len(self.tables))
+
+
+class MirroredPolicyPool(MirroredPool, PolicyPool):
+    """The policy names its victims on the host, and both pools evict them."""
+
+    def _evict(self, victims: Int32s) -> None:
+        super()._evict(victims)
+        self.device.on_blocks(layout.EVICT, victims)

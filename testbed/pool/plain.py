@@ -1,0 +1,188 @@
+"""The pool's rules in plain Python: the model that tests compare with, and a start for your own."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from testbed.core.pool import PRUNE, Int32s, OutOfBlocks, PoolSnapshot
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    table: tuple[int, ...] = ()
+    length: int = 0
+    salt: str | None = None
+    tokens: tuple[int, ...] = field(default=(), repr=False)
+
+
+class PlainPool:
+    """A `Pool` with the default policy. A key is the whole prefix itself, so none can collide."""
+
+    def __init__(self, num_blocks: int, block_size: int) -> None:
+        self.num_blocks, self.block_size = num_blocks, block_size
+        self.refcounts = [0] * num_blocks
+        self.holds = [0] * num_blocks
+        self.free = OrderedDict.fromkeys(range(num_blocks))
+        self.seqs: dict[int, _Sequence] = {}
+        self.key_of: dict[int, Any] = {}
+        self.blocks_of: dict[Any, list[int]] = {}  # oldest first
+
+    def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
+        return len(self._hits(tokens.tolist(), salt)) * self.block_size
+
+    def match(self, seq: int, tokens: Int32s, salt: str | None = None) -> int:
+        if seq in self.seqs:
+            raise ValueError(f"sequence {seq} is already open")
+        hits = self._hits(tokens.tolist(), salt)
+        self._require(self._blocks_for(len(tokens)) - sum(self.refcounts[b] > 0 for b in hits))
+        self._reference(hits)
+        length = len(hits) * self.block_size
+        self.seqs[seq] = _Sequence(tuple(hits), length, salt, tuple(tokens[:length].tolist()))
+        return length
+
+    def extend(self, seqs: Int32s, counts: Int32s) -> None:
+        rows = _rows(seqs, counts)
+        old = {seq: self.seqs.get(seq, _Sequence()) for seq in rows}
+        needs = {s: self._blocks_for(old[s].length + rows[s]) - len(old[s].table) for s in rows}
+        self._require(sum(needs.values()))
+        for seq, count in rows.items():
+            table = (*old[seq].table, *self._take(needs[seq]))
+            self.seqs[seq] = replace(old[seq], table=table, length=old[seq].length + count)
+
+    def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
+        size, done = self.block_size, 0
+        for seq, count in _rows(seqs, counts).items():
+            old = self._open(seq)
+            known = (*old.tokens, *tokens[done : done + count].tolist())
+            self.seqs[seq], done = replace(old, tokens=known), done + count
+            for depth in range(len(old.tokens) // size, len(known) // size):
+                if (block := old.table[depth]) not in self.key_of:
+                    self.key_of[block] = key = (old.salt, known[: (depth + 1) * size])
+                    self.blocks_of.setdefault(key, []).append(block)
+
+    def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
+        rows = _rows(seqs, parents)
+        old = {seq: self.seqs[seq] for seq in rows if seq in self.seqs}
+        for seq, parent in rows.items():
+            self._open(seq if parent == PRUNE else parent)
+        new = {seq: self.seqs[parent] for seq, parent in rows.items() if parent != PRUNE}
+        heirs = {parent: parent for parent in rows.values() if rows.get(parent, parent) == parent}
+        copying = [
+            seq
+            for seq, child in new.items()
+            if heirs.setdefault(rows[seq], seq) != seq and child.length % self.block_size
+        ]
+        gained = [
+            b for s, child in new.items() for b in child.table[: -1 if s in copying else None]
+        ]
+        change = Counter(gained)
+        change.subtract(block for before in old.values() for block in before.table)
+        dying = sum(self.refcounts[block] + count == 0 for block, count in change.items())
+        self._require(len(copying) - dying)
+        self._reference(gained)
+        for seq in old:
+            self._drop(self.seqs.pop(seq).table)
+        copies = []
+        for seq, target in zip(copying, self._take(len(copying)), strict=True):
+            copies.append((new[seq].table[-1], target))
+            new[seq] = replace(new[seq], table=(*new[seq].table[:-1], target))
+        self.seqs.update(new)
+        return np.array(copies, np.int32).reshape(-1, 2)
+
+    def release(self, seqs: Int32s) -> None:
+        self.reparent(seqs, np.full(len(seqs), PRUNE, np.int32))
+
+    def allocate(self, count: int) -> Int32s:
+        self._require(count)
+        blocks = self._take(count)
+        for block in blocks:
+            self.holds[block] = 1
+        return np.array(blocks, np.int32)
+
+    def hold(self, blocks: Int32s) -> None:
+        for block in blocks.tolist():
+            if not 0 <= block < self.num_blocks or (
+                block in self.free and block not in self.key_of
+            ):
+                raise ValueError(f"block {block} is neither in use nor cached")
+        self._reference(blocks.tolist())
+        for block in blocks.tolist():
+            self.holds[block] += 1
+
+    def release_blocks(self, blocks: Int32s) -> None:
+        for block, count in Counter(blocks.tolist()).items():
+            if not 0 <= block < self.num_blocks or self.holds[block] < count:
+                raise ValueError(f"block {block} is released more often than it is held")
+        for block in blocks.tolist():
+            self.holds[block] -= 1
+        self._drop(blocks.tolist())
+
+    def table(self, seq: int) -> Int32s:
+        return np.array(self._open(seq).table, np.int32)
+
+    def snapshot(self) -> PoolSnapshot:
+        return PoolSnapshot(
+            refcounts=np.array(self.refcounts, np.int32),
+            holds=np.array(self.holds, np.int32),
+            keyed=np.array([block in self.key_of for block in range(self.num_blocks)]),
+            free_order=np.array(list(self.free), np.int32),
+            tables={seq: list(state.table) for seq, state in self.seqs.items()},
+            lengths={seq: state.length for seq, state in self.seqs.items()},
+        )
+
+    def _open(self, seq: int) -> _Sequence:
+        if seq not in self.seqs:
+            raise ValueError(f"sequence {seq} is not open")
+        return self.seqs[seq]
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def _require(self, blocks: int) -> None:
+        if blocks > len(self.free):
+            raise OutOfBlocks(blocks - len(self.free))
+
+    def _hits(self, tokens: list[int], salt: str | None) -> list[int]:
+        hits = []
+        for end in range(self.block_size, len(tokens), self.block_size):
+            if not (blocks := self.blocks_of.get((salt, tuple(tokens[:end])))):
+                break
+            hits.append(blocks[0])
+        return hits
+
+    def _reference(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self.free.pop(block, None)
+            self.refcounts[block] += 1
+
+    def _take(self, count: int) -> list[int]:
+        blocks = [self.free.popitem(last=False)[0] for _ in range(count)]
+        for block in blocks:
+            self.refcounts[block] = 1
+            if (key := self.key_of.pop(block, None)) is not None:
+                self.blocks_of[key].remove(block)
+                if not self.blocks_of[key]:
+                    del self.blocks_of[key]
+        return blocks
+
+    def _drop(self, blocks: list[int] | tuple[int, ...]) -> None:
+        blank = []
+        for block in reversed(blocks):
+            self.refcounts[block] -= 1
+            if self.refcounts[block] == 0:
+                self.free[block] = None
+                if block not in self.key_of:
+                    blank.append(block)
+        for block in reversed(blank):
+            self.free.move_to_end(block, last=False)
+
+
+def _rows(seqs: Int32s, values: Int32s) -> dict[int, int]:
+    rows = dict(zip(seqs.tolist(), values.tolist(), strict=True))
+    if len(rows) != len(seqs):
+        raise ValueError("a sequence is listed twice")
+    return rows

@@ -1,0 +1,163 @@
+"""Makes a user's `Pool` into the `SpanPool` that the engine drives, one step at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from testbed.core.errors import InputError, InvariantError
+from testbed.core.pool import PRUNE, Int32s, Int64s, OutOfBlocks, Pool, PoolSnapshot
+
+if TYPE_CHECKING:
+    from testbed.backends.gpu import Gpu
+
+METHODS = [name for name in vars(Pool) if not name.startswith("_")]
+
+
+class PluginPool:
+    """Keeps a flat copy of the tables for the models, which on a GPU is uploaded as it changes."""
+
+    def __init__(
+        self,
+        factory: Callable[[int, int], Pool],
+        num_blocks: int,
+        block_size: int,
+        prefix_cache: bool,
+        gpu: Gpu | None = None,
+    ) -> None:
+        self.num_blocks, self.block_size, self._prefix_cache = num_blocks, block_size, prefix_cache
+        self._pool = factory(num_blocks, block_size)
+        if missing := [name for name in METHODS if not hasattr(self._pool, name)]:
+            raise InputError(f"the pool {type(self._pool).__name__} lacks {', '.join(missing)}")
+        self._tables: dict[int, Int32s] = {}
+        self._lengths: dict[int, int] = {}
+        self._inserted: dict[int, int] = {}
+        self._flat: tuple[Int32s, Int64s] | None = None
+        self._snapshot: PoolSnapshot | None = None
+        if gpu is not None:
+            from testbed.backends.uploaded_tables import UploadedTables
+
+            self.device = UploadedTables(gpu, self._flatten)
+
+    @property
+    def tables(self) -> Int32s:
+        return self._flatten()[0]
+
+    @property
+    def starts(self) -> Int64s:
+        return self._flatten()[1]
+
+    def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
+        """A `Pool` need not be able to look without taking; a router then sees no hits."""
+        return self._pool.lookup(tokens, salt) if hasattr(self._pool, "lookup") else 0
+
+    def match(self, seq: int, tokens: Int32s, salt: str | None = None) -> int:
+        hit = int(self._pool.match(seq, tokens, salt))
+        self._lengths[seq] = self._inserted[seq] = hit
+        self._changed([seq])
+        return hit
+
+    def admit(self, seq: int, tokens: Int32s, salt: str | None, budget: int, spare: int = 0) -> int:
+        if spare:  # as if nothing hit, which errs on the side of waiting
+            short = self.usage()[0] + self._blocks_for(len(tokens)) + spare - self.num_blocks
+            if short > 0:
+                raise OutOfBlocks(short)
+        hit = self.match(seq, tokens, salt)
+        chunk = tokens[hit : hit + budget]
+        seqs, counts = np.array([[seq], [len(chunk)]], np.int32)
+        self.extend(seqs, counts)
+        self.insert(seqs, counts, chunk)
+        return hit
+
+    def extend(self, seqs: Int32s, counts: Int32s) -> None:
+        self._pool.extend(seqs, counts)
+        for seq, count in zip(seqs.tolist(), counts.tolist(), strict=True):
+            self._lengths[seq] = self._lengths.get(seq, 0) + count
+            self._inserted.setdefault(seq, 0)
+        self._changed(seqs.tolist())
+
+    def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
+        self.extend(seqs, counts)
+        usage[0] = self.usage()
+        return 1
+
+    def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
+        if self._prefix_cache:
+            self._pool.insert(seqs, counts, tokens)
+        for seq, count in zip(seqs.tolist(), counts.tolist(), strict=True):
+            self._inserted[seq] += count
+        self._snapshot = None
+
+    def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
+        if rows := [tokens[seq, self._inserted[seq] : self._lengths[seq]] for seq in seqs.tolist()]:
+            self.insert(seqs, np.array([len(row) for row in rows], np.int32), np.concatenate(rows))
+
+    def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
+        copies = np.array(self._pool.reparent(seqs, parents), np.int32).reshape(-1, 2)
+        self._check_ids(copies, "reparent()")
+        self._inherit(dict(zip(seqs.tolist(), parents.tolist(), strict=True)))
+        return copies
+
+    def release(self, seqs: Int32s) -> None:
+        self._pool.release(seqs)
+        self._inherit(dict.fromkeys(seqs.tolist(), PRUNE))
+
+    def hold(self, blocks: Int32s) -> None:
+        self._pool.hold(blocks)
+        self._snapshot = None
+
+    def release_blocks(self, blocks: Int32s) -> None:
+        self._pool.release_blocks(blocks)
+        self._snapshot = None
+
+    def table(self, seq: int) -> Int32s:
+        return np.array(self._pool.table(seq), np.int32)
+
+    def snapshot(self) -> PoolSnapshot:
+        self._snapshot = self._pool.snapshot()
+        return self._snapshot
+
+    def usage(self) -> tuple[int, int, int]:
+        if hasattr(self._pool, "usage"):
+            return self._pool.usage()
+        snapshot = self._snapshot or self.snapshot()
+        free = np.asarray(snapshot.free_order, np.int64)
+        cached = int(np.asarray(snapshot.keyed)[free].sum())
+        return self.num_blocks - len(free), cached, len(free) - cached
+
+    def shared_blocks(self) -> int:
+        return int((np.asarray((self._snapshot or self.snapshot()).refcounts) > 1).sum())
+
+    def _inherit(self, parents: dict[int, int]) -> None:
+        living = {seq: parent for seq, parent in parents.items() if parent != PRUNE}
+        for field in (self._lengths, self._inserted):
+            field.update({seq: field[parent] for seq, parent in living.items()})
+        for seq in parents.keys() - living.keys():
+            del self._lengths[seq], self._inserted[seq], self._tables[seq]
+        self._changed(list(living))
+
+    def _changed(self, seqs: list[int]) -> None:
+        """Read tables again. Kernels check no index, so a wrong table must stop here."""
+        self._flat = self._snapshot = None
+        for seq in seqs:
+            self._tables[seq] = table = self.table(seq)
+            self._check_ids(table, f"table({seq})")
+            if len(table) != self._blocks_for(self._lengths[seq]):
+                detail = f"sequence {seq} has {len(table)} blocks for {self._lengths[seq]} tokens"
+                raise InvariantError("table_fits_length", detail)
+
+    def _check_ids(self, blocks: Int32s, origin: str) -> None:
+        for block in blocks[(blocks < 0) | (blocks >= self.num_blocks)][:1].tolist():
+            raise InvariantError("blocks_add_up", f"{origin} names an unknown block", block=block)
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def _flatten(self) -> tuple[Int32s, Int64s]:
+        if self._flat is None:
+            starts = np.zeros(max(self._tables, default=0) + 1, np.int64)
+            starts[list(self._tables)] = np.cumsum([0, *map(len, self._tables.values())])[:-1]
+            self._flat = np.concatenate([*self._tables.values(), np.zeros(1, np.int32)]), starts
+        return self._flat
