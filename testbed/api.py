@@ -68,11 +68,8 @@ def sweep(
     """
     from testbed.tools.sweep import Sweep
 
-    draft = Draft.of(scenario)
-    if trace is not None:
-        draft.use_trace(trace)
     planned = Sweep(
-        draft.changed(overrides),
+        Draft.of(scenario, trace).changed(overrides),
         vary,
         seeds,
         backend=backend,

@@ -69,8 +69,8 @@ def describe(summary: dict[str, Any]) -> list[str]:
     }
     latencies = [[label, *map(figure, summary[key].values())] for key, label in names.items()]
     return [
-        f"{shown['requests']} requests in {shown['steps']} steps: {shown['simulated_s']} s simulated "
-        f"in {summary['wall_s']:.2f} s on {summary['backend']}",
+        f"{shown['requests']} requests in {shown['steps']} steps: "
+        f"{shown['simulated_s']} s simulated in {summary['wall_s']:.2f} s on {summary['backend']}",
         "",
         *(f"{name:<14}{text}" for name, text in facts.items()),
         "",

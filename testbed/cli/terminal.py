@@ -1,5 +1,6 @@
 """Output for people. Text from users stays text: it never acts as markup or as an escape code."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,11 +42,35 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     ]
 
 
+def _counter(total: int, reports: int, report: Callable[[int], None]) -> Callable[[], None]:
+    counts, stride = itertools.count(1), max(total // reports, 1)
+
+    def advance() -> None:
+        done = next(counts)
+        if done % stride == 0 or done == total:
+            report(done)
+
+    return advance
+
+
 @contextmanager
-def progress_bar(unit: str) -> Iterator[Callable[[int], Callable[[], None]] | None]:
-    """On a terminal, a function that takes the total and returns what to call for each item."""
+def progress_bar(
+    unit: str, plain_lines: bool = False
+) -> Iterator[Callable[[int], Callable[[], None]] | None]:
+    """A function that takes the total and returns what to call for each item.
+
+    Off a terminal there is none, unless `plain_lines` asks for a line at each twentieth.
+    """
     if not sys.stderr.isatty():
-        yield None
+        yield (
+            (
+                lambda total: _counter(
+                    total, 20, lambda done: complain(f"{done:,} of {total:,} {unit}")
+                )
+            )
+            if plain_lines
+            else None
+        )
         return
     from rich import progress
     from rich.console import Console
@@ -64,14 +89,6 @@ def progress_bar(unit: str) -> Iterator[Callable[[int], Callable[[], None]] | No
 
         def start(total: int) -> Callable[[], None]:
             bar.update(task, total=total, description=f"{unit} (a first run compiles kernels)")
-            done, stride = 0, max(total // 1000, 1)
-
-            def advance() -> None:
-                nonlocal done
-                done += 1
-                if done % stride == 0:
-                    bar.update(task, completed=done, description=unit)
-
-            return advance
+            return _counter(total, 1000, lambda n: bar.update(task, completed=n, description=unit))
 
         yield start

@@ -128,7 +128,7 @@ class TimeColumn(NumberColumn):
         first = first - first.min()
         if any(not np.array_equal(first, other - other.min()) for other in others):
             raise InputError(
-                f"{self.doubt} could have the day or the month first; set `date_order` to dmy or mdy"
+                f"{self.doubt} could be day or month first; set `date_order` to dmy or mdy"
             )
         return first
 

@@ -92,7 +92,8 @@ def _unknown_key(place: Place, kind: str | None) -> str:
             return f"unknown key here; it belongs under `{name}`"
     for other in sections_at(place[:-1]):
         if key in other.model_fields:
-            return f"unknown key for kind {kind}; it needs `kind: {other.model_fields['kind'].default}`"
+            needed = other.model_fields["kind"].default
+            return f"unknown key for kind {kind}; it needs `kind: {needed}`"
     if ":" in key:
         return "unknown key; a space should follow the colon"
     if key.isdigit():

@@ -44,10 +44,7 @@ def read_scenario(
     allow_plugins: bool = False,
 ) -> Scenario:
     """Paths in the result are absolute, and a pool that was given in GiB has `num_blocks`."""
-    draft = Draft.of(source)
-    if trace is not None:
-        draft.use_trace(trace)
-    return draft.changed(overrides).validate(allow_plugins)
+    return Draft.of(source, trace).changed(overrides).validate(allow_plugins)
 
 
 def scenario_data(scenario: Scenario) -> dict[str, Any]:
@@ -56,7 +53,7 @@ def scenario_data(scenario: Scenario) -> dict[str, Any]:
     data = scenario.model_dump(exclude_none=True, exclude=parts)
     data |= scenario.model_dump(exclude_none=True, exclude_unset=True, include=parts)
     first = ("version", "description", "seed", "model", "pool", "scheduler", "cost", "sampling")
-    return _plain({key: data[key] for key in first if key in data} | data)
+    return plain_copy({key: data[key] for key in first if key in data} | data)
 
 
 def dump_scenario(scenario: Scenario) -> str:
@@ -73,11 +70,19 @@ class Draft:
     overridden: tuple[Place, ...] = ()
 
     @classmethod
-    def of(cls, source: Source) -> "Draft":
+    def of(cls, source: Source, trace: Any = None) -> "Draft":
+        """`trace` takes the place of the scenario's trace, or else of its workload."""
+        draft = cls._read(source)
+        if trace is not None:
+            draft._use_trace(trace)
+        return draft
+
+    @classmethod
+    def _read(cls, source: Source) -> "Draft":
         if isinstance(source, Scenario):
             return cls(scenario_data(source))
         if isinstance(source, Mapping):
-            return cls(_plain(source))
+            return cls(plain_copy(source))
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"a scenario is a name, a path or a dict, not {type(source).__name__}")
         path = _find(os.fspath(source))
@@ -92,17 +97,17 @@ class Draft:
         _anchor_paths(data, path.parent)
         return cls(data, str(path), lines)
 
-    def use_trace(self, trace: Any) -> None:
+    def _use_trace(self, trace: Any) -> None:
         workload = self.data.get("workload")
         if isinstance(workload, dict) and workload.get("trace") is not None:
-            override(self.data, "workload.trace.path", _plain(trace))
+            override(self.data, "workload.trace.path", plain_copy(trace))
         else:
-            self.data["workload"] = {"trace": {"path": _plain(trace)}}
+            self.data["workload"] = {"trace": {"path": plain_copy(trace)}}
         self.data.pop("expect", None)  # it spoke of other requests
 
     def changed(self, overrides: Overrides | None) -> "Draft":
-        data = _plain(self.data)
-        places = [override(data, key, _plain(value)) for key, value in as_pairs(overrides)]
+        data = plain_copy(self.data)
+        places = [override(data, key, plain_copy(value)) for key, value in as_pairs(overrides)]
         _anchor_paths(data, Path())
         return Draft(data, self.file, self.lines, (*self.overridden, *places))
 
@@ -188,26 +193,34 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
     workload = data.get("workload")
     if isinstance(workload, dict) and not isinstance(workload.get("trace"), dict | None):
         workload["trace"] = {"path": workload["trace"]}
+    for section, key in named_paths(data):
+        if isinstance(name := section[key], str):
+            path = folder / os.path.expanduser(name.replace("\0", "?"))
+            if "\\" in name and not os.path.exists(path):  # written on Windows
+                path = folder / name.replace("\\", "/")
+            section[key] = str(path.absolute())
+
+
+def named_paths(data: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each mapping and key that names a file or a folder to read, or holds a DataFrame."""
     for place in (*_PATHS, *_PRESETS_OR_PATHS):
         section: Any = data
         for key in place[:-1]:
             section = section.get(key) if isinstance(section, dict) else None
         name = section.get(place[-1]) if isinstance(section, dict) else None
-        if isinstance(name, str) and name and (place in _PATHS or presets.names_file(name)):
-            path = folder / os.path.expanduser(name.replace("\0", "?"))
-            if "\\" in name and not os.path.exists(path):  # written on Windows
-                path = folder / name.replace("\\", "/")
-            section[place[-1]] = str(path.absolute())
+        is_path = isinstance(name, str) and name and (place in _PATHS or presets.names_file(name))
+        if is_path or hasattr(name, "columns"):
+            yield section, place[-1]
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def plain_copy(value: Any, depth: int = 0) -> Any:
     """A copy made of dicts, lists and Python scalars. A DataFrame is left as it is."""
     if depth > limits.SCENARIO_DEPTH:
         raise InputError(f"the scenario is nested deeper than the limit of {limits.SCENARIO_DEPTH}")
     if isinstance(value, str | os.PathLike):
         return "".join(os.fspath(value))
     if isinstance(value, Mapping):
-        return {_plain(key): _plain(item, depth + 1) for key, item in value.items()}
+        return {plain_copy(key): plain_copy(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset | range):
-        return [_plain(item, depth + 1) for item in value]
+        return [plain_copy(item, depth + 1) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value

@@ -249,7 +249,7 @@ class Stream(ManyRequests):
     arrival: Literal["poisson", "gamma", "constant"] = "poisson"
     """How the gaps between arrivals are distributed."""
     cv: Annotated[float, Field(ge=0.01, le=100), NOT_BOOL] = 1.0
-    """For `gamma`: the gaps' standard deviation over their mean. Above 1 is burstier than Poisson."""
+    """For `gamma`: the gaps' standard deviation over their mean. Poisson has 1."""
     burst: RequestCount = 1
     """This many requests arrive together each time, at the same mean `rate`."""
     prompt_len: Length

@@ -1,4 +1,4 @@
-"""Runs many independent tasks in local processes or on a Dask cluster, and survives lost workers."""
+"""Runs independent tasks in local processes or on a Dask cluster, and survives lost workers."""
 
 import os
 import pickle

@@ -1,0 +1,77 @@
+"""Takes the files that a scenario reads to workers that do not share our disk."""
+
+import hashlib
+import io
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from testbed.scenario.read import named_paths, plain_copy
+from testbed.scenario.tables import frame_to_arrow
+from testbed.scenario.text import reading
+
+_READ_FROM_FOLDERS = ("dense.csv", "per_sequence.csv", "attention.csv", "config.json")
+
+Contents = dict[str, bytes]  # a file's bytes under "", or a folder's by name
+
+
+class Luggage:
+    """Fingerprints each input once, and keeps its bytes if they have to travel."""
+
+    def __init__(self, travels: bool) -> None:
+        self.contents: dict[str, Contents] = {}
+        self._travels = travels
+        self._fingerprints: dict[str | int, str] = {}
+
+    def pack(self, data: dict[str, Any]) -> dict[str, Any]:
+        """A copy of a scenario with fingerprints for paths. In `data`, what travels gets them too."""
+        by_contents = plain_copy(data)
+        for (section, key), (copy, _) in zip(
+            named_paths(data), named_paths(by_contents), strict=True
+        ):
+            source = section[key]
+            identity = source if isinstance(source, str) else id(source)
+            if identity not in self._fingerprints:
+                self._fingerprints[identity] = self._take(source)
+            copy[key] = fingerprint = self._fingerprints[identity]
+            if fingerprint in self.contents:
+                section[key] = f"/{fingerprint}"
+        return by_contents
+
+    def _take(self, source: Any) -> str:
+        digest, contents = hashlib.sha256(), {}
+        if isinstance(source, str):
+            path = Path(source)
+            inside = [name for name in _READ_FROM_FOLDERS if os.path.exists(path / name)]
+            for name in inside or [""]:
+                with reading(path / name), (path / name).open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+                    if self._travels:
+                        contents[name] = (path / name).read_bytes()
+        else:
+            import pyarrow.parquet as pq
+
+            buffer = io.BytesIO()
+            pq.write_table(frame_to_arrow(source), buffer)
+            contents[""] = buffer.getvalue()
+            digest.update(contents[""])
+        if contents:
+            self.contents[digest.hexdigest()] = contents
+        return digest.hexdigest()
+
+
+@contextmanager
+def unpacked(data: dict[str, Any], luggage: Mapping[str, Contents]) -> Iterator[None]:
+    """On a worker: write a scenario's inputs to a temporary folder, and point `data` at them."""
+    with tempfile.TemporaryDirectory(prefix="testbed-") as folder:
+        for section, key in named_paths(data):
+            fingerprint = section[key].removeprefix("/")
+            for name, content in luggage.get(fingerprint, {}).items():
+                section[key] = str(Path(folder, fingerprint))
+                path = Path(folder, fingerprint, name)
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(content)
+        yield

@@ -1,0 +1,34 @@
+"""What a worker does with one run of a sweep."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from testbed.core.errors import InvariantError
+from testbed.scenario.read import Draft
+from testbed.tools.executor import Failure
+from testbed.tools.sweep.search import NothingMeetsLimitsError, Search
+from testbed.tools.sweep.shipping import Contents, unpacked
+
+
+class Task(NamedTuple):
+    key: str  # of everything that decides the result
+    data: dict[str, Any]
+
+
+def run_task(
+    task: Task, luggage: Mapping[str, Contents], backend: str, search: Search | None
+) -> dict[str, Any] | Failure:
+    from testbed.simulate import simulate
+
+    def summary_with(overrides: dict[str, Any]) -> dict[str, Any]:
+        # The caller has already had to allow any plug-ins.
+        scenario = Draft(task.data).changed(overrides).validate(allow_plugins=True)
+        return simulate(scenario, backend, keep_tables=False).summary
+
+    with unpacked(task.data, luggage):
+        try:
+            if search is None:
+                return summary_with({})
+            return search.run(Draft(task.data).validate(allow_plugins=True), summary_with)
+        except (InvariantError, NothingMeetsLimitsError) as error:
+            return Failure(str(error))
