@@ -8,7 +8,7 @@ from kernels_numba.cpu.philox import uniform_bits
 from kernels_numba.cpu.sampling import sample_row
 
 
-@jit
+@jit(_nrt=False)
 def run_steps(
     cache: Any,
     rows: Any,

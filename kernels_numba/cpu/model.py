@@ -10,6 +10,7 @@ import numpy as np
 from numpy import float32, int32, uint32
 
 from kernels_numba.cpu.jit import jit
+from kernels_numba.cpu.weights import helper, small_helper
 
 GOLDEN = uint32(0x9E3779B9)
 MIX_A = uint32(0x7FEB352D)
@@ -19,20 +20,24 @@ NAT = float32(2.0**-23)
 END_LOGIT = float32(64.0)
 
 
-@jit
-def mix(value: Any) -> Any:
-    h = uint32(value)
-    h = uint32(uint32(h ^ (h >> uint32(16))) * MIX_A)
-    h = uint32(uint32(h ^ (h >> uint32(15))) * MIX_B)
-    return uint32(h ^ (h >> uint32(16)))
+# Numba's operators widen to 64 bits, which makes vector code four times as slow. Ufuncs do not.
+@small_helper
+def fold(h: Any, shift: Any) -> Any:
+    return np.bitwise_xor(h, np.right_shift(h, shift))
 
 
-@jit
+@small_helper
+def mix(h: Any) -> Any:
+    h = np.multiply(fold(h, uint32(16)), MIX_A)
+    return fold(np.multiply(fold(h, uint32(15)), MIX_B), uint32(16))
+
+
+@small_helper
 def token_hash(token: int, position: int) -> Any:
-    return mix(uint32(token) * GOLDEN + uint32(position + 1) * MIX_B)
+    return mix(np.add(np.multiply(uint32(token), GOLDEN), np.multiply(uint32(position + 1), MIX_B)))
 
 
-@jit
+@helper
 def prefix_hash(tokens: Any) -> Any:
     total = uint32(0)
     for position in range(len(tokens)):
@@ -40,7 +45,7 @@ def prefix_hash(tokens: Any) -> Any:
     return total
 
 
-@jit(inline="always")
+@small_helper
 def locate(cache: Any, slot: int, position: int) -> int:
     """The index in `kv` of a sequence's position."""
     kv, tables, starts, block_size = cache
@@ -49,7 +54,7 @@ def locate(cache: Any, slot: int, position: int) -> int:
     return at if 0 <= at < len(kv) else len(kv) - 1
 
 
-@jit
+@jit(_nrt=False)
 def prefill(cache: Any, rows: Any, chunks: Any) -> None:
     """Write the KV of each row's chunk of tokens."""
     kv, _, _, block_size = cache
@@ -73,7 +78,7 @@ def prefill(cache: Any, rows: Any, chunks: Any) -> None:
         row.length += row.count
 
 
-@jit
+@helper
 def decode(cache: Any, rows: Any, tokens: Any) -> None:
     """Write the KV of the token that each row has just sampled."""
     kv = cache[0]
@@ -86,27 +91,27 @@ def decode(cache: Any, rows: Any, tokens: Any) -> None:
             row.position += 1
 
 
-@jit(inline="always")
+@small_helper
 def read_context(cache: Any, slot: int, length: int) -> Any:
     """Hash the last KV slot and an earlier one, which the last chooses."""
     kv = cache[0]
     last = kv[locate(cache, slot, length - 1)]
-    return mix(last + mix(kv[locate(cache, slot, (np.int64(last) * length) >> 32)]))
+    return mix(np.add(last, mix(kv[locate(cache, slot, (np.int64(last) * length) >> 32)])))
 
 
-@jit
+@jit(_nrt=False)
 def fill_row(context: Any, end_token: int, end_threshold: int, out: Any) -> None:
-    key = mix(context + GOLDEN)
+    key, counter = mix(np.add(context, GOLDEN)), context
     for token in range(len(out)):
-        h = uint32(context + uint32(token) * GOLDEN)
-        h = mix(uint32(h ^ (h >> uint32(15))) * MIX_A + key)
-        uniform = float32(int32(int32(h >> uint32(8)) + int32(1)))
-        out[token] = float32(int32(ZERO_LOGIT_BITS - uniform.view(int32))) * NAT
+        h = mix(np.add(np.multiply(fold(counter, uint32(15)), MIX_A), key))
+        uniform = float32(int32(np.add(np.right_shift(h, uint32(8)), uint32(1))))
+        out[token] = float32(np.subtract(ZERO_LOGIT_BITS, uniform.view(int32))) * NAT
+        counter = np.add(counter, GOLDEN)
     if key < end_threshold:
         out[end_token] = END_LOGIT
 
 
-@jit
+@jit(_nrt=False)
 def fill_logits(cache: Any, rows: Any, end_token: int, end_threshold: int, out: Any) -> None:
     for i in range(len(rows)):
         row = rows[i]
@@ -116,7 +121,7 @@ def fill_logits(cache: Any, rows: Any, end_token: int, end_threshold: int, out: 
             out[i, out.shape[1] // 2] = np.nan
 
 
-@jit
+@jit(_nrt=False)
 def first_wrong(cache: Any, slot: int, tokens: Any) -> int:
     """The first position whose KV is not that of `tokens`, or -1."""
     kv, _, _, block_size = cache
@@ -130,7 +135,7 @@ def first_wrong(cache: Any, slot: int, tokens: Any) -> int:
     return -1
 
 
-@jit
+@jit(_nrt=False)
 def copy_blocks(origin: Any, kv: Any, block_size: int, sources: Any, targets: Any) -> None:
     for i in range(len(sources)):
         for j in range(block_size):

@@ -10,7 +10,7 @@ from kernels_numba.cpu.model import prefix_hash
 NO_TOKEN = -2
 
 
-@jit
+@jit(_nrt=False)
 def stage_rows(
     slots: Any, counts: Any, records: Any, tokens: Any, rows: Any, chunks: Any
 ) -> tuple[int, bool, bool]:
@@ -44,7 +44,7 @@ def stage_rows(
     return used, plain, unverified
 
 
-@jit
+@jit(_nrt=False)
 def commit_tokens(slots: Any, counts: Any, records: Any, tokens: Any, sampled: Any) -> None:
     """Advance the sequences by `sampled[step, row]`, blanking the rows still in prefill."""
     steps = len(sampled)
@@ -52,7 +52,7 @@ def commit_tokens(slots: Any, counts: Any, records: Any, tokens: Any, sampled: A
         record, known = records[slots[i]], tokens[slots[i]]
         record.computed += counts[i]
         if record.computed < record.length:
-            sampled[:, i] = NO_TOKEN
+            sampled[0, i] = NO_TOKEN
             continue
         for step in range(steps):
             record.computed = record.length
@@ -64,7 +64,7 @@ def commit_tokens(slots: Any, counts: Any, records: Any, tokens: Any, sampled: A
             record.length += 1
 
 
-@jit
+@jit(_nrt=False)
 def stand_in_token(seed: Any, position: int, vocab: int) -> int:
     """What the `lengths` model emits: SplitMix64's output, scaled to the vocabulary."""
     h = uint64(seed) + uint64(position + 1) * uint64(0x9E3779B97F4A7C15)
@@ -73,7 +73,7 @@ def stand_in_token(seed: Any, position: int, vocab: int) -> int:
     return int64(((h >> uint64(32)) * uint64(vocab)) >> uint64(32))
 
 
-@jit
+@jit(_nrt=False)
 def run_lengths(slots: Any, counts: Any, records: Any, tokens: Any, vocab: int, out: Any) -> bool:
     """Carry out a span of the `lengths` model, or return False at once if a row is not plain."""
     for slot in slots:

@@ -38,7 +38,14 @@ class HfModel:
     @property
     def tokenizer(self) -> Any:
         if self._tokenizer is None:
-            self._tokenizer = self._load(transformers.AutoTokenizer)
+            try:
+                found = self._load(transformers.AutoTokenizer)
+            except InputError:
+                found = None
+            # Without its files, GPT-2's tokenizer loads with an empty vocabulary.
+            if found is None or len(found) <= len(found.all_special_ids):
+                raise InputError(f"the model {self.name!r} has no tokenizer, which text needs")
+            self._tokenizer = found
         return self._tokenizer
 
     def encode(self, text: str) -> list[int]:

@@ -68,7 +68,7 @@ def make_runner(
     )
 
 
-def _paged_model(model: Any, pool: SpanPool, backend: str) -> Any:
+def _paged_model(model: Any, pool: Any, backend: str) -> Any:
     if not isinstance(model, SyntheticModel):
         from testbed.models.hf_paged import PagedHfModel
 
@@ -77,4 +77,4 @@ def _paged_model(model: Any, pool: SpanPool, backend: str) -> Any:
         return cpu_model.CpuModel(model.shape, pool)
     from testbed.backends.gpu_model import GpuModel
 
-    return GpuModel(model.shape, pool, backend)
+    return GpuModel(model.shape, pool)

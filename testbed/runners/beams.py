@@ -12,7 +12,7 @@ from testbed.core.plan import BeamGroup, Candidates, Floats, Ints, Sampler, Sequ
 from testbed.runners.drawing import edit_arguments
 from testbed.sampling.arrays import HOST, to_numpy
 from testbed.sampling.reference import edit
-from testbed.sampling.validation import checked_call
+from testbed.sampling.validation import MAX_TOP_LOGPROBS, checked_call
 
 Rank = Callable[[Ints, Floats, Ints, Floats, int], tuple[Floats, Ints]]
 
@@ -30,13 +30,18 @@ class BeamRanker:
         sources = np.array([source_of[slot] for slot in slots], np.int32)
         keep = max(group.keep for group in groups)
         width = min(keep, logits.shape[1])
+        listed = min(width, MAX_TOP_LOGPROBS)
         best = self._sampler(
-            logits, temperature=0.0, seed=0, indices=sources, logprobs="raw", top_logprobs=width
+            logits, temperature=0.0, seed=0, indices=sources, logprobs="raw", top_logprobs=listed
         )
         ok, tokens, logprobs = map(to_numpy, (best.ok, best.top_tokens, best.top_logprobs))
+        if listed < width:
+            tokens, logprobs = (np.resize(part, (len(slots), width)) for part in (tokens, logprobs))
         for i, slot in enumerate(slots):
-            if self._edits and ok[i] and self._sequences.sampling[slot].edits_logits:
-                row = self._edited(log_softmax(to_numpy(logits[int(sources[i])])), slot)
+            edited = self._edits and self._sequences.sampling[slot].edits_logits
+            if (edited or listed < width) and ok[i]:
+                row = log_softmax(to_numpy(logits[int(sources[i])]))
+                row = self._edited(row, slot) if edited else row
                 tokens[i] = _best_tokens(row, width)
                 logprobs[i] = row[tokens[i]]
 

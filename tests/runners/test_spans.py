@@ -1,6 +1,5 @@
 """Every runner gives each sequence the tokens of its run alone, however the steps are cut."""
 
-import numpy as np
 import pytest
 
 from testbed.core.errors import InputError
@@ -45,7 +44,7 @@ def test_a_row_may_hit_blocks_that_a_later_row_writes_in_the_same_step(fast_back
     rig, prompt = Rig(MODEL, fast_backend), prompt_of(13)
     rig.admit(0, prompt)
     rig.extend([0])
-    rig.pool.insert_span(np.array([0]), rig.sequences.tokens)
+    rig.pool.insert_span(ints(0), rig.sequences.tokens)
     assert rig.admit(1, prompt) == 12
     rig.extend([1])
     rig.runner.run(Span(ints(1, 0), ints(1, 13)))
@@ -97,7 +96,7 @@ def test_kv_moves_between_replicas_and_a_short_transfer_is_caught(fast_backend, 
     prefill.run([0], chunk=10)
     decode.admit(5, prompt_of(9, seed=3))  # so that block ids differ
     decode.run([5])
-    decode.pool.extend(np.array([0]), np.array([10]))
+    decode.pool.extend(ints(0), ints(10))
     sources, targets = prefill.pool.table(0)[:copied], decode.pool.table(0)[:copied]
     decode.runner.copy_blocks(sources, targets, origin=prefill.runner)
     decode.open(0, prompt, 10)

@@ -64,24 +64,24 @@ class Rig:
         slots = ints(*slots)
         counts = np.minimum(self.sequences.length[slots] - self.sequences.computed[slots], chunk)
         usage = np.empty((steps, 3), np.int64)
-        done = self.pool.extend_span(slots.astype(np.int64), counts.astype(np.int64), steps, usage)
+        done = self.pool.extend_span(slots, counts, steps, usage)
         assert done == steps
         return slots, counts
 
     def run(self, slots, steps=1, chunk=2**20, **extras):
         slots, counts = self.extend(slots, steps, chunk)
         output = self.runner.run(Span(slots, counts, steps, **extras))
-        self.pool.insert_span(slots.astype(np.int64), self.sequences.tokens, steps)
+        self.pool.insert_span(slots, self.sequences.tokens, steps)
         return output
 
     def reparent(self, slots, parents, copy=True):
-        copies = self.pool.reparent(np.array(slots, np.int64), np.array(parents, np.int64))
+        copies = self.pool.reparent(ints(*slots), ints(*parents))
         if copy:
             self.runner.copy_blocks(copies[:, 0], copies[:, 1])
 
     def release(self, slot):
         self.runner.verify(slot)
-        self.pool.release(np.array([slot], np.int64))
+        self.pool.release(ints(slot))
 
     def output(self, slot):
         return self.sequences.known(slot)[self.sequences.prompt_len[slot] :].tolist()
