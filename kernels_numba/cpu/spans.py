@@ -65,7 +65,7 @@ def commit_tokens(slots: Any, counts: Any, records: Any, tokens: Any, sampled: A
 
 
 @jit(_nrt=False)
-def stand_in_token(seed: Any, position: int, vocab: int) -> int:
+def stand_in_token(seed: Any, position: int, vocab: int) -> Any:
     """What the `lengths` model emits: SplitMix64's output, scaled to the vocabulary."""
     h = uint64(seed) + uint64(position + 1) * uint64(0x9E3779B97F4A7C15)
     h = (h ^ (h >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)

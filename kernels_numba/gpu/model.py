@@ -54,7 +54,7 @@ def _token_hash(token: int, position: int) -> Any:
 
 
 @device
-def _locate(cache: Cache, slot: int, position: int) -> int:
+def _locate(cache: Cache, slot: int, position: int) -> Any:
     index = int64(uint32(position) // uint32(cache.block_size))
     entry, at = view(cache.starts, int64)[slot] + index, int64(-1)
     if 0 <= entry < cache.table_entries:
@@ -162,9 +162,9 @@ def first_wrong(cache: Cache, checks: int, tokens: int) -> None:
     for i in range(cuda.threadIdx.x, first, cuda.blockDim.x):
         before = _read(cache, slot, i - 1) if i else uint32(0)
         if _read(cache, slot, i) != uint32(before + _token_hash(known[i], i)):
-            first = i
+            first = int64(i)
             break
-    first = -block_max(-first)
+    first = int64(-block_max(-first))
     if cuda.threadIdx.x == 0:
         check[3] = first
 

@@ -22,7 +22,10 @@ from testbed.core.plan import NO_TOKEN, Floats, Ints, Lane
 Launch = Callable[[], None]
 
 _ROW_WORDS = ROW.itemsize // 4
-_PARAMETERS = ("temperature", "top_k", "top_p", "min_p", "seed", "position")
+_PARAMETERS = {
+    name: dict(ROW.fields or ())[name][1]  # its offset in a row
+    for name in ("temperature", "top_k", "top_p", "min_p", "seed", "position")
+}
 _LOGITS_A_THREAD = 16
 
 
@@ -183,14 +186,14 @@ class GpuModel:
         )
 
     def _bind_sampler(self, size: int) -> Launch:
-        rows, fields = self.input.device.address, ROW.fields or {}
+        rows = self.input.device.address
         return self._sampler.bind(
             self._logits.address,
             size,
             self._shape.vocab,
             self.output.device.address,
             self.stream,
-            **{name: (rows + fields[name][1], ROW.itemsize) for name in _PARAMETERS},
+            **{name: (rows + offset, ROW.itemsize) for name, offset in _PARAMETERS.items()},
         )
 
     def _capture(self, launches: _Launches, sample: Launch) -> list[Launch]:

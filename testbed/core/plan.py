@@ -225,9 +225,15 @@ class WrongKvError(Exception):
 class Model(Protocol):
     """A language model apart from any pool, so that replicas and the reference can share it."""
 
-    vocab_size: int
-    end_tokens: tuple[int, ...]
-    max_length: int | None  # of prompt and output together
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]: ...
+
+    @property
+    def max_length(self) -> int | None:
+        """The most tokens of prompt and output together."""
 
     def encode(self, text: str) -> list[int]: ...
 

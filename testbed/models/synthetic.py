@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from string import ascii_lowercase
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,7 +19,7 @@ from testbed.core.errors import InputError
 from testbed.core.plan import Floats
 from testbed.core.sampling import MAX_VOCAB
 
-Hashes = NDArray[np.uint32]
+Hashes = NDArray[Any]  # of uint32
 
 _GOLDEN, _MIX_A, _MIX_B = np.uint32(0x9E3779B9), np.uint32(0x7FEB352D), np.uint32(0x846CA68B)
 

@@ -111,7 +111,7 @@ class Drawer:
         self, slots: Ints, sources: Ints, settings: list[Sampling], shape: tuple[int, int]
     ) -> dict[str, Any]:
         records, first = self._sequences.records[slots], settings[0]
-        arguments = {
+        arguments: dict[str, Any] = {
             name: records[name].copy()
             for name in ("temperature", "top_k", "top_p", "min_p", "seed")
         }

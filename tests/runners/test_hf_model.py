@@ -8,30 +8,9 @@ from testbed.core.plan import FAILED, Sampling, WrongKvError
 from testbed.models import load_model
 from tests.support.rig import Rig, alone, ints, prompt_of
 
-torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 GREEDY = Sampling(temperature=0)
-COMMON = {"vocab_size": 64, "initializer_range": 0.4, "bos_token_id": 1, "eos_token_id": 2}
-CONFIGS = {
-    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True},
-    "llama": {
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-    },
-}
-
-
-@pytest.fixture(scope="module", params=list(CONFIGS))
-def folder(request, tmp_path_factory):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(request.param, **COMMON, **CONFIGS[request.param])
-    path = tmp_path_factory.mktemp(request.param)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(path)
-    return str(path)
 
 
 @pytest.fixture(scope="module")
