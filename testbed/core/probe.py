@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from testbed.core.errors import InvariantError
 from testbed.core.plan import Output, Span
 
 COUNTERS = {
@@ -75,13 +76,18 @@ class Observer:
     def on_idle(self, system: Any) -> None:
         """Nothing is left to happen."""
 
+    def story(self, error: InvariantError) -> list[str]:
+        """What it saw happen to the block or the request that an error concerns."""
+        return []
+
 
 class Probe:
     """What every part reports to. Hot paths test `observers` before they call `emit`."""
 
     def __init__(self) -> None:
         self.counters: Counter[str] = Counter()
-        self.observers: list[Observer] = []
+        self.observers: list[Observer] = []  # of everything
+        self.audits: list[Observer] = []  # of the idle system only
 
     def count(self, name: str) -> None:
         if name not in COUNTERS:

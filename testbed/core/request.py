@@ -31,3 +31,14 @@ class Request:
     def prompt(self) -> NDArray[np.int32]:
         """Make the prompt's tokens, as a new array each time."""
         return self.recipe.tokens(self.prompt_len)
+
+
+def derive_seed(seed: int, number: int) -> int:
+    """The seed of a request's sample `number`. The first has the request's own."""
+    if not number:
+        return seed
+    mask = 2**64 - 1  # SplitMix64
+    seed = (seed + number * 0x9E3779B97F4A7C15) & mask
+    seed = ((seed ^ seed >> 30) * 0xBF58476D1CE4E5B9) & mask
+    seed = ((seed ^ seed >> 27) * 0x94D049BB133111EB) & mask
+    return seed ^ seed >> 31

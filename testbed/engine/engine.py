@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from testbed.core.plan import FAILED, Ints, Output, Span
+from testbed.core.plan import FAILED, Ints, Output, Span, WrongKvError
 from testbed.engine import rows
 from testbed.engine.clock import STEP_END, STEP_START, Clock
 from testbed.engine.cost import Cost
@@ -107,11 +107,6 @@ class Engine:
             self._drop(job)
             self.wake()
 
-    def poison(self, job: Job) -> None:
-        job.poisoned = True
-        if job.slot >= 0:
-            self.scheduler.review(job)
-
     def wake(self) -> None:
         if not self._awake and self.alive:
             self._awake = True
@@ -136,7 +131,7 @@ class Engine:
             self.probe.count("abort_waiting" if job.queued else "abort_running")
         self.end(job, ABORTED)
         if leader := job.leader:
-            leader.siblings = [sibling for sibling in leader.siblings if sibling is not job]
+            self.scheduler.drop_sibling(leader, job)
             if leader.cancelled:
                 self._drop(leader)
 
@@ -157,7 +152,10 @@ class Engine:
         span, columns, beam_hash = Span(slots, counts, steps), slots, 0
         if scheduler.stepwise:
             columns = self._add_details(span)
-        output = self.runner.run(span)
+        try:
+            output = self.runner.run(span)
+        except WrongKvError as error:
+            raise scheduler.blame(error) from None
         self.pool.insert_span(slots, self.sequences.tokens, steps)
         if span.beams and output.details:
             beam_hash = zlib.crc32(
@@ -204,7 +202,7 @@ class Engine:
             elif job.siblings:
                 forks += self.samples.join(job)
                 ready += [sibling.slot for sibling in job.siblings]
-            if job.poisoned:
+            if "nan_logits" in job.mishaps:
                 poisoned.append(slot)
             if job.forced is not None:
                 forced[slot] = job.forced
@@ -238,7 +236,7 @@ class Engine:
                 self._drop(job)
         if self.prefill_only:
             for job in [jobs[slot] for slot in scheduler.order]:
-                if self.sequences.computed[job.slot] >= job.prompt_len and self._decodes(job):
+                if self._can_move_on(job):
                     self.listener.prefilled(job)
         if self.probe.observers:
             self.probe.emit("commit", self)
@@ -247,8 +245,10 @@ class Engine:
         else:
             self._awake = False
 
-    def _decodes(self, job: Job) -> bool:
-        return bool(self.sequences.computed[job.slot] + 1 == self.sequences.length[job.slot])
+    def _can_move_on(self, job: Job) -> bool:
+        """Whether it has a token, the KV of all before it, and room in a pool of this size."""
+        computed, length = self.sequences.computed[job.slot], self.sequences.length[job.slot]
+        return bool(job.prompt_len <= computed == length - 1 < self.scheduler.capacity)
 
     def _dispatch(
         self, columns: Ints, output: Output, endings: dict[int, Ending]

@@ -30,15 +30,16 @@ class Settings:
     salt: str | None
     timeout_ns: int | None
     watched: bool  # every token has to be looked at before the next step is planned
+    text: bool  # the output is decoded
     refusal: str | None  # why such a request cannot be served
 
 
 class Job:
     """The front end writes the first two groups of fields, and the scheduler the third."""
 
-    __slots__ = (  # noqa: RUF023
+    __slots__ = (
         *("handle", "group", "request", "settings", "sample", "seed", "max_tokens", "search"),
-        *("call", "closed", "transcript", "forced", "poisoned"),
+        *("call", "closed", "transcript", "forced", "mishaps"),
         *("engine", "ended", "cancelled", "queued", "slot", "slots", "rows", "tokens"),
         *("leader", "siblings", "transfer"),
         *("first_token_ns", "cached_tokens", "transferred_tokens", "preemptions"),
@@ -60,7 +61,7 @@ class Job:
         self.closed = False  # the client is no longer listening
         self.transcript: Any = None  # of a watched job
         self.forced: int | None = None  # the token that it must emit next
-        self.poisoned = False  # its next logits get a NaN
+        self.mishaps: tuple[str, ...] = ()  # scenario events that lie in wait, such as nan_logits
 
         self.engine: Any = None
         self.ended = False

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from testbed.core.errors import InvariantError
-from testbed.core.plan import Ints, Runner, Sequences
+from testbed.core.plan import Ints, Runner, Sequences, WrongKvError
 from testbed.core.policy import PreemptionPolicy
 from testbed.core.pool import OutOfBlocks, SpanPool
 from testbed.core.probe import Probe
@@ -179,9 +179,16 @@ class Scheduler:
         self.notes[slot] = (ENDLESS if job.search else limit, 1, job.handle, job.first_token_ns, 0)
         self.jobs[slot] = job
 
+    def drop_sibling(self, leader: Job, job: Job) -> None:
+        """A sample has ended before the fork, and needs its seat no more."""
+        leader.siblings = [sibling for sibling in leader.siblings if sibling is not job]
+        if leader.slots:
+            self.free_slots.append(leader.slots[-1])
+            leader.slots = leader.slots[:-1]
+
     def review(self, job: Job) -> None:
         """Note whether a running job needs its steps one at a time."""
-        if job.settings.watched or job.search or job.siblings or job.poisoned:
+        if job.settings.watched or job.search or job.siblings or job.mishaps:
             self.stepwise.add(job)
         else:
             self.stepwise.discard(job)
@@ -233,7 +240,10 @@ class Scheduler:
         tables: Sequence[int] = job.slots[: job.rows]
         if job.slot >= 0:
             for slot in tables:
-                self.runner.verify(slot)
+                try:
+                    self.runner.verify(slot)
+                except WrongKvError as error:
+                    raise self.blame(error) from None
                 self.order.remove(slot)
             for slot in job.slots if job.search else (job.slot,):
                 self.jobs.pop(slot, None)
@@ -244,6 +254,10 @@ class Scheduler:
         self.stepwise.discard(job)
         if job is self.replaying:
             self.replaying = None
+
+    def blame(self, error: WrongKvError) -> InvariantError:
+        request = self.jobs[error.slot].id if error.slot in self.jobs else None
+        return InvariantError("kv_matches_tokens", str(error), request, error.block)
 
     def _blocks(self, job: Job) -> int:
         """The blocks that a job without a slot needs for its next step."""

@@ -1,6 +1,6 @@
 """The scenario's keys for the stretch between the client and the scheduler."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -124,6 +124,11 @@ class Thinking(Section):
     """Opens the span. By default the output begins inside it."""
     end_tokens: Tokens | None = None
     """Close it. By default `</think>` for an `hf` model, and else the vocabulary's last token."""
+
+    def tokens(self, model: Any, has_tokenizer: bool) -> tuple[int | None, list[int]]:
+        """The start token and the end tokens for this model."""
+        default = model.encode("</think>") if has_tokenizer else [model.vocab_size - 1]
+        return self.start_token, self.end_tokens or default
 
 
 class Dispatch(Section):

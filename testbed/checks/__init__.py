@@ -1,0 +1,1 @@
+"""Invariants, the run-alone reference, and checks for outside code."""

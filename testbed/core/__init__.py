@@ -1,0 +1,1 @@
+"""Protocols, plans and errors that every other package shares."""

@@ -1,0 +1,1 @@
+"""The stretch between the client and the schedulers."""

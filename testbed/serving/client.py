@@ -1,0 +1,69 @@
+"""Plays the workload and the scenario's events against the front end."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from testbed.core.request import Request
+from testbed.engine.clock import ARRIVAL, EARLY
+from testbed.serving.front_end import FrontEnd
+
+
+class Event(NamedTuple):
+    time_ns: int
+    action: str  # a key of the scenario's events
+    target: str | int
+
+
+class Client:
+    """Reads one request ahead, so a workload of any length costs no memory."""
+
+    def __init__(
+        self, front_end: FrontEnd, requests: Iterable[Request], events: list[Event]
+    ) -> None:
+        self.front_end, self.clock, self.probe = front_end, front_end.clock, front_end.probe
+        self._requests: Iterator[Request] = iter(requests)
+        first = next(self._requests, None)
+        for event in events:
+            self.clock.at(event.time_ns, self._before_arrivals, event, EARLY)
+        if first:
+            self.clock.at(first.arrival_ns, self._arrive, first, ARRIVAL)
+
+    def _arrive(self, first: Request) -> None:
+        batch, ahead = [first], next(self._requests, None)
+        while (
+            first.batch is not None
+            and ahead is not None
+            and (ahead.batch, ahead.arrival_ns) == (first.batch, first.arrival_ns)
+        ):
+            batch.append(ahead)
+            ahead = next(self._requests, None)
+        if ahead is not None:
+            self.clock.at(ahead.arrival_ns, self._arrive, ahead, ARRIVAL)
+        if self.probe.observers:
+            self.probe.emit("submit", batch)
+        self.front_end.submit(batch)
+
+    def _before_arrivals(self, event: Event) -> None:
+        """An event means the request that has its id now, or else one that arrives this instant."""
+        if event.target in self.front_end.live and event.action != "shutdown":
+            self._carry_out(event)
+        else:
+            self.clock.at(event.time_ns, self._carry_out, event)
+
+    def _carry_out(self, event: Event) -> None:
+        front_end, (_, action, target) = self.front_end, event
+        self.probe.emit("client", event)
+        if isinstance(target, int):
+            front_end.cluster.kill(front_end.cluster.engines[target], f"replica {target} died")
+        elif action == "abort":
+            front_end.abort(target)
+        elif action == "disconnect":
+            front_end.disconnect(target)
+        elif action == "shutdown":
+            front_end.shutdown(target)
+        elif found := front_end.find(target):
+            for job in front_end.members(*found):
+                job.mishaps += (action,)
+                if job.slot >= 0:
+                    job.engine.scheduler.review(job)
+        self.probe.emit("client_done", event)

@@ -1,0 +1,272 @@
+"""Owns the callers' ids and the life of each call, apart from the generation behind it."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from testbed.core.errors import InvariantError
+from testbed.core.request import Request, derive_seed
+from testbed.engine.beam_search import BeamSearch
+from testbed.engine.job import Ending, Job, Settings
+from testbed.serving.cluster import Cluster
+from testbed.serving.results import Results
+from testbed.serving.settings import SettingsCache
+
+_KEPT_ERRORS = 100
+
+
+class Delays(NamedTuple):
+    tokenize_ns: int = 0
+    tokenize_ns_per_token: int = 0
+    submit_ns: int = 0
+    abort_ns: int = 0
+    disconnect_ns: int = 0
+
+
+class Call:
+    """One submission. Timers and messages hold the call or its group, and never its id."""
+
+    __slots__ = ("attempt", "due_ns", "group", "jobs", "request", "settings")
+
+    def __init__(self, request: Request, settings: Settings) -> None:
+        self.request, self.settings = request, settings
+        self.jobs: dict[int, Job] = {}  # those still open, by sample
+        self.attempt = 0
+        self.group = -1  # the present attempt's; never used again
+        self.due_ns = -1  # when that attempt reaches a scheduler, once it has been sent
+
+    def samples(self) -> range:
+        """A beam search is one job, however many beams it returns."""
+        return range(1 if self.settings.beam_width else self.settings.n)
+
+    def names(self) -> list[str]:
+        """The caller's id, and `id_0`, `id_1`, ... for several samples."""
+        name, samples = self.request.id, self.samples()
+        return [name] if len(samples) == 1 else [name, *(f"{name}_{i}" for i in samples)]
+
+
+class FrontEnd:
+    def __init__(
+        self, cluster: Cluster, results: Results, settings: SettingsCache, delays: Delays
+    ) -> None:
+        self.cluster, self.results, self.settings, self.delays = cluster, results, settings, delays
+        self.clock, self.probe = cluster.clock, cluster.probe
+        cluster.on_end, cluster.on_failure = self.complete, self.fail
+        self.live: dict[str, Call] = {}  # by the caller's id and by each open sample's
+        self.accepting = True
+        self.asked = 0  # sequences
+        self.teardown_steps = (self.close_connection, results.report, self.forget)
+        self.teardown_errors: list[str] = []  # the first few
+        self._max_length = settings.model.max_length
+        self._handles = 0
+
+    # The way in.
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Take a batch whole, or reject it whole."""
+        calls = []
+        for request in requests:
+            call = Call(request, self.settings.of(request.options))
+            self._new_jobs(call, call.samples())
+            self.asked += call.settings.n
+            calls.append(call)
+        refusal = self.register(calls) if self.accepting else "the server is shutting down"
+        if refusal and len(calls) > 1:
+            self.probe.count("batch_rejected")
+        for call in calls:
+            if reason := refusal or call.settings.refusal or self._too_long(call.request):
+                for job in list(call.jobs.values()):
+                    self.complete(job, ("rejected", reason))
+                continue
+            if call.request.abort_ns is not None:
+                self.clock.at(call.request.abort_ns, self.give_up, call)
+            self._start_attempt(call)
+
+    def register(self, calls: list[Call]) -> str | None:
+        """Claim every id of a batch, or claim none and say why."""
+        claims: dict[str, Call] = {}
+        for call in calls:
+            for name in call.names():
+                if name in self.live or name in claims:
+                    self.probe.count("duplicate_id")
+                    where = "is in use" if name in self.live else "is in the batch twice"
+                    return f"the id {name} {where}"
+                claims[name] = call
+        self.live.update(claims)
+        return None
+
+    def seed_of(self, request: Request, sample: int) -> int:
+        return derive_seed(request.seed, sample)
+
+    def _too_long(self, request: Request) -> str | None:
+        if self._max_length and request.prompt_len >= self._max_length:
+            return f"the prompt has {request.prompt_len} tokens of the model's {self._max_length}"
+        return None
+
+    def _new_jobs(self, call: Call, samples: Iterable[int]) -> None:
+        request, settings, jobs = call.request, call.settings, {}
+        call.group, call.due_ns = self._handles, -1
+        for sample in samples:
+            seed = self.seed_of(request, sample)
+            jobs[sample] = job = Job(self._handles, call.group, request, settings, sample, seed)
+            self._handles += 1
+            job.call = call
+            if self._max_length:
+                job.max_tokens = min(job.max_tokens, self._max_length - request.prompt_len)
+            if settings.watched:
+                self.results.outputs.watch(job)
+            elif settings.beam_width:
+                job.search = BeamSearch(
+                    settings.beam_width,
+                    job.max_tokens,
+                    settings.sampling.end_tokens,
+                    settings.options.length_penalty,
+                    settings.options.early_stopping,
+                )
+        call.jobs = jobs
+
+    def _start_attempt(self, call: Call) -> None:
+        delays, now, attempt = self.delays, self.clock.now, (call, call.group)
+        if self.probe.observers:
+            self.probe.emit("attempt", list(call.jobs.values()))
+        if call.settings.timeout_ns is not None:
+            self.clock.at(now + call.settings.timeout_ns, self.expire, attempt)
+        if wait := delays.tokenize_ns + delays.tokenize_ns_per_token * call.request.prompt_len:
+            self.clock.at(now + wait, self._send, attempt)
+        else:
+            self._send(attempt)
+
+    def _send(self, attempt: tuple[Call, int]) -> None:
+        call, group = attempt
+        if call.group == group and call.jobs:
+            call.due_ns = self.clock.now + self.delays.submit_ns
+            if self.delays.submit_ns:
+                self.clock.at(call.due_ns, self.cluster.submit, list(call.jobs.values()))
+            else:
+                self.cluster.submit(list(call.jobs.values()))
+
+    # Ways to end early.
+
+    def find(self, name: str) -> tuple[Call, int | None] | None:
+        """The live call that an id stands for, and the sample if it is a child's id."""
+        if (call := self.live.get(name)) is None:
+            return None
+        return call, None if name == call.request.id else int(name.rpartition("_")[2])
+
+    def members(self, call: Call, sample: int | None) -> list[Job]:
+        return list(call.jobs.values()) if sample is None else [call.jobs[sample]]
+
+    def abort(self, name: str) -> None:
+        if (found := self.find(name)) is None:
+            return self.probe.count("abort_late")
+        call, sample = found
+        if sample is not None:
+            self.probe.count("abort_child")
+        self.cancel(call, ("aborted", "the client aborted it"), sample)
+
+    def disconnect(self, name: str) -> None:
+        if (call := self.live.get(name)) is None:
+            self.probe.count("abort_late")
+        elif self.delays.disconnect_ns:
+            self.clock.at(self.clock.now + self.delays.disconnect_ns, self.hang_up, call)
+        else:
+            self.hang_up(call)
+
+    def hang_up(self, call: Call) -> None:
+        if self.still_open(call):
+            self.cancel(call, ("aborted", "the client disconnected"))
+
+    def give_up(self, call: Call) -> None:
+        if self.still_open(call):
+            self.cancel(call, ("aborted", "the client aborted it"))
+
+    def expire(self, attempt: tuple[Call, int]) -> None:
+        call, group = attempt
+        if call.group == group and self.still_open(call):
+            self.probe.count("timeout")
+            self._retry_or_end(call, ("timeout", f"after {call.settings.options.timeout_ms:g} ms"))
+
+    def fail(self, job: Job, reason: str) -> None:
+        """A replica or a transfer has let a job down."""
+        if not job.closed:
+            self._retry_or_end(job.call, ("error", reason))
+
+    def shutdown(self, how: str) -> None:
+        self.accepting = False
+        if self.live:
+            self.probe.count("shutdown_with_open_calls")
+        if how == "cancel":
+            for call in dict.fromkeys(self.live.values()):
+                self.cancel(call, ("aborted", "the server shut down"))
+
+    def still_open(self, call: Call) -> bool:
+        if not call.jobs and call.request.id in self.live:
+            self.probe.count("abort_after_id_reuse")
+        return bool(call.jobs)
+
+    def cancel(self, call: Call, ending: Ending, sample: int | None = None) -> None:
+        """End a call or one of its samples now, and tell the scheduler."""
+        if not 0 <= call.due_ns <= self.clock.now:
+            self.probe.count("abort_before_scheduler")
+        for job in self.members(call, sample):
+            self.complete(job, ending)
+        self.recall(call, sample)
+
+    def recall(self, call: Call, sample: int | None) -> None:
+        """Send the present attempt's abort, which never overtakes the attempt."""
+        if call.due_ns < 0:
+            return
+        if self.delays.abort_ns or self.delays.submit_ns:
+            due_ns = max(self.clock.now + self.delays.abort_ns, call.due_ns)
+            self.clock.at(due_ns, self.cluster.abort, (call.group, sample))
+        else:
+            self.cluster.abort((call.group, sample))
+
+    def _retry_or_end(self, call: Call, ending: Ending) -> None:
+        if call.attempt == call.settings.options.retries:
+            return self.cancel(call, ending)
+        self.probe.count("retry")
+        self.abandon(call)
+        call.attempt += 1
+        self._new_jobs(call, list(call.jobs))
+        self._start_attempt(call)
+
+    def abandon(self, call: Call) -> None:
+        """Stop listening to the present attempt, and stop its work."""
+        for job in call.jobs.values():
+            job.closed = True
+        self.recall(call, None)
+
+    # The one way out.
+
+    def complete(self, job: Job, ending: Ending) -> None:
+        """Tell the client how a job ended, unless it already knows or has stopped listening."""
+        if not job.closed:
+            job.closed = True
+            self.teardown(job, ending)
+
+    def teardown(self, job: Job, ending: Ending) -> None:
+        for step in self.teardown_steps:
+            try:
+                step(job, ending)
+            except (InvariantError, OSError, MemoryError):  # these stop the whole run
+                raise
+            except Exception as error:
+                self.note_error(job, error)
+
+    def note_error(self, job: Job, error: Exception) -> None:
+        self.probe.count("teardown_error")
+        if len(self.teardown_errors) < _KEPT_ERRORS:
+            self.teardown_errors.append(f"{job.request.id}: {error!r}")
+
+    def close_connection(self, job: Job, ending: Ending) -> None:
+        if "raise_in_teardown" in job.mishaps:
+            raise RuntimeError("injected by the scenario")
+
+    def forget(self, job: Job, ending: Ending) -> None:
+        """Free the sample's id, and the caller's with the last sample."""
+        call, live, name = job.call, self.live, job.request.id
+        call.jobs.pop(job.sample, None)
+        if call.settings.n > 1 and live.get(child := f"{name}_{job.sample}") is call:
+            del live[child]
+        if not call.jobs and live.get(name) is call:
+            del live[name]

@@ -1,0 +1,76 @@
+"""An assembled system, and the one run that it is good for."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from testbed.core.errors import InvariantError
+from testbed.core.plan import Model
+from testbed.core.pool import OutOfBlocks
+from testbed.core.request import Request
+from testbed.engine.job import Job
+from testbed.serving.client import Client, Event
+from testbed.serving.front_end import FrontEnd
+
+
+class System:
+    def __init__(
+        self, backend: str, model: Model, front_end: FrontEnd, events: list[Event]
+    ) -> None:
+        self.backend, self.model, self.front_end, self.events = backend, model, front_end, events
+        self.cluster, self.results = front_end.cluster, front_end.results
+        self.engines, self.clock, self.probe = (
+            self.cluster.engines,
+            front_end.clock,
+            front_end.probe,
+        )
+        self.results.streamer.on_crash = self._crash
+
+    def run(self, requests: Iterable[Request]) -> dict[str, Any]:
+        """Serve `requests`, which come in order of arrival. Returns the facts for the summary."""
+        try:
+            self._run(requests)
+        except InvariantError as error:
+            error.step, error.time_ns = self.steps(), self.clock.now
+            for observer in self.probe.observers:
+                error.story += observer.story(error)
+            raise
+        finally:
+            self.results.outputs.dispatcher.close()
+        for engine in self.engines:
+            engine.log.flush()
+        return {
+            "backend": self.backend,
+            "simulated_ns": max(self.results.last_ns, *(e.last_step_ns for e in self.engines)),
+            "steps": self.steps(),
+            "preemptions": sum(engine.scheduler.preemptions for engine in self.engines),
+            "peak_blocks": max(engine.log.peak_blocks for engine in self.engines),
+            "leaked_blocks": self.leaked_blocks(),
+            "open_requests": self.open_requests(),
+            "counters": dict(sorted(self.probe.counters.items())),
+            "teardown_errors": self.front_end.teardown_errors,
+        }
+
+    def _run(self, requests: Iterable[Request]) -> None:
+        Client(self.front_end, requests, self.events)
+        try:
+            self.clock.run()
+        except OutOfBlocks as refusal:  # those that may come are handled where they do
+            detail = f"an update that fits was refused: {refusal}"
+            raise InvariantError("fitting_update_succeeds", detail) from None
+        for observer in (*self.probe.audits, *self.probe.observers):
+            observer.on_idle(self)
+
+    def steps(self) -> int:
+        return sum(engine.log.steps for engine in self.engines)
+
+    def leaked_blocks(self) -> int:
+        return sum(engine.pool.usage()[0] for engine in self.engines)
+
+    def open_requests(self) -> int:
+        return self.front_end.asked - self.results.sequences
+
+    def _crash(self, job: Job) -> None:
+        outputs = self.results.streamer.crash_after
+        self.cluster.kill(
+            job.engine, f"replica {job.engine.replica} crashed after {outputs} outputs"
+        )
