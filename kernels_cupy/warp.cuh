@@ -38,6 +38,11 @@ template <class T> DEVICE T warp_max(T value) {
 
 #if __CUDA_ARCH__ >= 800
 DEVICE u32 warp_sum(u32 value) { return __reduce_add_sync(ALL_LANES, value); }
+DEVICE u64 warp_sum(u64 value) {  // in three pieces, whose sums fit 32 bits
+  constexpr u32 PIECE = (1u << 27) - 1;
+  u64 low = warp_sum(u32(value) & PIECE), middle = warp_sum(u32(value >> 27) & PIECE);
+  return low + (middle << 27) + (u64(warp_sum(u32(value >> 54))) << 54);
+}
 DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(ALL_LANES, value); }
 #endif
 
@@ -50,33 +55,28 @@ template <class T> DEVICE T warp_inclusive_sum(T value) {
   return value;
 }
 
-// The sum over lower threads; `total` gets the sum over all. It is also a barrier.
-template <class T> DEVICE T block_exclusive_sum(T value, T& total) {
-  __shared__ T of_warp[WARP];
-  T through_me = warp_inclusive_sum(value);
-  if (lane_id() == WARP - 1) of_warp[warp_id()] = through_me;
+// Lane w of every warp gets the last lane's `value` of warp w. It is also a barrier.
+template <class T> DEVICE T of_each_warp(T value, T absent) {
+  __shared__ T slots[WARP];
+  if (lane_id() == WARP - 1) slots[warp_id()] = value;
   __syncthreads();
-  T mine = lane_id() < warp_count() ? of_warp[lane_id()] : T(0);
+  value = lane_id() < warp_count() ? slots[lane_id()] : absent;
   __syncthreads();
-  T through_warp = warp_inclusive_sum(mine);
-  total = warp_broadcast(through_warp, WARP - 1);
-  return warp_broadcast(through_warp - mine, warp_id()) + through_me - value;
+  return value;
 }
 
-template <class T> DEVICE T block_sum(T value) {
-  T total;
-  block_exclusive_sum(value, total);
-  return total;
+// The sum over lower threads; `total` gets the sum over all.
+template <class T> DEVICE T block_exclusive_sum(T value, T& total) {
+  T through_me = warp_inclusive_sum(value), of_warp = of_each_warp(through_me, T(0));
+  total = warp_sum(of_warp);
+  return warp_sum(lane_id() < warp_id() ? of_warp : T(0)) + through_me - value;
 }
+
+template <class T> DEVICE T block_sum(T value) { return warp_sum(of_each_warp(warp_sum(value), T(0))); }
 
 template <class T> DEVICE T block_max(T value) {
-  __shared__ T of_warp[WARP];
   value = warp_max(value);
-  if (lane_id() == 0) of_warp[warp_id()] = value;
-  __syncthreads();
-  if (lane_id() < warp_count()) value = of_warp[lane_id()];
-  __syncthreads();
-  return warp_max(value);
+  return warp_max(of_each_warp(value, value));
 }
 
 // A kernel launched with `overlap` calls this before it touches global memory.

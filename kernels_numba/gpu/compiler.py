@@ -64,7 +64,7 @@ def cached_cubin(
     module: str, name: str, constants: dict[str, int], capability: tuple[int, int]
 ) -> tuple[str, bytes]:
     version = importlib.metadata.version("numba-cuda")
-    digest = source_digest(_HERE / f"{module}.py") + source_digest(Path(__file__))
+    digest = source_digest(_HERE / f"{module.replace('.', '/')}.py") + source_digest(Path(__file__))
     stem = "-".join(map(str, (module, name, *constants.values(), *capability, version, digest)))
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path = home / "decode-testbed" / f"{stem}.cubin"

@@ -1,0 +1,237 @@
+"""The launcher of the sampler's kernels, for both GPU back ends."""
+
+import functools
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from testbed.backends import get_gpu
+from testbed.backends.gpu import Gpu, Kernel
+from testbed.backends.gpu_arguments import (
+    ABSENT,
+    NO_MATRIX,
+    SEED_A_LINE,
+    Packer,
+    Words,
+    signed,
+    strided,
+)
+from testbed.backends.gpu_arrays import device_number, library_for
+from testbed.core.errors import BackendError
+from testbed.core.sampling import Array, SampleCall, SampleResult
+
+DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2}
+_NO_PATCHES = (0, 0, 0, *NO_MATRIX)
+# As in the kernels.
+_TILE, _SPAN, _PACK, _WARP = 1024, 256, 8, 32
+_WORKSPACE_BYTES, _KEPT_BYTES, _MAX_GROUPED_VOCAB = 55424, 32, 1 << 19
+
+
+@functools.lru_cache(maxsize=4096)
+def team_shape(gpu: Gpu, lines: int, vocab: int) -> tuple[int, int]:
+    """The blocks that share a row and their threads, both powers of two. Only speed depends on it.
+
+    Few rows are split until they fill the GPU, since their time is all latency.
+    """
+    tiles = -(-vocab // _TILE)
+    blocks = 1
+    while 2 * blocks <= min(gpu.max_cluster, tiles // 2, 2 * gpu.multiprocessors // max(lines, 1)):
+        blocks *= 2
+    return blocks, min(512 if tiles > 4 else 128, gpu.max_block)
+
+
+def shared_bytes(gpu: Gpu, vocab: int) -> int:
+    per_tile = 16 + (4 * _WARP if vocab <= _MAX_GROUPED_VOCAB else 0)
+    needed = _WORKSPACE_BYTES + -(-vocab // _TILE) * per_tile
+    if needed + 1024 > gpu.max_shared:
+        raise BackendError(
+            f"a vocabulary of {vocab:,} needs {needed // 1024 + 2} KiB of shared memory, and this "
+            f"GPU has {gpu.max_shared // 1024} KiB: use the cpu back end"
+        )
+    return needed
+
+
+def _kernel(gpu: Gpu, name: str, dtype: str, from_probs: bool, edited: bool) -> Kernel:
+    constants = {"DTYPE": DTYPES[dtype], "FROM_PROBS": int(from_probs), "EDITED": int(edited)}
+    return gpu.kernel(f"sampler.{name}", name, **constants)
+
+
+class PreparedCall:
+    """A call with its parameters packed, to be made on any logits of the same layout.
+
+    It holds no scratch memory between calls, so two streams may use it at once.
+    """
+
+    def __init__(self, backend: str, call: SampleCall) -> None:
+        self._call = call
+        self._gpu = gpu = get_gpu(backend, device_number(call.logits))
+        self._library = library_for(call.logits, gpu)
+        self._packer = packer = Packer(gpu, self._library)
+        address, strides = packer.locate("logits", call.logits)
+        self._upload = address if isinstance(call.logits, np.ndarray) else None
+        indices = ABSENT if call.indices is None else packer.column("indices", call.indices)
+        self._layout = (*strides, call.logits.shape[0], call.vocab, *indices)
+        self._filters, self._randomness = packer.filters(call), packer.randomness(call)
+        self._needs_seed = call.seed is None and call.uniforms is None
+        self._blocks, self._threads = team_shape(gpu, call.rows, call.vocab)
+        self._shared = shared_bytes(gpu, call.vocab)
+        self._sample = self._kernel("sample")
+        self._has_sequel = bool(call.logprobs or call.max_rounds)
+        if call.edits is not None:
+            self._edits = packer.edits(call.edits)
+            self._allowed = packer.matrix("allowed_bitmask", call.edits.allowed_bitmask)
+        if call.cumulative_logprobs is not None:
+            self._earlier = packer.column("cumulative_logprobs", call.cumulative_logprobs)
+
+    def sample(self, logits: Array) -> SampleResult:
+        library = self._library
+        stream, held = library.stream(), list[Any]()
+        random = self._fresh_seed(stream) if self._needs_seed else self._randomness
+        row = self._open(logits, stream, held)
+        kept = self._scratch(self._call.rows * _KEPT_BYTES, held) if self._has_sequel else 0
+        tokens, ok = self._draw(row, random, kept, stream)
+        if not self._has_sequel:
+            return SampleResult(library.result(tokens), library.result(ok))
+        results = {"tokens": tokens, "ok": ok}
+        if self._call.max_rounds:
+            results["rounds"] = self._reject(row, random, kept, library.address(tokens), stream)
+        if self._call.logprobs:
+            results |= self._logprobs(row, kept, library.address(tokens), stream)
+        return SampleResult(**{name: library.result(array) for name, array in results.items()})
+
+    def probs(self, logits: Array) -> Array:
+        library, rows, vocab = self._library, self._call.rows, self._call.vocab
+        stream, held = library.stream(), list[Any]()
+        row = self._open(logits, stream, held)
+        kept = self._scratch(rows * _KEPT_BYTES, held)
+        held += self._draw(row, (*ABSENT, *ABSENT, SEED_A_LINE), kept, stream)
+        out = library.empty((rows, vocab), "float32")
+        warps = min(256, self._gpu.max_block) // _WARP
+        grid = -(-rows * -(-vocab // _TILE) // warps)
+        arguments = (*row, kept, rows, library.address(out))
+        self._kernel("probs")(grid, warps * _WARP, *arguments, stream=stream)
+        return library.result(out)
+
+    def _kernel(self, name: str, raw: bool = False) -> Kernel:
+        call = self._call
+        edited = call.edits is not None and not raw
+        return _kernel(self._gpu, name, call.dtype, call.from_probs, edited)
+
+    def _scratch(self, nbytes: int, held: list[Any]) -> int:
+        held.append(self._library.empty(nbytes, "uint8"))
+        return self._library.address(held[-1])
+
+    def _fresh_seed(self, stream: int) -> Words:
+        if self._gpu.is_capturing(stream):
+            raise ValueError(
+                "seed=None cannot be captured in a CUDA graph, since every replay would repeat "
+                "one draw: pass seed or position as a device array, and change it between replays"
+            )
+        return signed(secrets.randbits(64)), *self._randomness[1:]
+
+    def _open(self, logits: Array, stream: int, held: list[Any]) -> tuple[Words, Words, Words]:
+        """The arguments that every kernel starts with. Edits are worked out here."""
+        call = self._call
+        source = (self._upload or self._library.address(logits), *self._layout)
+        if call.edits is None:
+            return source, _NO_PATCHES, self._filters
+        lists = call.edits.bias_tokens, call.edits.history, call.edits.end_tokens
+        entries = min(sum(x.shape[1] for x in lists if x is not None), call.vocab)
+        spans = self._scratch(call.rows * -(-call.vocab // _SPAN) * 8, held)
+        patches = (spans, self._scratch(call.rows * entries * 8, held), entries, *self._allowed)
+        threads = min(512, self._gpu.max_block)
+        grid = call.rows * -(-call.vocab // (threads * _PACK))
+        self._kernel("edit", raw=True)(grid, threads, source, self._edits, patches, stream=stream)
+        return source, patches, self._filters
+
+    def _draw(self, row: tuple[Words, ...], random: Words, kept: int, stream: int) -> tuple[Any, Any]:
+        library, rows = self._library, self._call.rows
+        tokens, ok = library.empty(rows, "int32"), library.empty(rows, "bool")
+        self._sample.bind(
+            rows * self._blocks, self._threads,
+            *row, random, (library.address(tokens), library.address(ok), kept),
+            shared=self._shared, stream=stream, cluster=self._blocks, overlap=True,
+        )()  # fmt: skip
+        return tokens, ok
+
+    def _reject(
+        self, row: tuple[Words, ...], random: Words, kept: int, tokens: int, stream: int
+    ) -> Any:
+        call = self._call
+        rounds = self._library.empty(call.rows, "int32")
+        arguments = (*row, random, kept, call.max_rounds, tokens, self._library.address(rounds))
+        launch = self._kernel("reject")
+        launch(call.rows, self._threads, *arguments, shared=self._shared, stream=stream)
+        return rounds
+
+    def _logprobs(self, row: tuple[Words, ...], kept: int, tokens: int, stream: int) -> dict[str, Any]:
+        call, library = self._call, self._library
+        raw, top = call.logprobs == "raw", call.top_logprobs
+        made = {"logprobs": library.empty(call.rows, "float32")}
+        cumulative, best = (*ABSENT, 0), (0, 0, 0)
+        if call.cumulative_logprobs is not None:
+            made["cumulative_logprobs"] = sums = library.empty(call.rows, "float32")
+            cumulative = (*self._earlier, library.address(sums))  # type: ignore[assignment]
+        if top:
+            made["top_tokens"] = ids = library.empty((call.rows, top), "int32")
+            made["top_logprobs"] = values = library.empty((call.rows, top), "float32")
+            best = (top, library.address(ids), library.address(values))
+        out = (int(raw), library.address(made["logprobs"]), *cumulative, *best)
+        blocks = self._blocks if raw or top else 1
+        self._kernel("logprobs", raw)(
+            call.rows * blocks, self._threads, *row, tokens, kept, out,
+            shared=self._shared, stream=stream, cluster=blocks,
+        )  # fmt: skip
+        return made
+
+
+class GpuSampler:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def sample(self, call: SampleCall) -> SampleResult:
+        return PreparedCall(self.name, call).sample(call.logits)
+
+    def probs(self, call: SampleCall) -> Array:
+        return PreparedCall(self.name, call).probs(call.logits)
+
+    def prepare(self, call: SampleCall) -> Callable[[Array], SampleResult]:
+        """`sample` for any device logits of the same layout. The call's arrays are on the GPU."""
+        prepared = PreparedCall(self.name, call)
+        call.logits = None  # so that a batch of logits is not kept alive
+        return prepared.sample
+
+    def bind(
+        self,
+        logits: int,
+        rows: int,
+        vocab: int,
+        tokens: int,
+        stream: int,
+        *,
+        joint: bool = False,
+        **columns: tuple[int, int],
+    ) -> Callable[[], None]:
+        """A capturable launch from contiguous float32 logits to int32 tokens, both by address.
+
+        `columns` gives the (address, stride in bytes) of temperature, top_k, top_p, min_p, seed,
+        position and perhaps indices. Seeds have 8 bytes, and the others 4.
+        """
+
+        def column(name: str) -> Words:
+            address, stride = columns[name]
+            return strided(address, 8 if name == "seed" else 4, stride)
+
+        gpu = get_gpu(self.name)
+        blocks, threads = team_shape(gpu, rows, vocab)
+        return _kernel(gpu, "sample", "float32", False, False).bind(
+            rows * blocks, threads,
+            (logits, 4 * vocab, 4, rows, vocab), column("indices") if "indices" in columns else ABSENT,
+            _NO_PATCHES,
+            *map(column, ("temperature", "top_k", "top_p", "min_p")), int(joint),
+            column("seed"), column("position"), SEED_A_LINE,
+            tokens, 0, 0,
+            shared=shared_bytes(gpu, vocab), stream=stream, cluster=blocks, overlap=True,
+        )  # fmt: skip
