@@ -8,6 +8,8 @@ _HOMES = {
     "BackendError": "testbed.core.errors",
     "BlockPool": "testbed.pool",
     "InputError": "testbed.core.errors",
+    "InvariantError": "testbed.core.errors",
+    "OutOfBlocks": "testbed.core.pool",
     "Sampler": "testbed.sampling",
     "load": "testbed.api",
     "probs": "testbed.sampling",
