@@ -1,0 +1,142 @@
+"""The results of `pytest --benchmark`: a CSV with a row for each measured value."""
+
+import io
+import os
+import platform
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from testbed.core.errors import InputError
+from testbed.results.atomic import write_file
+from testbed.scenario.text import read_text
+
+Results = pd.DataFrame | str | os.PathLike[str]
+
+# Every other column is a parameter of the case, and is empty where a benchmark has no such one.
+MEASURE = ("benchmark", "subject", "value", "unit")
+CONTEXT = ("cpu", "gpu", "software", "date")
+_FILE_BYTES = 2**26
+
+
+def save_benchmarks(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
+    table = pd.DataFrame(list(rows), dtype=object)  # so that whole numbers beside gaps stay whole
+    columns = [*MEASURE, *_parameters(table), *CONTEXT]
+    write_file(path, table[columns].to_csv(index=False))
+
+
+def load_benchmarks(*paths: str | os.PathLike[str]) -> pd.DataFrame:
+    """Read files that `pytest --benchmark` saved, or folders of them, into one table.
+
+    A row has `benchmark`, `subject` (what was timed), `value` and `unit`, a column for each
+    parameter of its case, and the `cpu`, `gpu`, `software` and `date` of the measurement.
+    """
+    files = [file for path in paths for file in _files(Path(path).expanduser())]
+    if not files:
+        raise InputError("name one or more files of benchmark results")
+    table = pd.concat(map(_read, files), ignore_index=True)
+    names = _parameters(table)
+    table[names] = table[names].convert_dtypes() if names else table[names]
+    return table[[*MEASURE, *names, *CONTEXT]]
+
+
+def compare_benchmarks(results: Results, baseline: Results, tolerance: float = 0.1) -> pd.DataFrame:
+    """Each result beside the baseline's for the same benchmark, case and subject.
+
+    `speedup` is above 1 where the result is the better one. `verdict` is `better` or `worse`
+    where they differ by more than `tolerance`, and otherwise `same`, `new` or `missing`.
+    """
+    if not tolerance >= 0:
+        raise InputError(f"tolerance should be a share of 0 or more, not {tolerance}")
+    keys = ["benchmark", "case", "subject", "unit"]
+    new, old = (_keyed(each, keys) for each in (results, baseline))
+    order = new.index.append(old.index).unique()
+    new, old = new.reindex(order), old.reindex(order)
+    table = pd.DataFrame({"baseline": old["value"], "value": new["value"]}).reset_index()
+    ratio = (table["baseline"] / table["value"]).where(table["baseline"] != table["value"], 1.0)
+    table["speedup"] = ratio.where(~table["unit"].map(more_is_better).astype(bool), 1 / ratio)
+    verdicts = {
+        "missing": table["value"].isna(),
+        "new": table["baseline"].isna(),
+        "better": table["speedup"] > 1 + tolerance,
+        "worse": table["speedup"] < 1 / (1 + tolerance),
+    }
+    table["verdict"] = np.select(list(verdicts.values()), list(verdicts), "same")
+    table["same_hardware"] = (new["hardware"] == old["hardware"]).to_numpy()
+    return table
+
+
+def more_is_better(unit: str) -> bool:
+    """Rates and speed-ups, as against times, sizes and errors."""
+    return unit == "x" or unit.endswith("/s")
+
+
+def case_names(table: pd.DataFrame) -> pd.Series:
+    """Each row's parameters as one text, such as `rows=64 vocab=128256`."""
+
+    def name(row: Mapping[Any, Any]) -> str:
+        given = {key: value for key, value in row.items() if pd.notna(value)}
+        return " ".join(
+            f"{key}={value:.12g}" if isinstance(value, float) else f"{key}={value}"
+            for key, value in given.items()
+        )
+
+    rows = table[sorted(_parameters(table))].astype(object).to_dict("index").values()
+    return pd.Series([name(row) for row in rows] or "", table.index, dtype=object)
+
+
+def processor_name() -> str:
+    name = platform.processor() or platform.machine()
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                name = line.partition(":")[2].strip()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{name}, {cores} cores"
+
+
+def as_table(results: Results) -> pd.DataFrame:
+    return results if isinstance(results, pd.DataFrame) else load_benchmarks(results)
+
+
+def _parameters(table: pd.DataFrame) -> list[str]:
+    return [name for name in table.columns if name not in (*MEASURE, *CONTEXT)]
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if found := sorted(path.glob("benchmarks*.csv")):
+        return found
+    raise InputError(f"{path}: holds no benchmarks*.csv")
+
+
+def _read(path: Path) -> pd.DataFrame:
+    text = read_text(path, _FILE_BYTES)
+    try:
+        table = pd.read_csv(io.StringIO(text), keep_default_na=False, na_values=[""])
+    except ValueError as error:
+        raise InputError(f"{path}: cannot be read as CSV: {error}") from None
+    if missing := [name for name in (*MEASURE, *CONTEXT) if name not in table]:
+        raise InputError(
+            f"{path}: not saved by `pytest --benchmark`: it has no column {missing[0]}"
+        )
+    values = pd.to_numeric(table["value"], errors="coerce")
+    if (bad := values.isna() | table[list(MEASURE)].isna().any(axis=1)).any():
+        line = int(bad.argmax()) + 2
+        raise InputError(f"{path}:{line}: needs a benchmark, a subject, a number and its unit")
+    return table.assign(value=values.astype(float), gpu=table["gpu"].fillna("").astype(str))
+
+
+def _keyed(results: Results, keys: list[str]) -> pd.DataFrame:
+    table = as_table(results).reset_index(drop=True)
+    table = table.assign(case=case_names(table), hardware=table["cpu"] + table["gpu"])
+    twice = table[table.duplicated(keys)]
+    if len(twice):
+        name = " ".join(twice.iloc[0][keys[:3]])
+        raise InputError(f"{name} was measured twice; compare the results of one machine at a time")
+    return table.set_index(keys)
