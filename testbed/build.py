@@ -116,7 +116,12 @@ class _Assembly:
         # The lengths model has no KV, so a device would have nothing to do.
         backend = "cpu" if scenario.model.kind == "lengths" else self.backend
         pool = parts["pool"](
-            sizes.num_blocks, sizes.block_size, backend, sizes.prefix_cache, eviction
+            sizes.num_blocks,
+            sizes.block_size,
+            backend,
+            sizes.prefix_cache,
+            eviction,
+            hash_bits=sizes.hash_bits,
         )
         # Every running sequence takes a token of each step.
         sequences = Sequences(min(limits.max_num_seqs, limits.max_num_batched_tokens))

@@ -54,7 +54,6 @@ class Observer:
     |---|---|---|
     | `submit` | the requests of one call to the front end, before it sees them | |
     | `client` | a scenario's event, just before it is carried out | |
-    | `client_done` | the same, just after | |
     | `attempt` | the jobs of a new attempt | |
     | `admit` | a job | the tokens found in the cache |
     | `preempt` | a job | |

@@ -199,6 +199,7 @@ class Scheduler:
             at = self.order.index(job.slot)
             self.order[at : at + job.rows] = array("i", job.slots[:count])
             self.jobs.update(dict.fromkeys(job.slots[:count], job))
+            self.notes[job.slots[:count]] = self.notes[job.slot]
             job.rows = count
         self.notes[job.slot, rows.WIDTH] = count
 

@@ -49,6 +49,8 @@ class CallOptions(Section):
     """What the client passes its stop tokens in. Results do not depend on it."""
     stop: list[Name] = []
     """Strings that end the sequence; no part of one reaches the client."""
+    detokenize: bool = False
+    """Return text as well as tokens. An `hf` model and `stop` strings imply it."""
     ignore_eos: bool = False
     """Go on past the model's end token."""
     max_thinking_tokens: Natural | None = None
@@ -146,7 +148,7 @@ class Transfer(Section):
     latency_ms: Milliseconds = 0.0
     """The fixed time of a transfer."""
     gb_per_s: Annotated[Positive, Field(ge=1e-3)] | None = None
-    """The bandwidth, for KV of the size that `pool.model` or `cost.model` has; by default endless."""
+    """The bandwidth, for the KV of `pool.model` or `cost.model`; by default endless."""
     failure_rate: Share = 0.0
     """The share of transfers that fail."""
 

@@ -66,4 +66,3 @@ class Client:
                 job.mishaps += (action,)
                 if job.slot >= 0:
                     job.engine.scheduler.review(job)
-        self.probe.emit("client_done", event)

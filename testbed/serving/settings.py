@@ -25,8 +25,7 @@ class SettingsCache:
 
     def _derive(self, options: Any) -> Settings:
         sampling, beams = self._sampling(options), options.beam_width or 0
-        given_text = isinstance(getattr(options, "prompt", None), str)
-        text = self.always_text or given_text or bool(options.stop)
+        text = self.always_text or options.detokenize or bool(options.stop)
         thinks = options.max_thinking_tokens is not None
         depends_on_tokens = sampling.end_tokens or options.stop_sequences or text or thinks
         refusal = None

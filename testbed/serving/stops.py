@@ -113,7 +113,7 @@ class Stops:
 
 
 class ThinkingBudget:
-    """Forces the closing tokens once a thinking span holds `budget` tokens. Only one span counts."""
+    """Forces the closing tokens once the first thinking span holds `budget` tokens."""
 
     def __init__(
         self, budget: int, start_token: int | None, end_tokens: list[int], prompt: list[int]

@@ -1,0 +1,170 @@
+"""What a request yields when it runs alone: no pool, scheduler, plug-in or fault is involved.
+
+It is written for plainness, and apart from the code that it checks. Only the model's NumPy
+statement and the sound CPU sampler are shared, since their arithmetic defines the tokens.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from testbed.backends.cpu_model import log_softmax
+from testbed.core.request import Request, derive_seed
+from testbed.models.lengths import LengthsModel
+from testbed.sampling import reference, sample
+from testbed.sampling.arrays import HOST
+from testbed.sampling.validation import checked_call
+
+_FILTERS = ("temperature", "top_k", "top_p", "min_p", "filter_order", "algorithm")
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size")
+
+
+class Alone(NamedTuple):
+    tokens: list[int]
+    outcome: str | None  # length, stop or error; None if it was cut off at `most` tokens
+    text: str
+    logprobs: list[float]
+    score: float | None = None
+
+
+class RunAlone:
+    def __init__(self, model: Any, thinking_tokens: tuple[int | None, list[int]]) -> None:
+        self.model, self.thinking_tokens = model, thinking_tokens
+        self._has_logits = not isinstance(model, LengthsModel)
+
+    def sample(self, request: Request, number: int = 0, most: int | None = None) -> Alone:
+        """Sample `number` of a request, up to its end or to `most` tokens."""
+        options, prompt = request.options, request.prompt().tolist()
+        seed = derive_seed(request.seed, number)
+        out: list[int] = []
+        logprobs: list[float] = []
+        outcome = "stop" if options.embedding else None
+        while outcome is None and len(out) != most:
+            token, logprob = self._draw(options, prompt, out, seed)
+            if token < 0:
+                outcome = "error"
+                break
+            out.append(token)
+            logprobs += [] if logprob is None else [logprob]
+            if (text := self._text_before_stop(options, out)) is not None:
+                return Alone(out, "stop", text, logprobs)
+            if len(out) == request.max_tokens:
+                outcome = "length"
+        return Alone(out, outcome, self.model.decode(out), logprobs)
+
+    def beams(self, request: Request) -> list[Alone] | None:
+        """The finished beams, best first; None if a row fails."""
+        options, prompt = request.options, request.prompt().tolist()
+        width, ends, penalty = options.beam_width, self._ends(options), options.length_penalty
+        running: list[tuple[np.float32, list[int]]] = [(np.float32(0), [])]
+        finished: list[Alone] = []
+        for length in range(1, request.max_tokens + 1):
+            totals = np.stack([s + self._beam_row(options, prompt, out) for s, out in running])
+            best = np.argsort(-totals, axis=None, kind="stable")[: max(2, 1 + len(ends)) * width]
+            places = [divmod(at, totals.shape[1]) for at in best.tolist()]
+            ranked = [
+                (totals[b, t], [*running[b][1], t]) for b, t in places if totals[b, t] > -np.inf
+            ]
+            if not ranked:
+                return None
+            last = length == request.max_tokens
+            for total, out in ranked[:width]:
+                if out[-1] in ends or last:
+                    stopped = out[-1] in ends
+                    text = self.model.decode(out[: len(out) - stopped])
+                    outcome = "stop" if stopped else "length"
+                    finished.append(Alone(out, outcome, text, [], float(total) / length**penalty))
+            finished = sorted(finished, key=lambda beam: -(beam.score or 0.0))[:width]
+            running = [(total, out) for total, out in ranked if out[-1] not in ends][:width]
+            if not running:
+                break
+            if len(finished) == width:
+                hopeful = options.early_stopping == "never" and penalty > 0
+                reach = (
+                    float(running[0][0]) / (request.max_tokens if hopeful else length) ** penalty
+                )
+                if options.early_stopping is True or reach <= (finished[-1].score or 0.0):
+                    break
+        return finished
+
+    def _ends(self, options: Any) -> set[int]:
+        return {*options.stop_token_ids, *(() if options.ignore_eos else self.model.end_tokens)}
+
+    def _draw(
+        self, options: Any, prompt: list[int], out: list[int], seed: int
+    ) -> tuple[int, float | None]:
+        given, forced = options.sampling, self._forced(options, prompt, out)
+        mode = given.logprobs or ("raw" if given.top_logprobs else None)
+        if not self._has_logits:
+            token = int(self.model.tokens(seed, 1, len(out))[0]) if forced is None else forced
+            return token, 0.0 if mode else None
+        logits = self.model.logits(prompt + out)
+        if forced is None:
+            arguments = {name: getattr(given, name) for name in _FILTERS}
+            arguments |= self._edits(options, prompt, out, len(logits))
+        else:
+            arguments = {"allowed_bitmask": _bitmask([forced], len(logits))}
+        seeds = np.array([seed], np.uint64)
+        drawn = sample(
+            logits[None], seed=seeds, position=len(out), logprobs=mode, backend="cpu", **arguments
+        )
+        return int(drawn.tokens[0]), None if drawn.logprobs is None else float(drawn.logprobs[0])
+
+    def _beam_row(self, options: Any, prompt: list[int], out: list[int]) -> Any:
+        row = log_softmax(self.model.logits(prompt + out))
+        arguments = self._edits(options, prompt, out, len(row)) if self._has_logits else {}
+        edits = checked_call(row[None], arguments, HOST).edits
+        return row if edits is None else reference.edit(row, edits, 0)
+
+    def _edits(self, options: Any, prompt: list[int], out: list[int], vocab: int) -> dict[str, Any]:
+        given = options.sampling
+        edits = {name: getattr(given, name) for name in _PENALTIES}
+        if tuple(edits.values()) == (1, 0, 0, 0):
+            edits = {}
+        if given.min_tokens and (ends := self._ends(options)):
+            edits |= {"min_tokens": given.min_tokens, "end_tokens": sorted(ends)}
+        if edits:
+            edits |= {"history": [prompt + out], "prompt_len": len(prompt)}
+        if given.logit_bias:
+            edits["logit_bias"] = given.logit_bias
+        if given.allowed_tokens is not None:
+            edits["allowed_bitmask"] = _bitmask(given.allowed_tokens, vocab)
+        return edits
+
+    def _forced(self, options: Any, prompt: list[int], out: list[int]) -> int | None:
+        budget, (start, end) = options.max_thinking_tokens, self.thinking_tokens
+        if budget is None:
+            return None
+        opened_in_prompt = start is None or (
+            start in prompt and not _contains(prompt[-prompt[::-1].index(start) - 1 :][1:], end)
+        )
+        if not opened_in_prompt and start not in out:
+            return None
+        thought = out if opened_in_prompt or start is None else out[out.index(start) + 1 :]
+        if len(thought) < budget or _contains(thought, end):
+            return None
+        return end[len(thought) - budget]
+
+    def _text_before_stop(self, options: Any, out: list[int]) -> str | None:
+        """If the last token completes a stop, the text before the one that begins first."""
+        if len(out) <= options.sampling.min_tokens:
+            return None
+        runs = [[token] for token in self._ends(options)] + options.stop_sequences
+        texts = [self.model.decode(out[: -len(run)]) for run in runs if out[-len(run) :] == run]
+        if options.stop:
+            text, old = self.model.decode(out), len(self.model.decode(out[:-1]))
+            for string in options.stop:
+                starts = [at for at in range(len(text)) if text.startswith(string, at)]
+                texts += [text[:at] for at in starts if at + len(string) > old]
+        return min(texts, key=len, default=None)
+
+
+def _contains(tokens: list[int], run: list[int]) -> bool:
+    return any(tokens[at : at + len(run)] == run for at in range(len(tokens)))
+
+
+def _bitmask(tokens: list[int], vocab: int) -> Any:
+    words = np.zeros((1, -(-vocab // 32)), np.uint32)
+    for token in tokens:
+        words[0, token // 32] |= 1 << token % 32
+    return words.view(np.int32)

@@ -1,0 +1,63 @@
+"""What must hold of every step: its limits, its blocks, and that the system gets somewhere."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from testbed.core.errors import InvariantError
+from testbed.core.plan import Output, Span
+from testbed.core.probe import Observer
+from testbed.engine.job import Job
+from testbed.scenario.schema import Scenario
+
+
+class StepChecks(Observer):
+    def __init__(self, scenario: Scenario) -> None:
+        self.limits = scenario.scheduler
+        # A prefill fills at most the pool, a token a step, and a beam group recomputes each beam.
+        self.patience = 1000 + 4 * scenario.pool.num_blocks * scenario.pool.block_size
+        self._barren: Counter[int] = Counter()  # steps without a new token, by replica
+        self._transfers: dict[Job, list[tuple[Any, list[int]]]] = {}
+
+    def on_event(self, kind: str, subject: Any, detail: Any) -> None:
+        if kind == "commit":
+            self._check_owners(subject)
+        elif kind == "end":
+            self._barren.clear()
+        elif kind == "transfer":
+            sides = (subject.transfer.source, subject.transfer.target)
+            self._transfers[subject] = [(e, b.tolist()) for e, b in zip(sides, detail, strict=True)]
+        elif kind == "transfer_end":
+            self._transfers.pop(subject, None)
+
+    def on_span(self, engine: Any, span: Span, output: Output) -> None:
+        sequences, tokens = len(span.slots) + len(span.forks), int(span.counts.sum())
+        if sequences > self.limits.max_num_seqs or tokens > self.limits.max_num_batched_tokens:
+            detail = f"the step has {sequences} sequences and {tokens} tokens"
+            raise InvariantError("step_within_limits", detail)
+        lengths = engine.pool.seen.lengths
+        for slot in span.slots.tolist():
+            if lengths.get(slot) != (computed := engine.sequences.computed[slot]):
+                detail = f"it has KV for {computed} tokens, and room for {lengths.get(slot)}"
+                raise InvariantError("table_fits_length", detail, engine.scheduler.jobs[slot].id)
+        for job, sides in self._transfers.items():
+            for block in (block for side, blocks in sides if side is engine for block in blocks):
+                if not engine.pool.seen.holds[block]:
+                    detail = "the block is in a transfer, and has no hold"
+                    raise InvariantError("held_until_transfer_ends", detail, job.id, block)
+        self._barren[engine.replica] += 1
+        if span.beams or np.any(output.tokens >= 0):
+            self._barren[engine.replica] = 0
+        elif self._barren[engine.replica] > self.patience:
+            raise InvariantError("makes_progress", f"{self.patience} steps gave no new token")
+
+    def _check_owners(self, engine: Any) -> None:
+        scheduler = engine.scheduler
+        reserved = {
+            job.slots[0] for job in self._transfers if job.engine is engine and job.slots
+        }  # fmt: skip
+        for slot, table in engine.pool.seen.tables.items():
+            if slot not in scheduler.order and slot not in reserved and table:
+                detail = f"slot {slot} still has the table {table}, and nothing runs there"
+                raise InvariantError("table_has_owner", detail, block=table[0])

@@ -1,0 +1,132 @@
+"""Follows each token from the sampler to the result, and compares that with the run alone."""
+
+from collections import defaultdict
+from typing import Any
+
+from testbed.checks.alone import Alone, RunAlone
+from testbed.checks.journal import name_of
+from testbed.core.errors import InvariantError
+from testbed.core.plan import FAILED, Output, Span
+from testbed.core.probe import Observer
+from testbed.core.records import SequenceRecord
+from testbed.engine.job import Job
+
+
+class TokenChecks(Observer):
+    """Without `alone`, as for a user's sampler or an `hf` model, no tokens are predicted."""
+
+    def __init__(self, alone: RunAlone | None, capacity: int) -> None:
+        self.alone, self.capacity = alone, capacity
+        self._sampled: dict[Job, list[int]] = defaultdict(list)
+        self._in_flight: dict[int, list[Job]] = {}  # by replica
+        self._poisoned: set[int] = set()  # groups
+        self._outage = False  # a replica or a transfer has failed, so errors need no other cause
+        self._beams: tuple[Job | None, list[Alone] | None] = None, None
+
+    def on_span(self, engine: Any, span: Span, output: Output) -> None:
+        slots = [*span.slots.tolist(), *(child for child, _ in span.forks)]
+        self._in_flight[engine.replica] = sampling = []
+        for slot, token in zip(slots, output.tokens[0].tolist(), strict=True):
+            job = engine.scheduler.jobs[slot]
+            if slot in span.poisoned:
+                self._poisoned.add(job.group)
+                if token >= 0:
+                    detail = f"{name_of(job)} drew token {token} from logits with a NaN"
+                    raise InvariantError("nan_row_fails", detail, job.id)
+            if token >= 0:
+                self._sampled[job].append(token)
+                sampling.append(job)
+            elif token == FAILED and not self.alone:
+                self._poisoned.add(job.group)
+
+    def on_event(self, kind: str, subject: Any, detail: Any) -> None:
+        if kind == "commit":
+            for job in self._in_flight.pop(subject.replica, ()):
+                if not job.closed:
+                    self._check_dispatched(job, job.transcript.tokens, at_end=False)
+        elif kind == "result":
+            if not subject.search:
+                self._check_dispatched(subject, detail.tokens.tolist(), at_end=True)
+            if self.alone and detail.outcome != "rejected":
+                self._compare(self.alone, subject, detail)
+        elif kind == "replica_died" or (kind == "transfer_end" and not detail):
+            self._outage = True
+        if kind in ("end", "result") and subject.ended and subject.closed:
+            self._sampled.pop(subject, None)
+
+    def _check_dispatched(self, job: Job, emitted: list[int], at_end: bool) -> None:
+        sampled = self._sampled.get(job, [])
+        if emitted != sampled[: len(emitted)]:
+            detail = f"{name_of(job)} sampled {sampled[-8:]}, but emitted {emitted[-8:]}"
+            raise InvariantError("emitted_equals_sampled", detail, job.id)
+        # An early end may leave behind the token of the step in flight.
+        excused = at_end and (not job.ended or "raise_in_worker" in job.mishaps)
+        if len(emitted) < len(sampled) - excused:
+            detail = (
+                f"{name_of(job)} sampled {len(sampled)} tokens, but {len(emitted)} came through"
+            )
+            raise InvariantError("dispatch_drains", detail, job.id)
+
+    def _compare(self, alone: RunAlone, job: Job, record: SequenceRecord) -> None:
+        tokens, outcome, extra = record.tokens.tolist(), record.outcome, record.extra or {}
+        complete = outcome in ("length", "stop")
+        if job.search:
+            if not complete and (outcome != "error" or self._excused(job, record)):
+                return
+            wanted = self._beam(alone, job, record.sample)
+        elif job.settings.options.embedding and not complete:
+            return
+        else:
+            unexplained = outcome == "error" and not self._excused(job, record)
+            wanted = alone.sample(job.request, job.sample, len(tokens) + unexplained)
+            if unexplained and wanted.tokens[:-1] == tokens and wanted.outcome != "error":
+                detail = f"{name_of(job)} ended as error ({record.reason}), but alone it goes on"
+                raise InvariantError("error_has_a_cause", detail, job.id)
+            if not complete and not unexplained and self._cut_at_its_end(job, wanted):
+                wanted = wanted._replace(outcome=None)
+
+        pairs: list[tuple[str, Any, Any]] = [("tokens", tokens, wanted.tokens)]
+        if complete or wanted.outcome:
+            pairs.append(("outcome", outcome, wanted.outcome or "it goes on"))
+        pairs += [
+            (k, extra[k], getattr(wanted, k)) for k in ("text", "logprobs", "score") if k in extra
+        ]
+        if "embedding" in extra:
+            vector = alone.model.embedding(job.request.prompt()).tolist()
+            pairs.append(("embedding", extra["embedding"], vector))
+        for what, got, expected in pairs:
+            if got != expected:
+                invariant = "stops_as_alone" if what in ("outcome", "text") else "equals_run_alone"
+                if what == "tokens" and tokens[: len(expected)] == expected:
+                    invariant = "stops_as_alone"
+                detail = f"{name_of(job)} has the {what} {_tail(got, expected)}"
+                raise InvariantError(invariant, f"{detail}; alone, {_tail(expected, got)}", job.id)
+
+    def _cut_at_its_end(self, job: Job, wanted: Alone) -> bool:
+        """A replica can crash between a step's last token and the end that it brings."""
+        return self._outage and wanted.outcome is not None
+
+    def _beam(self, alone: RunAlone, job: Job, rank: int) -> Alone:
+        if self._beams[0] is not job:
+            self._beams = job, alone.beams(job.request)
+        beams = self._beams[1] or []
+        return beams[rank] if rank < len(beams) else Alone([], "error", "", [])
+
+    def _excused(self, job: Job, record: SequenceRecord) -> bool:
+        """Whether something besides the request itself can have caused an error."""
+        if self._outage or job.group in self._poisoned or "raise_in_worker" in job.mishaps:
+            return True
+        if job.search:  # unshared and with a block each for their tails, they would not fit
+            size = job.engine.pool.block_size
+            each = -(-(job.prompt_len + len(job.search.beams[0])) // size) * size
+            return len(job.search.beams) * each > self.capacity and "outgrew" in record.reason
+        return job.prompt_len + len(record.tokens) > self.capacity
+
+
+def _tail(value: Any, other: Any) -> str:
+    """A list from just before where it parts from `other`."""
+    if not isinstance(value, list) or len(value) <= 8:
+        return repr(value)
+    same = next((at for at, (a, b) in enumerate(zip(value, other, strict=False)) if a != b), None)
+    start = max((min(len(value), len(other)) if same is None else same) - 2, 0)
+    return f"{value[start : start + 8]} from place {start} of {len(value)}"
