@@ -111,7 +111,7 @@ class BlockPool:
     def fork(self, parent: Name, children: Any) -> Int32s:
         """Open new sequences that share the full blocks of `parent`. Returns as `reparent` does."""
         names = self._new(_names(children))
-        return self.reparent(names, [parent] * len(names))
+        return self.reparent(names, [_name(parent)] * len(names))
 
     def reparent(self, seqs: Any, parents: Any) -> Int32s:
         """The beam update: make each `seqs[i]` what `parents[i]` was, all at once.
@@ -209,7 +209,10 @@ def _integer(what: str, value: Any, lowest: int, highest: int) -> int:
 
 def _integers(what: str, values: Any) -> Int32s:
     if not isinstance(values, np.ndarray):  # `tolist` also brings arrays back from a GPU
-        values = np.array(values.tolist() if hasattr(values, "tolist") else values)
+        try:
+            values = np.array(values.tolist() if hasattr(values, "tolist") else values)
+        except ValueError:
+            raise ValueError(f"{what} must be a flat list of integers") from None
     if values.ndim > 1:
         raise ValueError(f"{what} must be a flat list, not of shape {values.shape}")
     if values.dtype != np.int32 and values.size:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -16,20 +18,83 @@ class _Sequence:
     table: tuple[int, ...] = ()
     length: int = 0
     salt: str | None = None
-    tokens: tuple[int, ...] = field(default=(), repr=False)
+    tokens: tuple[int, ...] = ()
+
+
+class PlainBlocks:
+    """Refcounts, the free order and keys. A key is the whole prefix itself, so none can collide."""
+
+    def __init__(self, num_blocks: int, block_size: int) -> None:
+        self.block_size = block_size
+        self.refcounts = [0] * num_blocks
+        self.free = OrderedDict.fromkeys(range(num_blocks))
+        self.key_of: dict[int, Any] = {}
+        self.blocks_of: dict[Any, list[int]] = {}  # oldest first
+
+    def refcount(self, block: int) -> int:
+        return self.refcounts[block]
+
+    def has_key(self, block: int) -> bool:
+        return block in self.key_of
+
+    def free_count(self) -> int:
+        return len(self.free)
+
+    def free_order(self) -> list[int]:
+        return list(self.free)
+
+    def keys(self, tokens: Sequence[int], salt: str | None) -> Iterator[Any]:
+        """The key of each full block."""
+        for end in range(self.block_size, len(tokens) + 1, self.block_size):
+            yield salt, tuple(tokens[:end])
+
+    def find(self, key: Any) -> int | None:
+        return self.blocks_of[key][0] if key in self.blocks_of else None
+
+    def set_key(self, block: int, key: Any) -> None:
+        self.key_of[block] = key
+        self.blocks_of.setdefault(key, []).append(block)
+
+    def take(self, count: int) -> list[int]:
+        blocks = [self.free.popitem(last=False)[0] for _ in range(count)]
+        for block in blocks:
+            self.refcounts[block] = 1
+            if (key := self.key_of.pop(block, None)) is not None:
+                self.blocks_of[key].remove(block)
+                if not self.blocks_of[key]:
+                    del self.blocks_of[key]
+        return blocks
+
+    def reference(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            self.free.pop(block, None)
+            self.refcounts[block] += 1
+
+    def drop(self, blocks: Sequence[int]) -> None:
+        blank = []
+        for block in reversed(blocks):
+            self.refcounts[block] -= 1
+            if self.refcounts[block] == 0:
+                self.free[block] = None
+                if block not in self.key_of:
+                    blank.append(block)
+        for block in reversed(blank):
+            self.free.move_to_end(block, last=False)
 
 
 class PlainPool:
-    """A `Pool` with the default policy. A key is the whole prefix itself, so none can collide."""
+    """A `Pool` with the default policy: tables and holds, over an allocator of single blocks.
+
+    To check an allocator of your own, subclass this with another `allocator`.
+    """
+
+    allocator: Callable[[int, int], Any] = PlainBlocks
 
     def __init__(self, num_blocks: int, block_size: int) -> None:
         self.num_blocks, self.block_size = num_blocks, block_size
-        self.refcounts = [0] * num_blocks
+        self.blocks = type(self).allocator(num_blocks, block_size)
         self.holds = [0] * num_blocks
-        self.free = OrderedDict.fromkeys(range(num_blocks))
         self.seqs: dict[int, _Sequence] = {}
-        self.key_of: dict[int, Any] = {}
-        self.blocks_of: dict[Any, list[int]] = {}  # oldest first
 
     def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
         return len(self._hits(tokens.tolist(), salt)) * self.block_size
@@ -38,8 +103,10 @@ class PlainPool:
         if seq in self.seqs:
             raise ValueError(f"sequence {seq} is already open")
         hits = self._hits(tokens.tolist(), salt)
-        self._require(self._blocks_for(len(tokens)) - sum(self.refcounts[b] > 0 for b in hits))
-        self._reference(hits)
+        self._require(
+            self._blocks_for(len(tokens)) - sum(self.blocks.refcount(b) > 0 for b in hits)
+        )
+        self.blocks.reference(hits)
         length = len(hits) * self.block_size
         self.seqs[seq] = _Sequence(tuple(hits), length, salt, tuple(tokens[:length].tolist()))
         return length
@@ -50,7 +117,7 @@ class PlainPool:
         needs = {s: self._blocks_for(old[s].length + rows[s]) - len(old[s].table) for s in rows}
         self._require(sum(needs.values()))
         for seq, count in rows.items():
-            table = (*old[seq].table, *self._take(needs[seq]))
+            table = (*old[seq].table, *self.blocks.take(needs[seq]))
             self.seqs[seq] = replace(old[seq], table=table, length=old[seq].length + count)
 
     def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
@@ -59,10 +126,10 @@ class PlainPool:
             old = self._open(seq)
             known = (*old.tokens, *tokens[done : done + count].tolist())
             self.seqs[seq], done = replace(old, tokens=known), done + count
-            for depth in range(len(old.tokens) // size, len(known) // size):
-                if (block := old.table[depth]) not in self.key_of:
-                    self.key_of[block] = key = (old.salt, known[: (depth + 1) * size])
-                    self.blocks_of.setdefault(key, []).append(block)
+            if len(known) // size > len(old.tokens) // size:
+                for block, key in zip(old.table, self.blocks.keys(known, old.salt), strict=False):
+                    if not self.blocks.has_key(block):
+                        self.blocks.set_key(block, key)
 
     def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
         rows = _rows(seqs, parents)
@@ -81,13 +148,13 @@ class PlainPool:
         ]
         change = Counter(gained)
         change.subtract(block for before in old.values() for block in before.table)
-        dying = sum(self.refcounts[block] + count == 0 for block, count in change.items())
+        dying = sum(self.blocks.refcount(block) + count == 0 for block, count in change.items())
         self._require(len(copying) - dying)
-        self._reference(gained)
+        self.blocks.reference(gained)
         for seq in old:
-            self._drop(self.seqs.pop(seq).table)
+            self.blocks.drop(self.seqs.pop(seq).table)
         copies = []
-        for seq, target in zip(copying, self._take(len(copying)), strict=True):
+        for seq, target in zip(copying, self.blocks.take(len(copying)), strict=True):
             copies.append((new[seq].table[-1], target))
             new[seq] = replace(new[seq], table=(*new[seq].table[:-1], target))
         self.seqs.update(new)
@@ -98,18 +165,17 @@ class PlainPool:
 
     def allocate(self, count: int) -> Int32s:
         self._require(count)
-        blocks = self._take(count)
+        blocks = self.blocks.take(count)
         for block in blocks:
             self.holds[block] = 1
         return np.array(blocks, np.int32)
 
     def hold(self, blocks: Int32s) -> None:
         for block in blocks.tolist():
-            if not 0 <= block < self.num_blocks or (
-                block in self.free and block not in self.key_of
-            ):
+            known = 0 <= block < self.num_blocks
+            if not (known and (self.blocks.refcount(block) or self.blocks.has_key(block))):
                 raise ValueError(f"block {block} is neither in use nor cached")
-        self._reference(blocks.tolist())
+        self.blocks.reference(blocks.tolist())
         for block in blocks.tolist():
             self.holds[block] += 1
 
@@ -119,17 +185,17 @@ class PlainPool:
                 raise ValueError(f"block {block} is released more often than it is held")
         for block in blocks.tolist():
             self.holds[block] -= 1
-        self._drop(blocks.tolist())
+        self.blocks.drop(blocks.tolist())
 
     def table(self, seq: int) -> Int32s:
         return np.array(self._open(seq).table, np.int32)
 
     def snapshot(self) -> PoolSnapshot:
         return PoolSnapshot(
-            refcounts=np.array(self.refcounts, np.int32),
+            refcounts=np.array([self.blocks.refcount(b) for b in range(self.num_blocks)], np.int32),
             holds=np.array(self.holds, np.int32),
-            keyed=np.array([block in self.key_of for block in range(self.num_blocks)]),
-            free_order=np.array(list(self.free), np.int32),
+            keyed=np.array([self.blocks.has_key(b) for b in range(self.num_blocks)]),
+            free_order=np.array(self.blocks.free_order(), np.int32),
             tables={seq: list(state.table) for seq, state in self.seqs.items()},
             lengths={seq: state.length for seq, state in self.seqs.items()},
         )
@@ -143,42 +209,12 @@ class PlainPool:
         return -(-tokens // self.block_size)
 
     def _require(self, blocks: int) -> None:
-        if blocks > len(self.free):
-            raise OutOfBlocks(blocks - len(self.free))
+        if blocks > self.blocks.free_count():
+            raise OutOfBlocks(blocks - self.blocks.free_count())
 
     def _hits(self, tokens: list[int], salt: str | None) -> list[int]:
-        hits = []
-        for end in range(self.block_size, len(tokens), self.block_size):
-            if not (blocks := self.blocks_of.get((salt, tuple(tokens[:end])))):
-                break
-            hits.append(blocks[0])
-        return hits
-
-    def _reference(self, blocks: list[int]) -> None:
-        for block in blocks:
-            self.free.pop(block, None)
-            self.refcounts[block] += 1
-
-    def _take(self, count: int) -> list[int]:
-        blocks = [self.free.popitem(last=False)[0] for _ in range(count)]
-        for block in blocks:
-            self.refcounts[block] = 1
-            if (key := self.key_of.pop(block, None)) is not None:
-                self.blocks_of[key].remove(block)
-                if not self.blocks_of[key]:
-                    del self.blocks_of[key]
-        return blocks
-
-    def _drop(self, blocks: list[int] | tuple[int, ...]) -> None:
-        blank = []
-        for block in reversed(blocks):
-            self.refcounts[block] -= 1
-            if self.refcounts[block] == 0:
-                self.free[block] = None
-                if block not in self.key_of:
-                    blank.append(block)
-        for block in reversed(blank):
-            self.free.move_to_end(block, last=False)
+        found = map(self.blocks.find, self.blocks.keys(tokens[:-1], salt))
+        return list(takewhile(lambda block: block is not None, found))
 
 
 def _rows(seqs: Int32s, values: Int32s) -> dict[int, int]:

@@ -13,7 +13,22 @@ from testbed.core.pool import PRUNE, Int32s, Int64s, OutOfBlocks, Pool, PoolSnap
 if TYPE_CHECKING:
     from testbed.backends.gpu import Gpu
 
-METHODS = [name for name in vars(Pool) if not name.startswith("_")]
+_METHODS = [name for name in vars(Pool) if not name.startswith("_")]
+
+
+def require_pool(factory: Callable[[int, int], Pool], num_blocks: int, block_size: int) -> Pool:
+    """A new pool from a user's class, or an `InputError` that says what is wrong with the class."""
+    name = getattr(factory, "__name__", repr(factory))
+    try:
+        pool = factory(num_blocks, block_size)
+    except InputError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"{name}({num_blocks}, {block_size}) made no pool: {cause}") from error
+    if missing := [method for method in _METHODS if not hasattr(pool, method)]:
+        raise InputError(f"{name} is no pool: it lacks {', '.join(missing)}")
+    return pool
 
 
 class PluginPool:
@@ -28,9 +43,7 @@ class PluginPool:
         gpu: Gpu | None = None,
     ) -> None:
         self.num_blocks, self.block_size, self._prefix_cache = num_blocks, block_size, prefix_cache
-        self._pool = factory(num_blocks, block_size)
-        if missing := [name for name in METHODS if not hasattr(self._pool, name)]:
-            raise InputError(f"the pool {type(self._pool).__name__} lacks {', '.join(missing)}")
+        self._pool = require_pool(factory, num_blocks, block_size)
         self._tables: dict[int, Int32s] = {}
         self._lengths: dict[int, int] = {}
         self._inserted: dict[int, int] = {}

@@ -1,0 +1,180 @@
+"""The block pool: on the CPU beside vLLM's or a plain Python one, and its device time on a GPU."""
+
+import hashlib
+import importlib.util
+import pickle
+import statistics
+import time
+
+import numpy as np
+import pytest
+
+from testbed import BlockPool
+from testbed.backends import get_gpu
+from testbed.checks.vllm_pool import VllmBlocks, request_of
+from testbed.pool import audit, create_pool
+from testbed.pool.plain import PlainBlocks
+
+BLOCKS, BLOCK_SIZE = 32_768, 16
+
+
+class Ours:
+    name = "cpu"
+
+    def __init__(self):
+        self.pool = BlockPool(BLOCKS, BLOCK_SIZE)
+        self.allocate, self.release = self.pool.allocate, self.pool.release_blocks
+
+    def prepare(self, tokens):
+        self.pool.extend(0, len(tokens))
+        return tokens
+
+    def cache(self, tokens):
+        self.pool.insert(0, len(tokens), tokens)
+        return self.pool.lookup(tokens) // BLOCK_SIZE
+
+    def finish(self):
+        self.pool.release(0)
+
+
+class Vllm:
+    name = "vllm"
+
+    def __init__(self):
+        self.adapter = VllmBlocks(BLOCKS, BLOCK_SIZE)
+        self.pool = self.adapter.pool
+        self.allocate, self.release = self.pool.get_new_blocks, self.pool.free_blocks
+
+    def prepare(self, tokens):
+        self.blocks = self.allocate(len(tokens) // BLOCK_SIZE + 1)
+        return request_of(tokens.tolist())
+
+    def cache(self, request):
+        request.block_hashes = keys = self.adapter.hasher(request)
+        self.pool.cache_full_blocks(request, self.blocks, 0, len(keys), BLOCK_SIZE, 0)
+        find, groups = self.pool.get_cached_block, [0]
+        return sum(find(key, groups) is not None for key in keys)
+
+    def finish(self):
+        self.release(reversed(self.blocks))
+
+
+class Plain:
+    name = "plain python"
+
+    def __init__(self):
+        self.pool = PlainBlocks(BLOCKS, BLOCK_SIZE)
+        self.allocate, self.release = self.pool.take, self.pool.drop
+
+    def prepare(self, tokens):
+        self.blocks = self.allocate(len(tokens) // BLOCK_SIZE + 1)
+        return tokens.tolist()
+
+    def cache(self, tokens):
+        keys = [b""]
+        for i, block in enumerate(self.blocks[:-1]):
+            content = (keys[-1], tokens[i * BLOCK_SIZE : (i + 1) * BLOCK_SIZE])
+            keys.append(hashlib.sha256(pickle.dumps(content)).digest())
+            self.pool.set_key(block, keys[-1])
+        return sum(self.pool.find(key) is not None for key in keys[1:])
+
+    def finish(self):
+        self.release(self.blocks)
+
+
+def timed(samples, function, argument):
+    start = time.perf_counter_ns()
+    result = function(argument)
+    samples.append(time.perf_counter_ns() - start)
+    return result
+
+
+def ns_a_block(subject, call):
+    """Medians over calls of `call` blocks. The pool has been cycled through its cache first."""
+    samples = {"allocate": [], "release": [], "hash + lookup + insert": []}
+    for _ in range(200):
+        blocks = timed(samples["allocate"], subject.allocate, call)
+        assert len(blocks) == call
+        timed(samples["release"], subject.release, blocks)
+    rng, filling = np.random.default_rng(0), BLOCKS // call
+    for _ in range(filling + 30):
+        prompt = subject.prepare(rng.integers(128_256, size=call * BLOCK_SIZE + 1, dtype=np.int32))
+        assert timed(samples["hash + lookup + insert"], subject.cache, prompt) == call
+        subject.finish()
+    return {name: statistics.median(times[-30:]) / call for name, times in samples.items()}
+
+
+@pytest.mark.parametrize("call", [4096, 64])
+def test_cpu_pool_beside_a_python_pool(record, call):
+    peer = Vllm() if importlib.util.find_spec("vllm") else Plain()
+    ours, theirs = ns_a_block(Ours(), call), ns_a_block(peer, call)
+    for operation in ours:
+        case = {"operation": operation, "blocks": call}
+        record("pool.cpu", Ours.name, ours[operation], "ns/block", **case)
+        record("pool.cpu", peer.name, theirs[operation], "ns/block", **case)
+        record(
+            "pool.cpu", f"cpu over {peer.name}", theirs[operation] / ours[operation], "x", **case
+        )
+
+
+@pytest.fixture
+def rig(gpu_backend):
+    """A mirrored pool, and a timer of the launches that carry out its queued commands."""
+    gpu, pool = get_gpu(gpu_backend), create_pool(300_000, BLOCK_SIZE, gpu_backend)
+    pool.device.stream = stream = gpu.new_stream()
+    scratch = gpu.empty(64, np.uint8)
+    # Keeps the device busy while the host enqueues, so that no host time is counted.
+    delay = gpu.capture(
+        stream, lambda: [gpu.fill(scratch.address, 0, 64, stream) for _ in range(300)]
+    )
+
+    def device_us(repeats=1):
+        launches = pool.device.upload() * repeats
+        delay()
+        return gpu.elapsed_us(stream, lambda: [launch() for launch in launches]) / repeats
+
+    yield pool, device_us
+    audit(pool.snapshot(), BLOCK_SIZE)  # which also compares the device with the host
+    gpu.close_stream(stream)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("source", ["free", "evicted"])
+def test_gpu_extend(record, gpu_backend, rig, source):
+    """Every one of 1,024 sequences of 128 blocks takes a new block."""
+    pool, device_us = rig
+    rows, repeats, times = np.arange(1024, dtype=np.int32), 10, []
+    if source == "evicted":
+        pool.admit(0, np.arange(pool.num_blocks * BLOCK_SIZE, dtype=np.int32), None, 2**31)
+        pool.release(rows[:1])
+    pool.extend(rows, np.full_like(rows, 128 * BLOCK_SIZE))
+    for _ in range(9):
+        pool.device.flush()
+        pool.extend(rows, np.full_like(rows, BLOCK_SIZE))
+        times.append(device_us(repeats))
+        for _ in range(repeats - 1):  # the host catches up with the repeated launch
+            pool.extend(rows, np.full_like(rows, BLOCK_SIZE))
+        pool.device.upload()
+    record(
+        "pool.extend", gpu_backend, statistics.median(times), "us", sequences=1024, blocks=source
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("prefixes", ["shared", "private"])
+def test_gpu_beam_update(record, gpu_backend, rig, prefixes):
+    """256 requests of 4 beams of 128 blocks, with random parents and partial tails."""
+    pool, device_us = rig
+    rows, rng, times = np.arange(1024, dtype=np.int32), np.random.default_rng(0), []
+    lengths = np.full_like(rows, 128 * BLOCK_SIZE - 1)
+    pool.extend(rows, lengths)
+    pool.reparent(rows, rows // 4 * 4)
+    for _ in range(60):
+        if prefixes == "private":  # the worst case: a pruned beam frees all of its blocks
+            pool.release(rows)
+            pool.extend(rows, lengths)
+        pool.device.flush()
+        pool.reparent(rows, rows // 4 * 4 + rng.integers(4, size=1024, dtype=np.int32))
+        times.append(device_us())
+    mean = statistics.mean(times[20:])  # and not the median: some updates must repack the tables
+    record("pool.beam_update", gpu_backend, mean, "us", beams=1024, prefixes=prefixes)
