@@ -8,6 +8,9 @@ typedef unsigned int u32;
 
 #define DEVICE __device__ __forceinline__
 
+// Such loops are short, and unrolling them would only crowd the instruction cache.
+#define FOR_EACH_IN_BLOCK(i, n) _Pragma("unroll 1") for (int i = threadIdx.x; i < (n); i += blockDim.x)
+
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
 

@@ -21,24 +21,21 @@ struct Column {
   i64 word, format;
   static constexpr int SIZE = 15, BFLOAT = 16;
 
-  // Fetching is apart from decoding so that the loads of many columns are in flight together.
-  DEVICE i64 fetch(i64 line, i64 offset = 0) const {
-    i64 at = word + line * (format >> 8) + offset, raw = word;
+  DEVICE i64 integer_at(i64 line, i64 offset = 0) const {
+    i64 at = word + line * (format >> 8) + offset, value = word;
     int size = format & SIZE;
-    if (size == 8) raw = __ldg((const i64*)at);
-    if (size == 4) raw = __ldg((const u32*)at);
-    if (size == 2) raw = __ldg((const unsigned short*)at);
-    return raw;
+    if (size == 8) value = __ldg((const i64*)at);
+    if (size == 4) value = __ldg((const int*)at);
+    if (size == 2) value = __ldg((const unsigned short*)at);
+    return value;
   }
-  DEVICE i64 integer(i64 raw) const { return (format & SIZE) == 4 ? int(raw) : raw; }
-  DEVICE float real(i64 raw) const {
+  DEVICE float as_real(i64 bits) const {
     int size = format & SIZE;
-    if (size == 8) return float(__longlong_as_double(raw));
-    if (size == 2) return format & BFLOAT ? __uint_as_float(raw << 16) : from_float16(raw);
-    return __uint_as_float(raw);
+    if (size == 8) return float(__longlong_as_double(bits));
+    if (size == 2) return format & BFLOAT ? __uint_as_float(bits << 16) : from_float16(bits);
+    return __uint_as_float(bits);
   }
-  DEVICE i64 integer_at(i64 line) const { return integer(fetch(line)); }
-  DEVICE float real_at(i64 line) const { return real(fetch(line)); }
+  DEVICE float real_at(i64 line, i64 offset = 0) const { return as_real(integer_at(line, offset)); }
 };
 
 // `width` values a line.
@@ -46,8 +43,8 @@ struct Matrix {
   Column first;
   i64 item_stride, width;
 
-  DEVICE i64 integer_at(i64 line, i64 i) const { return first.integer(first.fetch(line, i * item_stride)); }
-  DEVICE float real_at(i64 line, i64 i) const { return first.real(first.fetch(line, i * item_stride)); }
+  DEVICE i64 integer_at(i64 line, i64 i) const { return first.integer_at(line, i * item_stride); }
+  DEVICE float real_at(i64 line, i64 i) const { return first.real_at(line, i * item_stride); }
 };
 
 struct Logits {
@@ -66,44 +63,46 @@ struct Patches {
   Matrix allowed;
 };
 
-struct Filters {
-  Column temperature, top_k, top_p, min_p;
-  i64 joint;
-};
-
-struct Randomness {
+struct Parameters {
   Column seed, position;  // with UNIFORMS, `seed` holds them, as float64
-  i64 mode;
-  static constexpr int SEED_A_LINE = 0, SHARED_SEED = 1, UNIFORMS = 2;
-
-  // u times 2^64.
-  DEVICE u64 uniform(i64 raw_seed, i64 raw_position, int line, u32 round) const {
-    if (mode == UNIFORMS) return u64(__longlong_as_double(raw_seed) * 0x1p64);
-    u32 stream = mode == SHARED_SEED ? line : 0;
-    return philox_uniform(seed.integer(raw_seed), position.integer(raw_position), stream, round);
-  }
-  DEVICE bool accepts(i64 raw_seed, i64 raw_position) const {
-    double u = __longlong_as_double(raw_seed);
-    return position.integer(raw_position) >= 0 && (mode != UNIFORMS || (u >= 0 && u < 1));
-  }
+  Column temperature, top_k, top_p, min_p;
+  i64 joint, randomness;
 };
+constexpr int SEED_A_LINE = 0, SHARED_SEED = 1, UNIFORMS = 2;
 
-// One line's filters.
+// One line's parameters.
 struct Settings {
   float temperature, top_p, min_p;  // temperature is 1 if greedy
   int top_k;                        // 0 if off
   bool greedy, joint, valid;
+  i64 seed, position;
 
-  DEVICE static Settings read(const Filters& f, int line, int vocab) {
-    i64 raw_t = f.temperature.fetch(line), raw_k = f.top_k.fetch(line);
-    i64 raw_p = f.top_p.fetch(line), raw_min = f.min_p.fetch(line);
-    float t = f.temperature.real(raw_t), p = f.top_p.real(raw_p), min_p = f.min_p.real(raw_min);
-    i64 k = f.top_k.integer(raw_k);
-    // By bits, since a comparison would take a subnormal for zero.
+  // A lane reads each column, so that all of them cost the time of one load.
+  DEVICE static Settings read(const Parameters& p, int line, int vocab) {
+    int lane = lane_id();
+    Column mine = p.seed;
+    if (lane == 1) mine = p.position;
+    if (lane == 2) mine = p.temperature;
+    if (lane == 3) mine = p.top_k;
+    if (lane == 4) mine = p.top_p;
+    if (lane == 5) mine = p.min_p;
+    i64 integer = mine.integer_at(line);
+    float real = mine.as_real(integer);
+    i64 seed = warp_broadcast(integer, 0), position = warp_broadcast(integer, 1), k = warp_broadcast(integer, 3);
+    float t = warp_broadcast(real, 2), top_p = warp_broadcast(real, 4), min_p = warp_broadcast(real, 5);
+
+    // Some are judged by their bits, since a comparison would take a subnormal for zero.
     bool greedy = __float_as_uint(t) << 1 == 0;
-    bool valid = (greedy || (t >= 1e-6f && t <= 1e6f)) && k >= -1 &&
-                 __float_as_uint(p) - 1 < 0x3f800000u && min_p >= 0 && min_p <= 1;
-    return {greedy ? 1.f : t, p, flush(min_p), k > 0 && k < vocab ? int(k) : 0, greedy, f.joint != 0, valid};
+    double u = __longlong_as_double(seed);
+    bool valid = (greedy | (t >= 1e-6f & t <= 1e6f)) & k >= -1 & __float_as_uint(top_p) - 1 < 0x3f800000u &
+                 min_p >= 0 & min_p <= 1 & position >= 0 & (p.randomness != UNIFORMS | (u >= 0 & u < 1));
+    return {greedy ? 1.f : t, top_p, flush(min_p), k > 0 && k < vocab ? int(k) : 0, greedy, p.joint != 0, valid, seed, position};
+  }
+
+  // u times 2^64.
+  DEVICE u64 uniform(const Parameters& p, int line, u32 round) const {
+    if (p.randomness == UNIFORMS) return u64(__longlong_as_double(seed) * 0x1p64);
+    return philox_uniform(seed, position, p.randomness == SHARED_SEED ? line : 0, round);
   }
   DEVICE bool filtered() const { return !greedy && (top_k || top_p < 1 || min_p > 0); }
   DEVICE bool needs_row_mass() const {

@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(MAX_CHUNK / PACK) edit(Logits logit
   bool bad = !row.address || prompt < 0 || length < prompt || length > e.history.width || ngram < 0 || min_tokens < 0 ||
              !(repetition >= 1e-6f && repetition <= 1e6f) || !is_finite(presence) || !is_finite(frequency);
   if (bad) length = 0;
-  for (int i = threadIdx.x; i < chunk; i += blockDim.x) marks[i] = 0;
+  FOR_EACH_IN_BLOCK(i, chunk) marks[i] = 0;
   __syncthreads();
 
   // Entries for lower tokens bound the patches before this block's, so blocks need not talk.
@@ -35,17 +35,17 @@ extern "C" __global__ void __launch_bounds__(MAX_CHUNK / PACK) edit(Logits logit
     bad |= token >= row.vocab, lower += token >= 0 && token < start;
     return token >= start && token < min(start + chunk, row.vocab);
   };
-  for (i64 i = threadIdx.x; i < e.bias_tokens.width; i += blockDim.x) {
+  FOR_EACH_IN_BLOCK(i, e.bias_tokens.width) {
     i64 token = e.bias_tokens.integer_at(line, i);
     if (!is_mine(token)) continue;
     if (atomicOr(marks + token - start, BIASED) & BIASED) bad = true;
     else biases[token - start] = flush(e.bias_values.real_at(line, i));
   }
-  for (i64 i = threadIdx.x; i < e.end_tokens.width; i += blockDim.x) {
+  FOR_EACH_IN_BLOCK(i, e.end_tokens.width) {
     i64 token = e.end_tokens.integer_at(line, i);
     if (is_mine(token) && length - prompt < min_tokens) atomicOr(marks + token - start, BANNED);
   }
-  for (i64 i = threadIdx.x; i < length; i += blockDim.x) {
+  FOR_EACH_IN_BLOCK(i, length) {
     i64 token = e.history.integer_at(line, i), matched = 1;
     bad |= token < 0;
     if (!is_mine(token)) continue;

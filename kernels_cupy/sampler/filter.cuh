@@ -9,6 +9,7 @@ constexpr int TOO_MANY = MAX_CANDIDATES + 1;
 
 DEVICE u32 best_key(const Summaries& s) {
   u32 best = 0;
+#pragma unroll 4
   for (int tile = lane_id(); tile < s.tiles; tile += WARP) best = max(best, s.tile_best[tile]);
   return warp_max(best);
 }
@@ -16,14 +17,14 @@ DEVICE u32 best_key(const Summaries& s) {
 // Turns the scan's tile sums into masses. Returns this thread's share of their total.
 DEVICE u64 weigh_tiles(const Summaries& s, const Scale& scale) {
   u64 share = 0;
-  for (int tile = threadIdx.x; tile < s.tiles; tile += blockDim.x)
+  FOR_EACH_IN_BLOCK(tile, s.tiles)
     share += s.tile_mass[tile] = scale.tile_mass(s.tile_mass[tile], value_of(s.tile_best[tile]));
   return share;
 }
 
 DEVICE u64 total_tile_mass(const Summaries& s) {
   u64 share = 0;
-  for (int tile = threadIdx.x; tile < s.tiles; tile += blockDim.x) share += s.tile_mass[tile];
+  FOR_EACH_IN_BLOCK(tile, s.tiles) share += s.tile_mass[tile];
   return block_sum(share);
 }
 
@@ -31,7 +32,7 @@ DEVICE u64 total_tile_mass(const Summaries& s) {
 DEVICE u32 floor_of_groups(const Summaries& s, const Scale& scale, u32 floor, int wanted) {
   Workspace& w = workspace();
   Bins bins(floor, key_of(scale.best), true, scale);
-  for (int group = threadIdx.x; group < s.groups; group += blockDim.x) {
+  FOR_EACH_IN_BLOCK(group, s.groups) {
     u32 key = s.group_best[group];
     if (key >= floor) atomicAdd((u32*)(w.bins + bins.of(key, value_of(key))), 1);
   }
@@ -46,7 +47,7 @@ DEVICE int list_candidates(const Row& row, const Summaries& s, u32 floor) {
   Workspace& w = workspace();
   if (threadIdx.x == 0) w.live_count = w.candidate_count = 0;
   __syncthreads();
-  for (int group = threadIdx.x; group < s.groups; group += blockDim.x) {
+  FOR_EACH_IN_BLOCK(group, s.groups) {
     if (s.group_best[group] < floor) continue;
     u32 slot = atomicAdd(&w.live_count, 1);
     if (slot < MAX_LIVE_GROUPS) w.live_groups[slot] = group;
@@ -54,7 +55,7 @@ DEVICE int list_candidates(const Row& row, const Summaries& s, u32 floor) {
   __syncthreads();
   int live = w.live_count, split = __ffs(s.group_size / GROUP) - 1;
   float least = threshold(floor);
-  for (int i = threadIdx.x; i < live << split && live <= MAX_LIVE_GROUPS; i += blockDim.x) {
+  FOR_EACH_IN_BLOCK(i, live <= MAX_LIVE_GROUPS ? live << split : 0) {
     int first = w.live_groups[i >> split] * s.group_size + (i & ((1 << split) - 1)) * GROUP;
     Packs x;
     row.load(x, first, PACK);
@@ -71,7 +72,7 @@ DEVICE int list_candidates(const Row& row, const Summaries& s, u32 floor) {
 
 DEVICE u64 candidate_mass(int n, const Scale& scale, u64 cutoff) {
   u64 share = 0;
-  for (int i = threadIdx.x; i < n; i += blockDim.x) {
+  FOR_EACH_IN_BLOCK(i, n) {
     u64 rank = workspace().candidates[i];
     if (rank >= cutoff) share += scale.weight(value_at(rank));
   }
@@ -79,7 +80,7 @@ DEVICE u64 candidate_mass(int n, const Scale& scale, u64 cutoff) {
 }
 
 DEVICE void add_to_tiles(const Summaries& s, int n, const Scale& scale, u64 cutoff) {
-  for (int i = threadIdx.x; i < n; i += blockDim.x) {
+  FOR_EACH_IN_BLOCK(i, n) {
     u64 rank = workspace().candidates[i];
     if (rank >= cutoff) atomic_add_wide(s.tile_mass + token_at(rank) / TILE, scale.weight(value_at(rank)));
   }
@@ -99,7 +100,7 @@ DEVICE u64 keep_ties(const Row& row, const Summaries& s, const Scale& scale, flo
   Crossing tile = find_crossing(s.tiles, [&](int i) { return s.tile_members[i]; }, [&](u64) { return wanted - 1; });
   int first = tile.index * TILE;
   wanted -= tile.before;
-  for (int i = threadIdx.x; i <= tile.index; i += blockDim.x)
+  FOR_EACH_IN_BLOCK(i, tile.index + 1)
     s.tile_mass[i] += scale.weight(x) * (i < tile.index ? s.tile_members[i] : wanted);
   auto is_tie = [&](int i) { return flush(row.logit(first + i)) == x; };
   return rank_of(x, first + find_crossing(TILE, is_tie, [&](u64) { return wanted - 1; }).index);
@@ -172,7 +173,7 @@ DEVICE Cut apply_filters(const Row& row, const Scale& scale, const Settings& f, 
       }
     }
     cut.cutoff = max(cut.cutoff, lowest_rank(likely)), cut.listed = n;
-    for (int tile = threadIdx.x; tile < s.tiles; tile += blockDim.x) s.tile_mass[tile] = 0;
+    FOR_EACH_IN_BLOCK(tile, s.tiles) s.tile_mass[tile] = 0;
     __syncthreads();
     add_to_tiles(s, n, scale, cut.cutoff);
     return cut;

@@ -17,7 +17,7 @@ DEVICE int list_from(const Row& row, const Summaries& s, u64 cutoff) {
   __syncthreads();
   if (threadIdx.x == 0) w.candidate_count = 0;
   __syncthreads();
-  for (int token = threadIdx.x; token < row.vocab; token += blockDim.x) {
+  FOR_EACH_IN_BLOCK(token, row.vocab) {
     if (rank_of(value_of(s.tile_best[token / TILE]), token) < cutoff) continue;
     u64 rank = rank_of(row.logit(token), token);
     if (rank >= cutoff) w.candidates[atomicAdd(&w.candidate_count, 1)] = rank;
@@ -27,12 +27,12 @@ DEVICE int list_from(const Row& row, const Summaries& s, u64 cutoff) {
 }
 
 extern "C" __global__ void __launch_bounds__(1024) logprobs(
-    Logits logits, Patches edits, Filters filters, const int* tokens, const Kept* all_kept, Logprobs out) {
+    Logits logits, Patches edits, Parameters parameters, const int* tokens, const Kept* all_kept, Logprobs out) {
   team_started();
   int line = team_line();
   Row row = Row::open(logits, edits, line);
   Kept kept = all_kept[line];
-  float temperature = out.raw ? 1 : Settings::read(filters, line, row.vocab).temperature;
+  float temperature = out.raw ? 1 : Settings::read(parameters, line, row.vocab).temperature;
   Scale scale = Scale::at(temperature);
   bool scans = kept.total && (out.raw || out.top);
   if (scans && !team_place()) clear_bins();
@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(1024) logprobs(
   }
   int* top_tokens = out.top_tokens + line * out.top;
   float* top_values = out.top_values + line * out.top;
-  for (i64 i = threadIdx.x; i < out.top; i += blockDim.x) top_tokens[i] = -1, top_values[i] = masked();
+  FOR_EACH_IN_BLOCK(i, out.top) top_tokens[i] = -1, top_values[i] = masked();
   if (!scans || !out.top) return;
 
   Settings best_n = {temperature, 1.f, 0.f, int(min(out.top, i64(row.vocab)))};
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(1024) logprobs(
   int n = cut.listed == TOO_MANY ? list_from(row, s, cutoff) : cut.listed;
   const u64* ranks = workspace().candidates;
   auto shown = [&](u64 rank) { return rank >= cutoff && (out.raw || scale.weight(value_at(rank))); };
-  for (int i = threadIdx.x; i < n; i += blockDim.x) {
+  FOR_EACH_IN_BLOCK(i, n) {
     if (!shown(ranks[i])) continue;
     int place = 0;
     for (int j = 0; j < n; j++) place += ranks[j] > ranks[i] && shown(ranks[j]);

@@ -2,14 +2,14 @@
 #include "row.cuh"
 
 extern "C" __global__ void probs(
-    Logits logits, Patches edits, Filters filters, const Kept* all_kept, i64 lines, float* out) {
+    Logits logits, Patches edits, Parameters parameters, const Kept* all_kept, i64 lines, float* out) {
   int tiles = tiles_in(logits.vocab);
   i64 job = i64(blockIdx.x) * warp_count() + warp_id();
   if (job >= lines * tiles) return;
   int line = job / tiles, tile = job % tiles;
   Kept kept = all_kept[line];
   Row row = Row::open(logits, edits, line);
-  Scale scale = Scale::at(Settings::read(filters, line, row.vocab).temperature).beside(value_of(kept.best_key));
+  Scale scale = Scale::at(Settings::read(parameters, line, row.vocab).temperature).beside(value_of(kept.best_key));
 
   double share = 1;
   if (kept.total && !kept.cutoff) {

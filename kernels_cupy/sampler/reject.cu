@@ -23,12 +23,12 @@ DEVICE Live weigh_from(const Row& row, const Scale& scale, u64* tile_mass, u64 c
 }
 
 extern "C" __global__ void __launch_bounds__(1024) reject(
-    Logits logits, Patches edits, Filters filters, Randomness random, const Kept* all_kept, i64 max_rounds,
+    Logits logits, Patches edits, Parameters parameters, const Kept* all_kept, i64 max_rounds,
     int* tokens, int* rounds) {
   int line = blockIdx.x;
   Kept kept = all_kept[line];
   Row row = Row::open(logits, edits, line);
-  Settings f = Settings::read(filters, line, row.vocab);
+  Settings f = Settings::read(parameters, line, row.vocab);
   if (threadIdx.x == 0) rounds[line] = kept.total && !f.greedy ? max_rounds + 1 : 0;
   if (!kept.total || f.greedy) return;
 
@@ -41,8 +41,7 @@ extern "C" __global__ void __launch_bounds__(1024) reject(
   u64 cutoff = weigh_from(row, scale, tile_mass, lowest_rank(LOWEST_KEY)).cutoff;
   float high = scale.best;
   for (int round = 1; round <= max_rounds; round++) {
-    u64 u = random.uniform(random.seed.fetch(line), random.position.fetch(line), line, round);
-    int token = draw(row, scale, tile_mass, cutoff, u).token;
+    int token = draw(row, scale, tile_mass, cutoff, f.uniform(parameters, line, round)).token;
     float x = flush(row.logit(token)), pivot = flush(float((double(x) + high) * 0.5));
     Live ahead = weigh_from(row, scale, tile_mass, rank_of(x, token) + 1);
     if (!excludes(ahead, x)) {

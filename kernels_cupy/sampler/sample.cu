@@ -3,16 +3,15 @@
 #include "filter.cuh"
 
 extern "C" __global__ void __launch_bounds__(1024) sample(
-    Logits logits, Patches edits, Filters filters, Randomness random, int* tokens, bool* ok, Kept* kept) {
+    Logits logits, Patches edits, Parameters parameters, int* tokens, bool* ok, Kept* kept) {
   team_started();
   wait_for_previous_kernel();
   int line = team_line();
   Row row = Row::open(logits, edits, line);
   row.prefetch_tile(first_tile());
-  i64 raw_seed = random.seed.fetch(line), raw_position = random.position.fetch(line);
-  Settings f = Settings::read(filters, line, row.vocab);
-  bool valid = f.valid && row.address && random.accepts(raw_seed, raw_position);
-  u64 u = f.greedy ? 0 : random.uniform(raw_seed, raw_position, line, 0);
+  Settings f = Settings::read(parameters, line, row.vocab);
+  bool valid = f.valid && row.address;
+  u64 u = f.greedy || team_place() ? 0 : f.uniform(parameters, line, 0);
   Scale scale = Scale::at(f.temperature);
   if (f.filtered() && !team_place()) clear_bins();
   team_wait();
@@ -36,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(1024) sample(
     cut = apply_filters(row, scale, f, scale.weightless_floor(), row_mass);
   } else if (sound && f.greedy) {
     // The draw at u = 0 from the best logit's ties.
-    for (int tile = threadIdx.x; tile < s.tiles; tile += blockDim.x) s.tile_mass[tile] = s.tile_best[tile] == best;
+    FOR_EACH_IN_BLOCK(tile, s.tiles) s.tile_mass[tile] = s.tile_best[tile] == best;
     cut.cutoff = lowest_rank(best);
   } else if (sound) {
     weigh_tiles(s, scale);

@@ -66,7 +66,7 @@ __device__ __noinline__ u64 select_rank(int n, By by, u64 target, Scale scale, u
   for (bool few = n <= MAX_FINALISTS;; bins.close_in(found.index, TOKEN_BITS)) {
     if (!few) {
       Tally tally;
-      for (int i = threadIdx.x; i < n; i += blockDim.x) {
+      FOR_EACH_IN_BLOCK(i, n) {
         u64 rank = w.candidates[i];
         tally.add(bins.of(rank, value_at(rank)), rank < bins.low ? 0 : measure_of(by, scale, value_at(rank)));
       }
@@ -75,7 +75,7 @@ __device__ __noinline__ u64 select_rank(int n, By by, u64 target, Scale scale, u
       if (threadIdx.x == 0) w.finalist_count = 0;
       found = pick_bin(target);
     }
-    for (int i = threadIdx.x; i < n; i += blockDim.x) {
+    FOR_EACH_IN_BLOCK(i, n) {
       u64 rank = w.candidates[i];
       if (!few && (rank < bins.low || bins.of(rank, value_at(rank)) != found.index)) continue;
       u32 slot = few ? i : atomicAdd(&w.finalist_count, 1);
@@ -90,6 +90,7 @@ __device__ __noinline__ u64 select_rank(int n, By by, u64 target, Scale scale, u
   for (int first = warp_id() * 8; first < finalists; first += warp_count() * 8) {
     int i = min(first + lane_id() / 4, finalists - 1);
     u64 rank = w.finalists[i], before = 0;
+#pragma unroll 4
     for (int j = lane_id() % 4; j < finalists; j += 4) before += w.finalists[j] > rank ? w.finalist_measures[j] : 0;
     before += __shfl_xor_sync(ALL_LANES, before, 1, WARP);
     before += __shfl_xor_sync(ALL_LANES, before, 2, WARP);

@@ -90,7 +90,7 @@ struct Summaries {
 };
 
 DEVICE void clear_bins() {
-  for (int i = threadIdx.x; i < BINS; i += blockDim.x) workspace().bins[i] = 0;
+  FOR_EACH_IN_BLOCK(i, BINS) workspace().bins[i] = 0;
 }
 
 // The first i < n at which the running sum of `measure(i)` exceeds `target_for(total)`.
@@ -98,10 +98,12 @@ template <class Measure, class Target> DEVICE Crossing find_crossing(int n, Meas
   int share = (n + blockDim.x - 1) >> (__ffs(blockDim.x) - 1);
   int i = threadIdx.x * share, end = min(i + share, n);
   u64 mine = 0, total;
+#pragma unroll 2
   for (int j = i; j < end; j++) mine += measure(j);
   u64 before = block_exclusive_sum(mine, total), target = target_for(total);
   if (target >= total) return {-1, total};
   if (before <= target && target - before < mine) {
+#pragma unroll 1
     for (; i + 1 < end; i++) {
       u64 next = before + measure(i);
       if (next > target) break;

@@ -71,24 +71,26 @@ class Packer:
             size |= _BFLOAT
         return strided(address, size, strides[0] if strides else 0)
 
-    def filters(self, call: SampleCall) -> Words:
+    def parameters(self, call: SampleCall) -> Words:
+        """With neither a seed nor uniforms, the first word is left for a fresh seed."""
+        if call.uniforms is None:
+            random = self.column("seed", 0 if call.seed is None else call.seed)
+            randomness = SEED_A_LINE if getattr(call.seed, "ndim", 0) else SHARED_SEED
+        elif isinstance(call.uniforms, float):
+            bits = int.from_bytes(_FLOAT64.pack(abs(call.uniforms)), "little")
+            random, randomness = (bits, 0), UNIFORMS
+        else:
+            random, randomness = self.column("uniforms", call.uniforms), UNIFORMS
         return (
+            *random,
+            *self.column("position", call.position),
             *self.column("temperature", call.temperature),
             *self.column("top_k", call.top_k),
             *self.column("top_p", call.top_p),
             *self.column("min_p", call.min_p),
             int(call.joint),
+            randomness,
         )
-
-    def randomness(self, call: SampleCall) -> Words:
-        """With neither a seed nor uniforms, the first word is left for a fresh seed."""
-        position = self.column("position", call.position)
-        if isinstance(call.uniforms, float):
-            return int.from_bytes(_FLOAT64.pack(abs(call.uniforms)), "little"), 0, *position, UNIFORMS
-        if call.uniforms is not None:
-            return *self.column("uniforms", call.uniforms), *position, UNIFORMS
-        mode = SEED_A_LINE if getattr(call.seed, "ndim", 0) else SHARED_SEED
-        return *self.column("seed", 0 if call.seed is None else call.seed), *position, mode
 
     def edits(self, edits: Edits) -> Words:
         matrices = "bias_tokens", "bias_values", "history", "end_tokens"

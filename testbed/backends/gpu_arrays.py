@@ -53,7 +53,9 @@ class _Torch:
         # `torch.cuda.current_stream` builds an object, at ten times the cost.
         self._raw_stream = torch._C._cuda_getCurrentRawStream
         self._empty, self._place = torch.empty, torch.device("cuda", device)
-        self._dtypes = {name: getattr(torch, name) for name in ("bool", "int32", "float32", "uint8")}
+        self._dtypes = {
+            name: getattr(torch, name) for name in ("bool", "int32", "float32", "uint8")
+        }
         self.address = torch.Tensor.data_ptr
 
     def stream(self) -> int:

@@ -73,7 +73,7 @@ class PreparedCall:
         self._upload = address if isinstance(call.logits, np.ndarray) else None
         indices = ABSENT if call.indices is None else packer.column("indices", call.indices)
         self._layout = (*strides, call.logits.shape[0], call.vocab, *indices)
-        self._filters, self._randomness = packer.filters(call), packer.randomness(call)
+        self._parameters = packer.parameters(call)
         self._needs_seed = call.seed is None and call.uniforms is None
         self._blocks, self._threads = team_shape(gpu, call.rows, call.vocab)
         self._shared = shared_bytes(gpu, call.vocab)
@@ -84,19 +84,20 @@ class PreparedCall:
             self._allowed = packer.matrix("allowed_bitmask", call.edits.allowed_bitmask)
         if call.cumulative_logprobs is not None:
             self._earlier = packer.column("cumulative_logprobs", call.cumulative_logprobs)
+        self.has_uploads = bool(packer.uploads)
 
     def sample(self, logits: Array) -> SampleResult:
         library = self._library
         stream, held = library.stream(), list[Any]()
-        random = self._fresh_seed(stream) if self._needs_seed else self._randomness
-        row = self._open(logits, stream, held)
+        parameters = self._with_fresh_seed(stream) if self._needs_seed else self._parameters
+        row = (*self._open(logits, stream, held), parameters)
         kept = self._scratch(self._call.rows * _KEPT_BYTES, held) if self._has_sequel else 0
-        tokens, ok = self._draw(row, random, kept, stream)
+        tokens, ok = self._draw(row, kept, stream)
         if not self._has_sequel:
             return SampleResult(library.result(tokens), library.result(ok))
         results = {"tokens": tokens, "ok": ok}
         if self._call.max_rounds:
-            results["rounds"] = self._reject(row, random, kept, library.address(tokens), stream)
+            results["rounds"] = self._reject(row, kept, library.address(tokens), stream)
         if self._call.logprobs:
             results |= self._logprobs(row, kept, library.address(tokens), stream)
         return SampleResult(**{name: library.result(array) for name, array in results.items()})
@@ -104,9 +105,9 @@ class PreparedCall:
     def probs(self, logits: Array) -> Array:
         library, rows, vocab = self._library, self._call.rows, self._call.vocab
         stream, held = library.stream(), list[Any]()
-        row = self._open(logits, stream, held)
+        row = (*self._open(logits, stream, held), self._parameters)
         kept = self._scratch(rows * _KEPT_BYTES, held)
-        held += self._draw(row, (*ABSENT, *ABSENT, SEED_A_LINE), kept, stream)
+        held += self._draw(row, kept, stream)
         out = library.empty((rows, vocab), "float32")
         warps = min(256, self._gpu.max_block) // _WARP
         grid = -(-rows * -(-vocab // _TILE) // warps)
@@ -123,20 +124,20 @@ class PreparedCall:
         held.append(self._library.empty(nbytes, "uint8"))
         return self._library.address(held[-1])
 
-    def _fresh_seed(self, stream: int) -> Words:
+    def _with_fresh_seed(self, stream: int) -> Words:
         if self._gpu.is_capturing(stream):
             raise ValueError(
                 "seed=None cannot be captured in a CUDA graph, since every replay would repeat "
                 "one draw: pass seed or position as a device array, and change it between replays"
             )
-        return signed(secrets.randbits(64)), *self._randomness[1:]
+        return signed(secrets.randbits(64)), *self._parameters[1:]
 
-    def _open(self, logits: Array, stream: int, held: list[Any]) -> tuple[Words, Words, Words]:
-        """The arguments that every kernel starts with. Edits are worked out here."""
+    def _open(self, logits: Array, stream: int, held: list[Any]) -> tuple[Words, Words]:
+        """The logits and their patches, which a kernel works out here."""
         call = self._call
         source = (self._upload or self._library.address(logits), *self._layout)
         if call.edits is None:
-            return source, _NO_PATCHES, self._filters
+            return source, _NO_PATCHES
         lists = call.edits.bias_tokens, call.edits.history, call.edits.end_tokens
         entries = min(sum(x.shape[1] for x in lists if x is not None), call.vocab)
         spans = self._scratch(call.rows * -(-call.vocab // _SPAN) * 8, held)
@@ -144,29 +145,29 @@ class PreparedCall:
         threads = min(512, self._gpu.max_block)
         grid = call.rows * -(-call.vocab // (threads * _PACK))
         self._kernel("edit", raw=True)(grid, threads, source, self._edits, patches, stream=stream)
-        return source, patches, self._filters
+        return source, patches
 
-    def _draw(self, row: tuple[Words, ...], random: Words, kept: int, stream: int) -> tuple[Any, Any]:
+    def _draw(self, row: tuple[Words, ...], kept: int, stream: int) -> tuple[Any, Any]:
         library, rows = self._library, self._call.rows
         tokens, ok = library.empty(rows, "int32"), library.empty(rows, "bool")
         self._sample.bind(
             rows * self._blocks, self._threads,
-            *row, random, (library.address(tokens), library.address(ok), kept),
+            *row, (library.address(tokens), library.address(ok), kept),
             shared=self._shared, stream=stream, cluster=self._blocks, overlap=True,
         )()  # fmt: skip
         return tokens, ok
 
-    def _reject(
-        self, row: tuple[Words, ...], random: Words, kept: int, tokens: int, stream: int
-    ) -> Any:
+    def _reject(self, row: tuple[Words, ...], kept: int, tokens: int, stream: int) -> Any:
         call = self._call
         rounds = self._library.empty(call.rows, "int32")
-        arguments = (*row, random, kept, call.max_rounds, tokens, self._library.address(rounds))
+        arguments = (*row, kept, call.max_rounds, tokens, self._library.address(rounds))
         launch = self._kernel("reject")
         launch(call.rows, self._threads, *arguments, shared=self._shared, stream=stream)
         return rounds
 
-    def _logprobs(self, row: tuple[Words, ...], kept: int, tokens: int, stream: int) -> dict[str, Any]:
+    def _logprobs(
+        self, row: tuple[Words, ...], kept: int, tokens: int, stream: int
+    ) -> dict[str, Any]:
         call, library = self._call, self._library
         raw, top = call.logprobs == "raw", call.top_logprobs
         made = {"logprobs": library.empty(call.rows, "float32")}
@@ -197,11 +198,11 @@ class GpuSampler:
     def probs(self, call: SampleCall) -> Array:
         return PreparedCall(self.name, call).probs(call.logits)
 
-    def prepare(self, call: SampleCall) -> Callable[[Array], SampleResult]:
-        """`sample` for any device logits of the same layout. The call's arrays are on the GPU."""
+    def prepare(self, call: SampleCall) -> Callable[[Array], SampleResult] | None:
+        """`sample` for any device logits of the same layout; None if anything was on the host."""
         prepared = PreparedCall(self.name, call)
         call.logits = None  # so that a batch of logits is not kept alive
-        return prepared.sample
+        return None if prepared.has_uploads else prepared.sample
 
     def bind(
         self,
@@ -230,8 +231,8 @@ class GpuSampler:
             rows * blocks, threads,
             (logits, 4 * vocab, 4, rows, vocab), column("indices") if "indices" in columns else ABSENT,
             _NO_PATCHES,
-            *map(column, ("temperature", "top_k", "top_p", "min_p")), int(joint),
-            column("seed"), column("position"), SEED_A_LINE,
+            *map(column, ("seed", "position", "temperature", "top_k", "top_p", "min_p")),
+            int(joint), SEED_A_LINE,
             tokens, 0, 0,
             shared=shared_bytes(gpu, vocab), stream=stream, cluster=blocks, overlap=True,
         )  # fmt: skip

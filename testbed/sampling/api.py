@@ -1,6 +1,7 @@
 """`sample`, `probs` and `Sampler`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from testbed import backends
@@ -9,6 +10,9 @@ from testbed.core.sampling import Array, PerRow, SampleResult, SamplerBackend
 from testbed.sampling.arrays import HOST, device_of, from_numpy, library_of
 from testbed.sampling.parameters import one_of
 from testbed.sampling.validation import DEFAULTS, changed, checked_call
+
+_SCALARS = (int, float, str, type(None))
+_MAX_LAYOUTS = 1024
 
 
 def sample(
@@ -98,12 +102,30 @@ class Sampler:
             backends.resolve(backend)
         self.backend = backend
         self._parameters = _known(parameters)
+        self._prepared: dict[tuple[Any, ...], Callable[[Array], SampleResult]] = {}
 
     def sample(self, logits: Array, **parameters: Any) -> SampleResult:
         """`testbed.sample`. Parameters given here replace the fixed ones for this call."""
-        return _run("sample", logits, self._parameters | _known(parameters), self.backend)
+        if parameters or self.backend == "cpu" or (home := device_of(logits)) == HOST:
+            return _run("sample", logits, self._parameters | _known(parameters), self.backend)
+        strides = logits.strides if hasattr(logits, "strides") else logits.stride()
+        layout = (home, logits.dtype, logits.shape, strides)
+        if layout not in self._prepared:
+            if len(self._prepared) >= _MAX_LAYOUTS:
+                self._prepared.clear()
+            self._prepared[layout] = self._prepare(logits, home)
+        return self._prepared[layout](logits)
 
     __call__ = sample
+
+    def _prepare(self, logits: Array, home: int) -> Callable[[Array], SampleResult]:
+        """Check and pack the parameters once, unless some are on the host and may change."""
+        given = self._parameters
+        if all(isinstance(x, _SCALARS) or device_of(x) != HOST for x in given.values()):
+            sampler: Any = backend_named(_best_gpu() if self.backend == "auto" else self.backend)
+            if prepared := sampler.prepare(checked_call(logits, given, home)):
+                return prepared
+        return functools.partial(_run, "sample", given=given, backend=self.backend)
 
     def probs(self, logits: Array, **parameters: Any) -> Array:
         return _run("probs", logits, self._parameters | _known(parameters), self.backend)
