@@ -65,9 +65,14 @@ def describe(summary: dict[str, Any]) -> list[str]:
     names = {
         "ttft_ms": "first token (TTFT)",
         "tpot_ms": "each later one (TPOT)",
+        "itl_ms": "between chunks (ITL)",
         "e2e_ms": "end to end",
     }
-    latencies = [[label, *map(figure, summary[key].values())] for key, label in names.items()]
+    latencies = [
+        [label, *map(figure, summary[key].values())]
+        for key, label in names.items()
+        if key in summary
+    ]
     return [
         f"{shown['requests']} requests in {shown['steps']} steps: "
         f"{shown['simulated_s']} s simulated in {summary['wall_s']:.2f} s on {summary['backend']}",

@@ -16,6 +16,9 @@ def meets(actual: Any, wanted: Any) -> bool:
         if "contains" in wanted:
             return isinstance(actual, str) and str(wanted["contains"]) in actual
         low, high = wanted.get("min", -math.inf), wanted.get("max", math.inf)
+        numbers = isinstance(low, int | float) and isinstance(high, int | float)
+        if not numbers or not wanted or wanted.keys() - {"min", "max"}:
+            raise InputError(f"expect: bounds are numbers under min and max, not {wanted}")
         return isinstance(actual, int | float) and low <= actual <= high
     if isinstance(actual, float) and isinstance(wanted, int | float):
         return math.isclose(actual, wanted, rel_tol=1e-9)

@@ -44,6 +44,7 @@ class RunRecorder:
 
     def add_chunk(self, chunk: ChunkRecord, /) -> None:
         self._chunks.append(chunk)
+        self.tally.add_chunk(chunk)
         if len(self._chunks) >= _BATCH_ROWS:
             self._flush_chunks()
 

@@ -1,5 +1,6 @@
 """Totals and latency statistics, gathered a batch of sequences at a time."""
 
+from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from testbed.core.records import OUTCOMES, SequenceRecord
+from testbed.core.records import OUTCOMES, ChunkRecord, SequenceRecord
 
 FORMAT_VERSION = 1
 COMPLETED = ("length", "stop")
@@ -50,6 +51,19 @@ class Tally:
             ("requests", "prompt_tokens", "cached_tokens", "output_tokens"), 0
         )
         self._latencies: dict[str, list[Floats]] = {name: [np.empty(0)] for name in LATENCIES}
+        self._chunk_gaps_ns = array("q")
+        self._last_chunks: dict[tuple[str, int, int], ChunkRecord] = {}
+
+    def add_chunk(self, chunk: ChunkRecord) -> None:
+        """Gaps are taken between chunks that bring tokens, within one attempt."""
+        key = chunk.id, chunk.submission, chunk.sample
+        if len(chunk.tokens):
+            last = self._last_chunks.get(key)
+            if last is not None and last.attempt == chunk.attempt:
+                self._chunk_gaps_ns.append(chunk.time_ns - last.time_ns)
+            self._last_chunks[key] = chunk
+        if chunk.final:
+            self._last_chunks.pop(key, None)
 
     def add(self, records: Sequence[SequenceRecord]) -> None:
         self._outcomes.update(record.outcome for record in records)
@@ -85,6 +99,8 @@ class Tally:
             "output_tokens_per_s": share(self._totals["output_tokens"], seconds),
             **{name: statistics(values) for name, values in times.items()},
         }
+        if self._chunk_gaps_ns:
+            summary["itl_ms"] = statistics(np.array(self._chunk_gaps_ns) / 1e6)
         if goodput is not None:
             missed = np.zeros(completed, bool)
             for name, limit in goodput.items():

@@ -1,5 +1,7 @@
 """The scenario's keys for cost models."""
 
+# ruff: noqa: RUF012 (pydantic copies mutable defaults)
+
 from typing import Annotated, Literal
 
 from pydantic import Field

@@ -1,6 +1,7 @@
 """Published sizes of common GPUs and models, and the same sizes from a `config.json`."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -101,10 +102,11 @@ def model_shape(name: str) -> ModelShape:
     if not names_file(name):
         raise InputError(f"no model preset {name!r}{nearest(name, MODELS)}")
     path = Path(name) / "config.json" if Path(name).is_dir() else Path(name)
+    text = read_text(path, limits.SCENARIO_BYTES)
     try:
-        config = json.loads(read_text(path, limits.SCENARIO_BYTES))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: not JSON: {error}") from None
+        config = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}:{getattr(error, 'lineno', 1)}: not JSON: {error}") from None
     if isinstance(config, dict) and isinstance(config.get("text_config"), dict):
         config = config | config["text_config"]
     if not isinstance(config, dict):
@@ -115,9 +117,9 @@ def model_shape(name: str) -> ModelShape:
 def _from_config(config: dict[str, Any], path: Path) -> ModelShape:
     def size(*keys: str, default: int | None = None) -> int:
         value = next((config[key] for key in keys if config.get(key) is not None), default)
-        if type(value) is not int or not 0 < value < 2**31:
+        if not re.fullmatch(r"[1-9][0-9]{0,8}(\.0)?", str(value)):
             raise InputError(f"{path}: {keys[0]} should be a positive whole number, not {value!r}")
-        return value
+        return int(float(str(value)))
 
     if config.get("kv_lora_rank"):
         raise InputError(f"{path}: latent attention (kv_lora_rank) is not modelled")

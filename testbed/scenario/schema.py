@@ -1,5 +1,7 @@
 """The scenario: everything that decides a run, apart from the back end."""
 
+# ruff: noqa: RUF012 (pydantic copies mutable defaults)
+
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
@@ -94,6 +96,8 @@ class PoolSection(Section):
     """Keep full blocks for later requests with the same prefix."""
     eviction: Annotated[str, builtin_or_plugin("lru", "lfu")] = "lru"
     """Which cached block goes first: `lru`, `lfu` or `MODULE:NAME`."""
+    hash_bits: Annotated[int, Field(ge=1, le=64), NOT_BOOL] = 64
+    """Fewer bits make cache keys collide, to test that a collision never serves wrong KV."""
     plugin: Plugin | None = None
     """Your own pool, as `MODULE:NAME`."""
 
@@ -116,8 +120,10 @@ class SchedulerSection(Section):
     """The most tokens in a step."""
     policy: Annotated[str, builtin_or_plugin("fcfs", "priority", "sjf")] = "fcfs"
     """The order of the queue: `fcfs`, `priority`, `sjf` (shortest job first) or `MODULE:NAME`."""
-    preemption: Annotated[str, builtin_or_plugin("last_admitted")] = "last_admitted"
-    """Whom to preempt: `last_admitted` or `MODULE:NAME`."""
+    preemption: Annotated[str, builtin_or_plugin("last_admitted", "lowest_priority")] = (
+        "last_admitted"
+    )
+    """Whom to preempt: `last_admitted`, `lowest_priority` or `MODULE:NAME`."""
     graph_sizes: list[Annotated[int, Field(ge=1, le=limits.RUNNING_SEQUENCES), NOT_BOOL]] = []
     """Pad decode batches to these sizes; on a GPU each size is a captured CUDA graph."""
     max_span: Count | None = None
@@ -147,7 +153,7 @@ class Expect(Section):
 class Scenario(ServingSections):
     """Everything that decides a run, apart from the back end."""
 
-    version: Literal[1] = 1
+    version: Annotated[Literal[1], NOT_BOOL] = 1
     """The version of this format."""
     description: str | None = None
     """Free text."""

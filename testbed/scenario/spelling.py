@@ -88,7 +88,7 @@ def _parse_seconds(text: str, order: str) -> tuple[int, bool]:
         zoned = moment.tzinfo is not None
         since = (moment if zoned else moment.replace(tzinfo=UTC)) - _EPOCH
     except (ValueError, ArithmeticError):
-        raise ValueError("is not a time; write it as 2024-05-31 18:30:00.25+00:00") from None
+        raise ValueError("is not a number or a date such as 2024-05-31 18:30:00.25+00:00") from None
     return since // timedelta(microseconds=1) * 1000, zoned
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from testbed.core.errors import InputError
 from testbed.scenario import limits
-from testbed.scenario.text import nearest, read_lines, reading
+from testbed.scenario.text import read_lines, reading
 
 _BATCH_ROWS = 16_384
 _HEADER_WITHIN = 100  # lines
@@ -105,9 +105,9 @@ class Table:
         found = self._match(names)
         for role, wanted in self.wanted.items():
             if role not in found and wanted.required:
-                close = nearest(wanted.names[0], [f"{name:.40}" for name in names[:30]])
+                has = ", ".join(f"{name:.40}" for name in names[:30])
                 raise InputError(
-                    f"{where}: no column {' or '.join(wanted.names)}{close.rstrip('?')}{self.hint}"
+                    f"{where}: no column {' or '.join(wanted.names)} among {has}{self.hint}"
                 )
             if len(found.get(role, ())) > 1:
                 raise InputError(f"{where}: two columns are named {names[found[role][0]]!r}")

@@ -1,5 +1,7 @@
 """The scenario's keys for requests: explicit ones, generated streams and traces."""
 
+# ruff: noqa: RUF012 (pydantic copies mutable defaults)
+
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 

@@ -12,7 +12,7 @@ from testbed.core.errors import InputError
 from testbed.engine.cost.model import Curve, Grid, add_curves, along
 from testbed.scenario.columns import CountColumn, NumberColumn
 from testbed.scenario.cost_schema import SamplerCost
-from testbed.scenario.tables import Table, Wanted
+from testbed.scenario.tables import Batch, Table, Wanted
 
 _ONCE_A_STEP = {"embedding", "final_layernorm"}
 _ATTENTION_AXES = ("prefill_chunk", "kv_prefill", "n_decode", "kv_decode")
@@ -23,6 +23,8 @@ Points = dict[tuple[Any, ...], float]  # (labels..., sizes...) -> nanoseconds
 
 def read_tables(folder: Path, layers: int, sampler: Curve | None) -> tuple[Curve, Curve, Grid]:
     """Whole-model times by tokens, by sequences and for attention."""
+    if (folder / "moe.csv").exists():
+        raise InputError(f"{folder / 'moe.csv'}: the times of expert layers are not modelled")
     dense = []
     for name, curve in _curves(folder / "dense.csv", "tokens").items():
         calls = 1 if name in _ONCE_A_STEP else layers * (2 if name == "layernorm" else 1)
@@ -36,18 +38,27 @@ def read_tables(folder: Path, layers: int, sampler: Curve | None) -> tuple[Curve
 
 def read_sampler_times(spec: SamplerCost) -> Curve:
     """The one series that `where` picks, over the number of rows."""
-    path, wanted = Path(spec.path), tuple(map(_label, spec.where.values()))
-    rows = _rows(path, list(spec.where), ["rows"], ["time_us", "us", "median_us"], only=wanted)
-    if not rows:
-        raise InputError(f"{path}: no row has {spec.where}")
+    where = {f"where {name}": name for name in spec.where}
+    wanted = {role: Wanted([name]) for role, name in where.items()} | {
+        "rows": Wanted(["rows"]),
+        "time": Wanted(["us", "time_us", "value"]),
+        "unit": Wanted(["unit"], required=False),
+    }
+    labels = {role: _label(spec.where[name]) for role, name in where.items()} | {"unit": "us"}
     times: dict[int, float] = {}
-    for (*_, size), time_ns in rows:
-        if size in times:
-            raise InputError(
-                f"{path}: more than one time for {size} rows; "
-                "pick one series with `cost.sampler.where`, by the file's other columns"
-            )
-        times[size] = time_ns
+    for batch in Table(Path(spec.path), wanted):
+        for role in labels.keys() & batch.columns.keys():
+            cells = enumerate(batch.columns[role])
+            batch = batch.only([row for row, cell in cells if _label(cell) == labels[role]])
+        if not batch.numbers:
+            continue
+        sizes = CountColumn("rows").counts(batch).tolist()
+        for row, time_ns in enumerate(_times_ns(batch, NumberColumn("time"))):
+            if sizes[row] in times:
+                batch.fail(row, "rows", "has a second time; pick one series with `where`")
+            times[sizes[row]] = time_ns
+    if not times:
+        raise InputError(f"{spec.path}: no row in microseconds matches `where`: {spec.where}")
     return _curve(times)
 
 
@@ -59,40 +70,24 @@ def _label(cell: object) -> str:
         return text
 
 
-def _rows(
-    path: Path,
-    labels: Sequence[str],
-    sizes: Sequence[str],
-    time_names: Sequence[str] = ("time_us",),
-    only: tuple[str, ...] | None = None,
-) -> list[tuple[tuple[Any, ...], float]]:
-    wanted = {name: Wanted([name]) for name in (*labels, *sizes)} | {"time": Wanted(time_names)}
-    counters, timer, found = [CountColumn(name) for name in sizes], NumberColumn("time"), []
-    for batch in Table(path, wanted):
-        names = [
-            tuple(_label(batch.columns[label][row]) for label in labels)
-            for row in range(len(batch.numbers))
-        ]
-        if only is not None:
-            batch = batch.only([row for row, name in enumerate(names) if name == only])
-            names = [only] * len(batch.numbers)
-        if not names:
-            continue
-        columns = [counter.counts(batch).tolist() for counter in counters]
-        for row, time_us in enumerate(timer.decimals(batch)):
-            if not 0 <= time_us <= 10**9:
-                batch.fail(row, "time", "should be from 0 to 1e9 microseconds")
-            found.append(
-                ((*names[row], *(column[row] for column in columns)), float(time_us * 1000))
-            )
-    return found
+def _times_ns(batch: Batch, column: NumberColumn) -> list[float]:
+    microseconds = column.decimals(batch)
+    for row, time in enumerate(microseconds):
+        if not 0 <= time <= 10**9:
+            batch.fail(row, "time", "should be from 0 to 1e9 microseconds")
+    return [float(time * 1000) for time in microseconds]
 
 
 def _points(path: Path, labels: Sequence[str], sizes: Sequence[str]) -> Points:
     """A point that was measured more than once gets the mean."""
+    wanted = {name: Wanted([name]) for name in (*labels, *sizes)} | {"time": Wanted(["time_us"])}
+    counters, timer = [CountColumn(name) for name in sizes], NumberColumn("time")
     repeats = defaultdict(list)
-    for key, time_ns in _rows(path, labels, sizes):
-        repeats[key].append(time_ns)
+    for batch in Table(path, wanted):
+        names = [map(_label, batch.columns[label]) for label in labels]
+        keys = zip(*names, *(counter.counts(batch).tolist() for counter in counters), strict=True)
+        for key, time_ns in zip(keys, _times_ns(batch, timer), strict=True):
+            repeats[key].append(time_ns)
     if not repeats:
         raise InputError(f"{path}: has no rows")
     return {key: sum(sorted(times)) / len(times) for key, times in sorted(repeats.items())}
@@ -102,6 +97,10 @@ def _curves(path: Path, size: str) -> dict[str, Curve]:
     layers: dict[str, dict[int, float]] = defaultdict(dict)
     for (layer, count), time_ns in _points(path, ["layer"], [size]).items():
         layers[layer][count] = time_ns
+    for layer, times in layers.items():
+        if not layer or (len(times) == 1 and max(map(len, layers.values())) > 1):
+            problem = "has one row, where others have several; is it a total or misspelt?"
+            raise InputError(f"{path}: layer {layer!r:.60} {problem if layer else 'has no name'}")
     return {layer: _curve(times) for layer, times in layers.items()}
 
 

@@ -13,7 +13,7 @@ from testbed.scenario.read import named_paths, plain_copy
 from testbed.scenario.tables import frame_to_arrow
 from testbed.scenario.text import reading
 
-_READ_FROM_FOLDERS = ("dense.csv", "per_sequence.csv", "attention.csv", "config.json")
+_READ_FROM_FOLDERS = ("dense.csv", "per_sequence.csv", "attention.csv", "moe.csv", "config.json")
 
 Contents = dict[str, bytes]  # a file's bytes under "", or a folder's by name
 
@@ -27,7 +27,7 @@ class Luggage:
         self._fingerprints: dict[str | int, str] = {}
 
     def pack(self, data: dict[str, Any]) -> dict[str, Any]:
-        """A copy of a scenario with fingerprints for paths. In `data`, what travels gets them too."""
+        """A copy with fingerprints for paths. In `data` itself, what travels gets them too."""
         by_contents = plain_copy(data)
         for (section, key), (copy, _) in zip(
             named_paths(data), named_paths(by_contents), strict=True

@@ -1,0 +1,152 @@
+"""Cost models: hand-worked prices, spans against single steps, and a real server."""
+
+import json
+
+import numpy as np
+import pytest
+
+import testbed
+from testbed.core.errors import InputError
+from testbed.engine.cost import make_cost
+from testbed.scenario.presets import MODELS, model_shape
+from testbed.scenario.read import read_scenario
+
+NEVER = 2**62
+
+
+def cost_of(**section):
+    return make_cost(
+        read_scenario({"cost": section, "workload": {"requests": [{"prompt_len": 1}]}})
+    )
+
+
+def ends_ns(cost, rows, steps=1, now_ns=0, until_ns=NEVER):
+    """`rows` holds each sequence's context and its new tokens."""
+    starts, counts = np.array(rows, np.int32).T.copy()
+    ends = np.zeros(steps, np.int64)
+    return ends[: cost.time_span(starts, counts, len(rows), steps, now_ns, until_ns, ends)].tolist()
+
+
+def step_us(cost, *rows):
+    return ends_ns(cost, rows)[0] / 1000
+
+
+@pytest.fixture
+def tables(tmp_path):
+    """Attention: 1 us a prefill token, 0.1 a token of its context, 0.01 one of a decode's."""
+    per_token = {"embedding": 1, "final_layernorm": 2, "layernorm": 4, "qkv_proj": 8}
+    dense = [f"{layer},{n},{us * n}" for layer, us in per_token.items() for n in (1, 16, 64)]
+    (tmp_path / "dense.csv").write_text("\n".join(["layer,tokens,time_us", *dense]))
+    (tmp_path / "per_sequence.csv").write_text(
+        "layer,sequences,time_us\nlm_head,1,100\nlm_head,3,120\nsampler,1,7\nsampler,3,7\n"
+    )
+    attention = [
+        f"{chunk},{before},{decodes},{context},{chunk + before / 10 + decodes * context / 100}"
+        for chunk, before in [(0, 0), (16, 0), (16, 100), (64, 0), (64, 100)]
+        for decodes, context in [(0, 0), (1, 10), (1, 1000), (4, 10), (4, 1000)]
+        if chunk or decodes
+    ]
+    header = "prefill_chunk,kv_prefill,n_decode,kv_decode,time_us"
+    (tmp_path / "attention.csv").write_text("\n".join([header, *attention]))
+    return {"kind": "tables", "path": tmp_path, "layers": 10}
+
+
+def test_a_span_ends_with_the_first_step_that_reaches_the_deadline():
+    cost = cost_of(kind="constant", step_ms=0.001)
+    assert ends_ns(cost, [(0, 9)], 9, 500, until_ns=2500) == [1500, 2500]
+    assert ends_ns(cost, [(0, 9)], 9, 500, until_ns=0) == [1500]
+
+
+@pytest.mark.parametrize("kind", ["roofline", "tables"])
+def test_a_span_costs_exactly_what_its_steps_do(kind, tables):
+    cost = cost_of(**tables) if kind == "tables" else cost_of()
+    rows, stepped = [(40, 33), (700, 1), (5, 1)], [0]
+    whole = ends_ns(cost, rows, 50)
+    for _ in range(50):
+        stepped += ends_ns(cost, rows, now_ns=stepped[-1])
+        rows = [(start + count, 1) for start, count in rows]
+    assert whole == stepped[1:]
+
+
+def test_tables_count_each_layer_as_often_as_it_runs(tables):
+    cost, a_token = cost_of(**tables), 1 + 2 + 10 * (2 * 4 + 8)
+    assert step_us(cost, (200, 1), (400, 1)) == 2 * a_token + 117 + 10 * 6
+    assert step_us(cost, (50, 32), (500, 1)) == 33 * a_token + 117 + 10 * (32 + 5 + 5)
+    assert step_us(cost, (300, 128)) == 128 * a_token + 107 + 10 * (128 + 30)  # past the tables
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "message"),
+    [
+        ("dense.csv", "\nTotal,81,999", "'total' has one row"),
+        ("attention.csv", "\n1,1,1,1,-5", r"attention.csv:\d+: time_us"),
+        ("moe.csv", "tokens,activated_experts,time_us", "moe.csv"),
+    ],
+)
+def test_tables_that_would_be_misread_are_refused(tables, name, line, message):
+    with (tables["path"] / name).open("a") as file:
+        file.write(line)
+    with pytest.raises(InputError, match=message):
+        cost_of(**tables)
+
+
+def test_the_roofline_reads_the_weights_in_decode_and_multiplies_in_prefill():
+    ideal = {"compute_efficiency": 1, "memory_efficiency": 1, "overhead_ms": 0}
+    cost = cost_of(tflops=1000, bandwidth_gb_s=1000, **ideal)
+    layers, head, kv_bytes = 6_979_321_856, 525_336_576, 131_072  # of Llama 3.1 8B
+    assert step_us(cost, (999, 1)) == pytest.approx((2 * (layers + head) + 1000 * kv_bytes) / 1e6)
+    flops = 2 * layers * 4096 + 4 * 32 * 4096 * (4096 * 4097 // 2)
+    assert step_us(cost, (0, 4096)) == pytest.approx(flops / 1e9 + 2 * head / 1e6)
+
+
+def test_a_config_json_gives_what_its_preset_does(tmp_path):
+    config = {
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert model_shape(str(tmp_path)) == MODELS["llama-3.1-8b"]
+    assert step_us(cost_of(model=tmp_path / "config.json"), (0, 99)) == step_us(cost_of(), (0, 99))
+
+
+def test_the_sampler_share_comes_from_one_series_of_a_benchmark(tmp_path, tables):
+    path = tmp_path / "bench.csv"
+    path.write_text("sampler,vocab,rows,us\ncupy,256,1,10\ncupy,256,5,50\ntorch,256,1,\n")
+    sampler, rows = {"path": path, "where": {"sampler": "cupy", "vocab": 256}}, [(10, 1)] * 3
+    assert step_us(cost_of(kind="constant", step_ms=1, sampler=sampler), *rows) == 1030
+    assert step_us(cost_of(sampler=sampler), *rows) == pytest.approx(step_us(cost_of(), *rows) + 30)
+    assert (
+        step_us(cost_of(**tables, sampler=sampler), *rows) == step_us(cost_of(**tables), *rows) + 23
+    )
+    path.write_text("sampler,rows,us\ncupy,1,10\ntorch,1,90\n")
+    with pytest.raises(InputError, match=r"bench.csv:3: .*pick one series"):
+        cost_of(sampler={"path": path})
+
+
+def replay_measured_run(data, cost):
+    folder = data / "vllm-rtx4090"
+    scenario = {
+        "model": {"kind": "lengths"},
+        "pool": {"num_blocks": 2587},
+        "cost": cost,
+        "workload": {"trace": {"path": folder / "workload.jsonl", "hash_block_size": 16}},
+    }
+    return testbed.run(scenario, "cpu").compare(folder / "measured.jsonl")
+
+
+def test_tables_match_a_real_vllm_server(data):
+    cost = {"kind": "tables", "path": data / "vllm-rtx4090/tables", "layers": 32}
+    table = replay_measured_run(data, cost)
+    means = table[table.statistic == "mean"]
+    assert means.measured.round(1).tolist() == [65_456.6, 32.4, 86_578.3]
+    assert means.error_percent.abs().max() < 1
+    assert table.error_percent.abs().max() < 3
+
+
+def test_the_roofline_is_as_near_to_that_server_as_the_docs_say(data):
+    errors = replay_measured_run(data, {"gpu": "rtx4090"}).error_percent[1:]
+    assert 6 < errors.min() < errors.max() < 10
