@@ -62,6 +62,8 @@ def data():
 
 def pytest_addoption(parser):
     parser.addoption("--benchmark", action="store_true", help="run the benchmarks, and no tests")
+    parser.addoption("--benchmark-out", metavar="FILE", help="default: runs/benchmarks.csv")
+    parser.addoption("--benchmark-baseline", metavar="FILE", help="saved results to compare with")
 
 
 def pytest_collection_modifyitems(config, items):
