@@ -41,7 +41,7 @@ def token_hash(token: int, position: int) -> Any:
 def prefix_hash(tokens: Any) -> Any:
     total = uint32(0)
     for position in range(len(tokens)):
-        total = uint32(total + token_hash(tokens[position], position))
+        total = np.add(total, token_hash(tokens[position], position))
     return total
 
 
@@ -49,32 +49,41 @@ def prefix_hash(tokens: Any) -> Any:
 def locate(cache: Any, slot: int, position: int) -> int:
     """The index in `kv` of a sequence's position."""
     kv, tables, starts, block_size = cache
-    entry = starts[slot] + position // block_size
-    at = tables[entry] * block_size + position % block_size if 0 <= entry < len(tables) else -1
+    index = np.int64(np.floor_divide(uint32(position), uint32(block_size)))
+    entry = starts[slot] + index
+    at = (tables[entry] - index) * block_size + position if 0 <= entry < len(tables) else -1
     return at if 0 <= at < len(kv) else len(kv) - 1
+
+
+@helper
+def _write_tokens(cache: Any, slot: int, position: int, value: Any, tokens: Any) -> None:
+    kv, _, _, block_size = cache
+    room = block_size - position % block_size
+    while len(tokens):
+        at = locate(cache, slot, position)
+        block = kv[at : at + min(room, len(tokens))]
+        for j in range(len(block)):
+            value = np.add(value, token_hash(tokens[j], position + j))
+            block[j] = value
+        position, tokens, room = position + room, tokens[room:], block_size
 
 
 @jit(_nrt=False)
 def prefill(cache: Any, rows: Any, chunks: Any) -> None:
     """Write the KV of each row's chunk of tokens."""
-    kv, _, _, block_size = cache
+    kv = cache[0]
     for i in range(len(rows)):
         row = rows[i]
         if row.slot < 0:
             continue
-        value = uint32(row.prefix)
+        start, before = np.int64(row.length), uint32(row.prefix)
         if row.prefix < 0:
-            value = kv[locate(cache, row.slot, row.length - 1)]
-        done = 0
-        while done < row.count:
-            position = row.length + done
-            at = locate(cache, row.slot, position)
-            run = min(row.count - done, block_size - position % block_size)
-            for j in range(min(run, len(kv) - at)):
-                token = row.token if row.count == 1 else chunks[row.offset + done + j]
-                value = uint32(value + token_hash(token, position + j))
-                kv[at + j] = value
-            done += run
+            before = kv[locate(cache, row.slot, start - 1)]
+        if row.count == 1:
+            kv[locate(cache, row.slot, start)] = before + token_hash(row.token, start)
+        else:
+            tokens = chunks[row.offset : row.offset + row.count]
+            _write_tokens(cache, row.slot, start, before, tokens)
         row.length += row.count
 
 
@@ -127,11 +136,14 @@ def first_wrong(cache: Any, slot: int, tokens: Any) -> int:
     kv, _, _, block_size = cache
     value = uint32(0)
     for start in range(0, len(tokens), block_size):
-        at = locate(cache, slot, start)
-        for j in range(min(block_size, len(tokens) - start)):
-            value = uint32(value + token_hash(tokens[start + j], start + j))
-            if at + j >= len(kv) - 1 or kv[at + j] != value:
+        at, known = locate(cache, slot, start), tokens[start : start + block_size]
+        block = kv[at : min(at + len(known), len(kv) - 1)]
+        for j in range(len(block)):
+            value = np.add(value, token_hash(known[j], start + j))
+            if block[j] != value:
                 return start + j
+        if len(block) < len(known):
+            return start
     return -1
 
 

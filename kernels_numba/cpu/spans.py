@@ -38,8 +38,9 @@ def stage_rows(
         unverified |= record.unverified
         if count > 1:
             if used + count <= len(chunks):
+                chunk, source = chunks[used:], known[start:]  # slices spare the index checks
                 for j in range(count):
-                    chunks[used + j] = known[start + j]
+                    chunk[j] = source[j]
             used += count
     return used, plain, unverified
 

@@ -57,7 +57,7 @@ class GpuModel:
         weakref.finalize(pool.device, gpu.close_stream, self.stream).atexit = False
         self._sampler = GpuSampler(gpu.name)
         self.kv = gpu.zeros(pool.num_blocks * pool.block_size + 1, np.uint32, self.stream)
-        self.input, self.output = _Staging(gpu, 4096), _Staging(gpu, 4096)
+        self.input, self.output = _Staging(gpu, 4096), _Staging(gpu, 64)
         self._logits = gpu.empty((1, shape.vocab), np.float32)
         self._launches: dict[int, _Launches] = {}
         self._bound_tables = (-1, -1)

@@ -124,7 +124,7 @@ class Sequences:
             min(sampling.top_k, 2**31 - 1),
             seed,
             sampling.temperature,
-            sampling.top_p,
+            max(sampling.top_p, 1e-30),  # keeps one token, and does not round to 0
             sampling.min_p,
             sampling.plain,
             computed > 0,

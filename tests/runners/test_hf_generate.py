@@ -1,4 +1,4 @@
-"""Whole runs against transformers' `generate`, in a shared batch, with cache hits and preemption."""
+"""Whole runs against transformers' `generate`, with a shared batch, cache hits and preemption."""
 
 import itertools
 

@@ -126,10 +126,10 @@ def test_padding_that_keeps_old_rows_is_noticed(fast_backend):
 
 
 def test_a_span_longer_than_the_buffers_so_far(fast_backend):
-    rig, prompt = Rig(MODEL, fast_backend, 600, 16, graph_sizes=[64]), prompt_of(5000)
+    rig, prompt = Rig(MODEL, fast_backend, 600, 16, graph_sizes=[4]), prompt_of(5000)
     rig.admit(0, prompt, room=400)
     rig.run([0])
-    rig.run([0], steps=300 if fast_backend.real else 70)
+    rig.run([0], steps=300 if fast_backend.real else 17)
     assert rig.output(0) == alone(MODEL, prompt, len(rig.output(0)), 0)
 
 

@@ -29,7 +29,8 @@ def warm_rig(backend):
     rig = Rig(MODEL, backend, blocks=256, block_size=16, graph_sizes=[4, 8])
     for slot in range(8):
         rig.admit(slot, prompt_of(3 + slot))
-    for slots in range(8), range(8), range(4):
+    rig.run(range(8), steps=20)  # no later span needs larger buffers
+    for slots in range(8), range(4):
         rig.run(slots)
     return rig
 
