@@ -4,14 +4,14 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any, TextIO
 
 
 def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def say(*lines: str, file: IO[str] | None = None) -> None:
+def say(*lines: str, file: TextIO | None = None) -> None:
     """Print lines. Control characters, and those that the terminal lacks, are escaped."""
     file = file or sys.stdout
     encoding = file.encoding or "utf-8"

@@ -64,7 +64,7 @@ def steps_table(replica: int, first_step: int, steps: NDArray[np.int64]) -> pa.T
 
 
 def requests_table(records: Sequence[SequenceRecord]) -> pa.Table:
-    fields = {
+    fields: dict[str, list[Any]] = {
         name: [record[at] for record in records] for at, name in enumerate(SequenceRecord._fields)
     }
 
@@ -93,7 +93,7 @@ def requests_table(records: Sequence[SequenceRecord]) -> pa.Table:
         "replica": whole("replica"),
         "tokens": pa.ListArray.from_arrays(_numbers(offsets), _numbers(tokens)),
     }
-    extras: list[Any] = fields["extra"]
+    extras = fields["extra"]
     present = {name for extra in extras if extra for name in extra}
     for name, kind in _EXTRA_COLUMNS.items():
         if name in present:

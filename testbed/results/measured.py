@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from testbed.core.errors import InputError
-from testbed.results.summary import LATENCIES, STATISTICS, latencies, statistics
+from testbed.results.summary import COMPLETED, LATENCIES, STATISTICS, latencies, statistics
 from testbed.scenario.columns import NS_PER, UNIT_NAMES, CountColumn, NumberColumn
 from testbed.scenario.tables import Table, Wanted, unit_in
 
@@ -46,17 +46,11 @@ def read_measured(source: Any) -> dict[str, Any]:
 
 def compare(summary: Mapping[str, Any], source: Any) -> pd.DataFrame:
     times = read_measured(source)
-    rows = [
-        (
-            "requests",
-            "count",
-            sum(summary["outcomes"][key] for key in ("length", "stop")),
-            len(times["e2e_ms"]),
-        )
-    ]
+    completed = sum(summary["outcomes"][outcome] for outcome in COMPLETED)
+    rows: list[tuple[Any, ...]] = [("requests", "count", completed, len(times["e2e_ms"]))]
     for latency in LATENCIES:
         measured = statistics(times[latency])
-        rows += [(latency, name, summary[latency][name], measured[name]) for name in STATISTICS]  # type: ignore[misc]
+        rows += [(latency, name, summary[latency][name], measured[name]) for name in STATISTICS]
     table = pd.DataFrame(rows, columns=["metric", "statistic", "simulated", "measured"])
     table = table.astype({"simulated": float, "measured": float})
     table["error_percent"] = 100 * (table["simulated"] / table["measured"] - 1)

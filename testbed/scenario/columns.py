@@ -157,7 +157,7 @@ class TimeColumn(NumberColumn):
         units: list[Any] = [part and part[2] for part in parts]
         if not all(units):
             self.unit = self.unit or self._likely_unit(batch, numbers[0])
-        scales = [NS_PER[UNIT_NAMES[unit or self.unit]] for unit in units]
+        scales = [NS_PER[UNIT_NAMES[str(unit or self.unit)]] for unit in units]
         times = [round(number * scale) for number, scale in zip(numbers, scales, strict=True)]
         return self._checked(batch, times)
 

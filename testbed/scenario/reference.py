@@ -55,7 +55,8 @@ def markdown() -> str:
     ]
     queue = ["Scenario"]
     for name in queue:
-        section, linked = sections[name], []
+        section = sections[name]
+        linked: list[str] = []
         lines += ["", f"## {name}", "", " ".join(section.get("description", "").split())]
         if name in _SHARED:
             lines[-1] += f" It also takes the keys of {_link('RequestOptions', linked)}."

@@ -119,7 +119,7 @@ class Table:
         required = {role for role, wanted in self.wanted.items() if wanted.required}
         for index, line in enumerate(head):
             for delimiter in ",;\t| ":
-                cells = next(_reader([line[:20_000].lstrip("\ufeff#")], delimiter), [])
+                cells: list[str] = next(_reader([line[:20_000].lstrip("\ufeff#")], delimiter), [])
                 names = [cell.strip() for cell in cells]
                 roles = self._match(names).keys() & required
                 score = (len(roles), 0 if delimiter == " " else min(sum(map(bool, names)), 3))

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from testbed.core.errors import InputError
-from testbed.core.request import Prompt, Request
+from testbed.core.request import Request
 from testbed.scenario import draws
 from testbed.scenario.fields import to_ns
 from testbed.scenario.prompts import GivenPrompt, HashedPrompt, RandomPrompt, text_key
@@ -17,18 +17,19 @@ from testbed.scenario.schema import Scenario
 from testbed.scenario.traces import TraceRows, read_trace
 from testbed.scenario.vocabulary import tokens_outside
 from testbed.scenario.workload_schema import (
-    ExplicitRequest,
     ManyRequests,
     RequestOptions,
     Stream,
     Trace,
+    Variant,
 )
 
 
 class Vocabulary(Protocol):
     """What the workload needs of a model."""
 
-    vocab_size: int
+    @property
+    def vocab_size(self) -> int: ...
 
     def encode(self, text: str) -> list[int]: ...
 
@@ -38,7 +39,6 @@ class Workload:
 
     def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
-        self._seed_key = text_key(f"seed {scenario.seed}")
         section = scenario.workload
         self._rows = read_trace(section.trace) if section.trace else None
         self.trace_report: dict[str, Any] | None = self._rows.report if self._rows else None
@@ -65,41 +65,20 @@ class Workload:
             return iter(merged)
         return _count_submissions(iter(merged), {request.id for request in explicit})
 
-    def _options(self, *layers: RequestOptions) -> RequestOptions:
-        """Each layer's written keys over those of the one before."""
-        keys: dict[str, Any] = {}
-        sampling = self._scenario.sampling
-        for layer in layers:
-            written = layer.model_fields_set & RequestOptions.model_fields.keys()
-            keys |= {key: getattr(layer, key) for key in written}
-            sampling = layer.sampling.over(sampling)
-        return RequestOptions.model_construct(**keys | {"sampling": sampling})
-
-    def _seed(self, options: RequestOptions, id_key: int) -> int:
-        if options.sampling.seed is not None:
-            return options.sampling.seed
-        return id_key ^ self._seed_key
-
     def _explicit(self, model: Vocabulary) -> list[Request]:
         placed = []
         batch_starts: dict[tuple[str, int], int] = {}
         for number, spec in enumerate(self._scenario.workload.requests):
             name, arrival_ns = spec.id or f"request-{number}", to_ns(spec.at_ms)
-            options, key = self._options(spec), text_key(name)
-            recipe, length = _explicit_prompt(spec, name, model)
-            request = Request(
-                name,
-                0,
-                arrival_ns,
-                length,
-                spec.max_tokens,
-                self._seed(options, key),
-                options,
-                recipe,
-            )
+            sizes, options = (spec.prompt_len or 0, spec.max_tokens), _options(self._scenario, spec)
+            shared = _seed_key(self._scenario), model.vocab_size
+            request = _request(name, arrival_ns, *sizes, options, *shared)
             request.batch = spec.batch
-            if spec.abort_after_ms is not None:
-                request.abort_ns = arrival_ns + to_ns(spec.abort_after_ms)
+            if spec.prompt is not None:
+                ids = model.encode(spec.prompt) if isinstance(spec.prompt, str) else spec.prompt
+                if not ids:
+                    raise InputError(f"request {name!r}: its prompt has no tokens")
+                request.recipe, request.prompt_len = GivenPrompt(ids), len(ids)
             # The members of a batch become neighbours.
             start = (
                 batch_starts.setdefault((spec.batch, arrival_ns), number) if spec.batch else number
@@ -113,7 +92,7 @@ class Workload:
             draws.generator(seed, name, what)
             for what in ("gaps", "prompts", "outputs", "groups", "shares")
         )
-        maker, prefix = _Maker(self, stream, name, vocab_size), stream.prefix
+        maker, prefix = _Maker(self._scenario, stream, name, vocab_size), stream.prefix
         for times in draws.arrivals_ns(stream, gaps):
             size = len(times)
             requests = maker.make(
@@ -129,7 +108,7 @@ class Workload:
             yield from requests
 
     def _replayed(self, trace: Trace, rows: TraceRows, vocab_size: int) -> Iterator[Request]:
-        maker = _Maker(self, trace, trace.name or "trace", vocab_size)
+        maker = _Maker(self._scenario, trace, trace.name or "trace", vocab_size)
         for first in range(0, len(rows.arrival_ns), draws.CHUNK):
             part = slice(first, first + draws.CHUNK)
             requests = maker.make(
@@ -143,31 +122,61 @@ class Workload:
             yield from requests
 
 
+def _options(scenario: Scenario, *layers: RequestOptions) -> RequestOptions:
+    """Each layer's written keys over those of the one before."""
+    keys: dict[str, Any] = {"sampling": scenario.sampling}
+    for layer in layers:
+        written = layer.model_fields_set & RequestOptions.model_fields.keys()
+        sampling = layer.sampling.over(keys["sampling"])
+        keys |= {key: getattr(layer, key) for key in written} | {"sampling": sampling}
+    return RequestOptions.model_construct(**keys)
+
+
+def _request(
+    name: str,
+    arrival_ns: int,
+    prompt_len: int,
+    max_tokens: int,
+    options: RequestOptions,
+    seed_key: int,
+    vocab_size: int,
+) -> Request:
+    """With the prompt and the seed that follow from its id."""
+    key, seed = text_key(name), options.sampling.seed
+    seed = key ^ seed_key if seed is None else seed
+    recipe = RandomPrompt(vocab_size, key)
+    request = Request(name, 0, arrival_ns, prompt_len, max_tokens, seed, options, recipe)
+    if options.abort_after_ms is not None:
+        request.abort_ns = arrival_ns + to_ns(options.abort_after_ms)
+    return request
+
+
+def _seed_key(scenario: Scenario) -> int:
+    return text_key(f"seed {scenario.seed}")
+
+
 class _Maker:
     """Numbers the requests of a stream or a trace, and draws their settings and aborts."""
 
-    def __init__(self, workload: Workload, spec: ManyRequests, name: str, vocab_size: int) -> None:
-        self._workload, self._spec, self._name, self._vocab_size = workload, spec, name, vocab_size
-        self._choices = [workload._options(spec, each) for each in spec.mix or [spec]]
-        self._weights = [each.weight for each in spec.mix] or [1.0]
-        self._mix = draws.generator(workload._scenario.seed, name, "mix")
-        self._aborts = draws.generator(workload._scenario.seed, name, "aborts")
+    def __init__(self, scenario: Scenario, spec: ManyRequests, name: str, vocab_size: int) -> None:
+        self._spec, self._name, self._vocab_size = spec, name, vocab_size
+        self._seed_key = _seed_key(scenario)
+        variants = spec.mix or [Variant()]
+        self._choices = [_options(scenario, spec, variant) for variant in variants]
+        self._weights = [variant.weight for variant in variants]
+        self._mix = draws.generator(scenario.seed, name, "mix")
+        self._aborts = draws.generator(scenario.seed, name, "aborts")
         self._made = 0
 
     def make(self, times_ns: Any, prompt_lens: Any, output_lens: Any) -> list[Request]:
-        size, seed_of, vocab_size = len(times_ns), self._workload._seed, self._vocab_size
+        size, shared = len(times_ns), (self._seed_key, self._vocab_size)
         chosen = draws.weighted(self._weights, size, self._mix)
         columns = (times_ns + to_ns(self._spec.start_ms), prompt_lens, output_lens, chosen)
-        requests = []
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for number, (arrival_ns, prompt_len, max_tokens, choice) in enumerate(rows, self._made):
-            name, options = f"{self._name}-{number}", self._choices[choice]
-            key = text_key(name)
-            recipe, seed = RandomPrompt(vocab_size, key), seed_of(options, key)
-            request = Request(name, 0, arrival_ns, prompt_len, max_tokens, seed, options, recipe)
-            if options.abort_after_ms is not None:
-                request.abort_ns = arrival_ns + to_ns(options.abort_after_ms)
-            requests.append(request)
+        rows = enumerate(zip(*(column.tolist() for column in columns), strict=True), self._made)
+        requests = [
+            _request(f"{self._name}-{number}", at, prompt, output, self._choices[choice], *shared)
+            for number, (at, prompt, output, choice) in rows
+        ]
         self._made += size
         if aborts := self._spec.aborts:
             odds, moments = self._aborts.random_sample((size, 2)).T
@@ -178,15 +187,6 @@ class _Maker:
                     at_ns if request.abort_ns is None else min(at_ns, request.abort_ns)
                 )
         return requests
-
-
-def _explicit_prompt(spec: ExplicitRequest, name: str, model: Vocabulary) -> tuple[Prompt, int]:
-    if spec.prompt is None:
-        return RandomPrompt(model.vocab_size, text_key(name)), spec.prompt_len or 0
-    ids = model.encode(spec.prompt) if isinstance(spec.prompt, str) else spec.prompt
-    if not ids:
-        raise InputError(f"request {name!r}: its prompt has no tokens")
-    return GivenPrompt(ids), len(ids)
 
 
 def _count_submissions(requests: Iterator[Request], reusable: set[str]) -> Iterator[Request]:

@@ -45,7 +45,8 @@ def run_tasks(
             pool: _Processes | _Cluster = _Processes(stack, function, shared, workers)
         else:
             pool = _Cluster(stack, function, shared, scheduler)
-        waiting, running = iter(tasks), {}
+        waiting = iter(tasks)
+        running: dict[Any, Any] = {}
         while True:
             for task in islice(waiting, max(pool.capacity() - len(running), 0)):
                 running[pool.submit(task)] = task
@@ -102,11 +103,9 @@ class _Processes:
                 if self._stopped:
                     break
                 fresh = thread not in self._children
-                child: Any = (
-                    self._children.setdefault(thread, self._start())
-                    if fresh
-                    else self._children[thread]
-                )
+                if fresh:
+                    self._children[thread] = self._start()
+                child: Any = self._children[thread]
             try:
                 for message in [self._greeting, task] if fresh else [task]:
                     pickle.dump(message, child.stdin)
@@ -209,4 +208,5 @@ class _Cluster:
 
 
 def _attempt_packed(packed: bytes, shared: tuple[Any, ...]) -> Any:
-    return _attempt(*pickle.loads(packed), shared)
+    function, task = pickle.loads(packed)
+    return _attempt(function, task, shared)

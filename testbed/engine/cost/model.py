@@ -163,7 +163,7 @@ def time_span(
 ) -> int:
     decodes = decode_context = tokens = context = pairs = 0
     for row in range(size):
-        start, count = np.int64(starts[row]), np.int64(counts[row])
+        start, count = starts[row], counts[row]  # Numba widens them to 64 bits in sums and products
         if count == 1:
             decodes += 1
             decode_context += start

@@ -31,7 +31,7 @@ _CONFIDENCE = 0.95
 
 def as_cells(values: Sequence[Any]) -> list[Any]:
     """A varied key's values for one column: as they are if they are alike, or else as text."""
-    kinds = [{int, float}, {bool}, {str}]
+    kinds: list[set[type]] = [{int, float}, {bool}, {str}]
     if any(all(_base_type(value) in kind for value in values) for kind in kinds):
         return [_base_type(value)(value) for value in values]
     return [each if isinstance(each, str) else json.dumps(each, default=str) for each in values]
