@@ -90,10 +90,7 @@ def _write_logprobs(
     tokens, values = out.top_tokens[line], out.top_logprobs[line]
     if not len(tokens):
         return
-    if kept.size:
-        n = keep_best(c, kept.size, len(tokens))
-    else:
-        n = gather_best(row, c, len(tokens))
+    n = keep_best(c, kept.size, len(tokens)) if kept.size else gather_best(row, c, len(tokens))
     listed = 0
     for i in range(n):
         x = c.values[i]

@@ -127,6 +127,8 @@ def _edit_lists(edits: Edits | None, rows: int) -> editing.EditLists:
     for name in editing.EditLists._fields:
         matrix, dtype = getattr(edits, name, None), "f4" if name == "bias_values" else "i4"
         matrices.append(
-            np.empty((rows, 0), dtype) if matrix is None else np.require(matrix, dtype, "CAW")
+            np.empty((rows, 0), dtype)
+            if matrix is None
+            else np.require(matrix, dtype, ["C", "A", "W"])
         )
     return editing.EditLists(*matrices)

@@ -23,6 +23,9 @@ def sampler(
         int, typer.Option(min=1000, max=10**9, help="More draws find a smaller bias.")
     ] = 200_000,
     seed: Annotated[int, typer.Option(min=0, help="Of the seeds given to the sampler.")] = 0,
+    only: Annotated[
+        list[str] | None, typer.Option(help="Run this check alone; may be repeated.")
+    ] = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail on other conventions and on rounding too.")
     ] = False,
@@ -34,7 +37,11 @@ def sampler(
     outside = find_sampler(name)
     say(f"{name} {version_of(name)}".strip())
     found = check_sampler(
-        outside, draws=draws, seed=seed, report=lambda finding: say(*str(finding).splitlines())
+        outside,
+        draws=draws,
+        seed=seed,
+        only=only or (),
+        report=lambda finding: say(*str(finding).splitlines()),
     )
     failed = [finding.check for finding in found if finding.fails(strict)]
     say(

@@ -124,9 +124,11 @@ def _from_logits(logits: Array, temperature: PerRow, **given: Any) -> Any:
         if "top_k" in given:  # the best token is in both distributions, and gives their ratio
             shared = {"temperature": temperature, "logprobs": "processed", "top_logprobs": 1}
             fixed = given | {"seed": 0, "offset": 0, "out": None}
-            kept = _draw(logits, fixed, **shared)[1]
-            whole = _draw(logits, fixed | {"top_k": 0, "top_p": 1.0}, **shared)[1]
-            full = full + (whole.top_logprobs[:, 0] - kept.top_logprobs[:, 0])
+            kept: Array = _draw(logits, fixed, **shared)[1].top_logprobs
+            whole: Array = _draw(logits, fixed | {"top_k": 0, "top_p": 1.0}, **shared)[
+                1
+            ].top_logprobs
+            full = full + (whole - kept)[:, 0]
         returned.append(_into(given["logprob_out"], full))
     if wants_kept:
         returned.append(_into(given["kept_logprob_out"], result.logprobs))
@@ -139,7 +141,7 @@ def _draw(rows: Array, given: dict[str, Any], **parameters: Any) -> tuple[Array,
     indices = given["indices"]
     for name in {"top_k", "top_p", "min_p"} & given.keys():
         value = _shared(given[name])
-        by_source = indices is not None and getattr(value, "ndim", 0)
+        by_source = indices is not None and getattr(value, "shape", ()) != ()
         parameters[name] = value[indices] if by_source else value
     seed, offset = given["seed"], given["offset"]
     if seed is None or offset is None:
@@ -153,13 +155,13 @@ def _draw(rows: Array, given: dict[str, Any], **parameters: Any) -> tuple[Array,
         **parameters,
     )
     tokens = result.tokens
-    if library_of(type(indices)) == library_of(type(tokens)):
+    if library_of(indices.__class__) == library_of(tokens.__class__):
         tokens = tokens.to(indices.dtype) if _is_torch(tokens) else tokens.astype(indices.dtype)
     return _into(given["out"], tokens), result
 
 
 def _is_torch(value: Any) -> bool:
-    return library_of(type(value)) == "torch"
+    return library_of(value.__class__) == "torch"
 
 
 def _shared(value: PerRow) -> PerRow:

@@ -24,6 +24,7 @@ PLACES = {
     "torch-cuda": ("torch", 0),
     "cupy": ("cupy", 0),
 }
+FILTER_ORDERS = ("top_k_first", "joint", "min_p_first", "temperature_last")
 # What a function that takes **kwargs, and declares nothing, is assumed to honour.
 _ASSUMED = ("temperature", "top_k", "top_p", "min_p", "seed", "position")
 
@@ -37,6 +38,7 @@ class Declaration:
     filter_order: str | None = None
     per_row: frozenset[str] = frozenset(DEFAULTS)
     bad_rows: str | None = None
+    batch_invariant: bool = True
 
 
 def declare(
@@ -48,6 +50,7 @@ def declare(
     filter_order: str | None = None,
     per_row: Iterable[str] | None = None,
     bad_rows: str | None = None,
+    batch_invariant: bool = True,
 ) -> Callable[[Function], Function]:
     """A decorator that says what a sampler supports, for checks, benchmarks and scenarios.
 
@@ -59,21 +62,24 @@ def declare(
         dtypes: The types of logits that it takes.
         arrays: What it takes: "numpy", "torch", "torch-cuda" or "cupy".
         ties: Who stays when equal logits straddle a cut: "lowest_id", "keep_all" or "any".
-        filter_order: What it does unasked: "top_k_first" or "joint".
+        filter_order: What it does unasked: "top_k_first", "joint", "min_p_first", or (only if
+            declared) "temperature_last".
         per_row: The parameters that may have one value a row. By default, all.
         bad_rows: Whether a row with NaN is "flagged" by token -1, "isolated" from the other rows
             without a flag, or "unsupported".
+        batch_invariant: Whether a row with its own seed draws the same token in any batch.
     """
     declared = Declaration(
         frozenset(one_of("parameters", name, *DEFAULTS) for name in parameters or ()),
         tuple(one_of("dtypes", dtype, *DTYPES) for dtype in dtypes),
         one_of("arrays", arrays, *PLACES),
         one_of("ties", ties, None, "lowest_id", "keep_all", "any"),
-        one_of("filter_order", filter_order, None, "top_k_first", "joint"),
+        one_of("filter_order", filter_order, None, *FILTER_ORDERS),
         frozenset(
             DEFAULTS if per_row is None else (one_of("per_row", n, *DEFAULTS) for n in per_row)
         ),
         one_of("bad_rows", bad_rows, None, "flagged", "isolated", "unsupported"),
+        batch_invariant,
     )
     if not declared.dtypes:
         raise ValueError("dtypes must name at least one type")
@@ -113,6 +119,12 @@ class OutsideSampler:
         self.library, self.device = PLACES[self.declared.arrays]
         _require_library(self.name, self.library, self.device)
 
+    def takes(self, *names: str) -> bool:
+        return self.declared.parameters.issuperset(names)
+
+    def takes_per_row(self, *names: str) -> bool:
+        return self.takes(*names) and self.declared.per_row.issuperset(names)
+
     def convert(self, value: Any, dtype: str = "") -> Any:
         """An argument as the sampler takes it. Integers are int64, and floats keep their type."""
         if isinstance(value, tuple):
@@ -146,7 +158,9 @@ class OutsideSampler:
             fields["tokens"] = returned
         for name, value in fields.items():
             if value is not None:
-                fields[name] = to_numbers(value) if library_of(type(value)) else np.asarray(value)
+                fields[name] = (
+                    to_numbers(value) if library_of(value.__class__) else np.asarray(value)
+                )
         tokens = np.asarray(fields["tokens"])
         if tokens.dtype.kind not in "iu" or tokens.size != rows:
             raise InputError(

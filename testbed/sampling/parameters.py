@@ -78,7 +78,7 @@ def per_row(name: str, value: Any, rows: int, device: int) -> PerRow:
 
 
 def checked_array(name: str, value: Any, rule: Rule, device: int) -> Array:
-    """`value` itself if it can stay on the GPU, and else a NumPy array whose values are in range."""
+    """`value` itself if it can stay on the GPU, and else a NumPy array with values in range."""
     if device != HOST and (place := device_of(value)) != HOST:
         if place != device:
             raise ValueError(f"{name} is on GPU {place}, but the call runs on GPU {device}")

@@ -40,12 +40,8 @@ def probs_of(call: SampleCall) -> np.ndarray:
         logits = _source_row(call, row)
         if call.edits is not None:
             logits = edit(logits, call.edits, row)
-        result[row] = row_probs(
-            logits,
-            *(_at(getattr(call, name), row) for name in ("temperature", "top_k", "top_p", "min_p")),
-            joint=call.joint,
-            from_probs=call.from_probs,
-        )
+        names = "temperature", "top_k", "top_p", "min_p", "joint", "from_probs"
+        result[row] = row_probs(logits, *(_at(getattr(call, name), row) for name in names))
     return result
 
 

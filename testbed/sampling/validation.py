@@ -47,7 +47,7 @@ def changed(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def checked_call(logits: Array, given: dict[str, Any], device: int) -> SampleCall:
-    """Validate a call with the parameters in `given`. `device` is the GPU that will run, or HOST."""
+    """Validate the parameters in `given`. `device` is the GPU that will run, or HOST."""
     if not library_of(logits.__class__):
         raise TypeError(
             f"logits must be a NumPy or CuPy array or a torch tensor, not {type(logits).__name__}"

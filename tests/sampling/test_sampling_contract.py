@@ -251,7 +251,7 @@ def test_gpus_agree_with_the_cpu_to_the_bit(gpu_backend, rng, feature):
 
 
 def test_tokens_never_change_between_releases_or_machines(quick):
-    """Saved runs replay only while this holds. The input is made without floating-point libraries."""
+    """Saved runs replay only while this holds. The input is exact on any machine."""
     logits = (np.arange(8 * 3001, dtype=np.int64) ** 2 % 1013 / 64).astype("f4").reshape(8, -1)
     out = quick(
         logits,
