@@ -12,6 +12,7 @@ from kernels_numba.cpu.decode_loop import run_steps
 from kernels_numba.cpu.sampling import new_scratch
 from kernels_numba.cpu.spans import commit_tokens, run_lengths, stage_rows
 from testbed.core.batch import EMBEDDING_SIZE, Batch, LogitShape
+from testbed.core.errors import InputError
 from testbed.core.plan import Floats, Ints
 from testbed.core.pool import SpanPool
 
@@ -64,7 +65,13 @@ class CpuModel(CpuKv):
 
     def forward(self, batch: Batch) -> Floats:
         if len(batch.rows) > len(self._logits):
-            self._logits = np.empty((len(batch.rows), self._vocab), np.float32)
+            try:
+                self._logits = np.empty((len(batch.rows), self._vocab), np.float32)
+            except MemoryError as error:
+                raise InputError(
+                    f"{len(batch.rows)} rows of {self._vocab} logits do not fit in memory: "
+                    "lower vocab_size, max_num_seqs or graph_sizes"
+                ) from error
         logits = self._logits[: len(batch.rows)]
         self.write(batch)
         kernels.fill_logits(self.cache(), batch.rows, self._end_token, self._end_threshold, logits)

@@ -124,7 +124,7 @@ class Sequences:
             min(sampling.top_k, 2**31 - 1),
             seed,
             sampling.temperature,
-            max(sampling.top_p, 1e-30),  # keeps one token, and does not round to 0
+            sampling.top_p,
             sampling.min_p,
             sampling.plain,
             computed > 0,
@@ -234,6 +234,10 @@ class Model(Protocol):
     @property
     def max_length(self) -> int | None:
         """The most tokens of prompt and output together."""
+
+    @property
+    def has_text(self) -> bool:
+        """False without a tokenizer: `encode` and `decode` then raise `InputError`."""
 
     def encode(self, text: str) -> list[int]: ...
 

@@ -33,19 +33,17 @@ class HfModel:
         ends = self.network.generation_config.eos_token_id
         self.end_tokens = () if ends is None else tuple(np.atleast_1d(ends).tolist())
         self.saved = LogitFile(save_logits, self.vocab_size) if save_logits else None
-        self._tokenizer: Any = None
+        try:
+            self._tokenizer = self._load(transformers.AutoTokenizer)
+            # Without its files, GPT-2's tokenizer loads with an empty vocabulary.
+            self.has_text = len(self._tokenizer) > len(self._tokenizer.all_special_ids)
+        except InputError:
+            self.has_text = False
 
     @property
     def tokenizer(self) -> Any:
-        if self._tokenizer is None:
-            try:
-                found = self._load(transformers.AutoTokenizer)
-            except InputError:
-                found = None
-            # Without its files, GPT-2's tokenizer loads with an empty vocabulary.
-            if found is None or len(found) <= len(found.all_special_ids):
-                raise InputError(f"the model {self.name!r} has no tokenizer, which text needs")
-            self._tokenizer = found
+        if not self.has_text:
+            raise InputError(f"the model {self.name!r} has no tokenizer, which text needs")
         return self._tokenizer
 
     def encode(self, text: str) -> list[int]:

@@ -43,15 +43,8 @@ class PagedHfModel:
         width = (
             getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         )
-        # Token slots come first, so that unused blocks are pages that nothing touches.
-        shape = (pool.num_blocks * pool.block_size, config.num_hidden_layers, 2, heads, width)
-        try:
-            self.kv = torch.empty(shape, dtype=torch.float32, device=self._device)
-        except RuntimeError as error:
-            raise InputError(
-                f"{pool.num_blocks} blocks of {model.name} take {4 * np.prod(shape) / 2**30:.1f} "
-                "GiB, which cannot be allocated: lower pool.num_blocks"
-            ) from error
+        shape = (0, pool.block_size, config.num_hidden_layers, 2, heads, width)
+        self.kv = torch.empty(shape, dtype=torch.float32, device=self._device)
         self.hashes = CpuKv(pool)
         self._reads: list[tuple[slice, Any]] = []  # each live row's tokens and token slots
         self._writes = self._hidden = torch.empty(0)
@@ -77,7 +70,7 @@ class PagedHfModel:
 
     def attend(self, layer: int, query: Any, key: Any, value: Any, scale: float | None) -> Any:
         """Takes [heads, tokens, width] and gives [1, tokens, heads, width]. Writes come first."""
-        cache = self.kv[:, layer]
+        cache = self.kv.flatten(0, 1)[:, layer]
         cache[self._writes] = torch.stack((key, value)).permute(2, 0, 1, 3)[: len(self._writes)]
         out = torch.zeros_like(query)
         for own, slots in self._reads:
@@ -103,8 +96,24 @@ class PagedHfModel:
     @torch.inference_mode()
     def copy_blocks(self, sources: Ints, targets: Ints, origin: PagedHfModel) -> None:
         self.hashes.copy_blocks(sources, targets, origin.hashes)
-        shape = (-1, self._pool.block_size, *self.kv.shape[1:])
-        self.kv.view(shape)[targets.tolist()] = origin.kv.view(shape)[sources.tolist()]
+        self._cover(targets)
+        origin._cover(sources)
+        self.kv[targets.tolist()] = origin.kv[sources.tolist()]
+
+    def _cover(self, blocks: np.ndarray) -> None:
+        """Grow up to these blocks. A default pool would take tens of GiB, which few runs use."""
+        if (highest := int(blocks.max())) < len(self.kv):
+            return
+        shape = (min(2 * (highest + 1), self._pool.num_blocks), *self.kv.shape[1:])
+        try:
+            larger = self.kv.new_empty(shape)
+        except RuntimeError as error:
+            raise InputError(
+                f"{shape[0]} blocks of {self._model.name} take {4 * np.prod(shape) / 2**30:.1f} "
+                "GiB, which cannot be allocated: lower pool.num_blocks"
+            ) from error
+        larger[: len(self.kv)] = self.kv
+        self.kv = larger
 
     def _lay_out(self, batch: Batch) -> tuple[Any, Any, Any]:
         """The step's token ids and positions, and the index of each row's last token."""
@@ -118,6 +127,7 @@ class PagedHfModel:
             if slot >= 0:
                 known = np.arange(start + count)
                 blocks = pool.tables[pool.starts[slot] + known // size].astype(np.int64)
+                self._cover(blocks)
                 slots = self._tensor(blocks * size + known % size)
                 self._reads.append((slice(len(ids), len(ids) + count), slots))
                 writes.append(slots[start:])

@@ -44,7 +44,9 @@ class SyntheticModel:
     vocab_size: int = 256
     end_token: int | None = None
     end_rate: float = 0.0  # the share of rows in which `end_token` is all but certain
-    max_length: int | None = None
+
+    max_length = None
+    has_text = True
 
     def __post_init__(self) -> None:
         if not 1 <= self.vocab_size <= MAX_VOCAB:

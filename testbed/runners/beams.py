@@ -42,6 +42,9 @@ class BeamRanker:
             if (edited or listed < width) and ok[i]:
                 row = log_softmax(to_numpy(logits[int(sources[i])]))
                 row = self._edited(row, slot) if edited else row
+                if not row.max() < np.inf:  # a penalty overflowed
+                    ok[i] = False
+                    continue
                 tokens[i] = _best_tokens(row, width)
                 logprobs[i] = row[tokens[i]]
 

@@ -12,6 +12,8 @@ from testbed.core.batch import PADDING_ROW
 from testbed.core.errors import InputError
 from testbed.core.plan import Ints, Sequences
 
+_PADDING_WORDS = PADDING_ROW.reshape(1).view(np.int32)
+
 
 class StagedBatch:
     """Refilled in place for every span, like the input buffers of a captured graph."""
@@ -22,6 +24,7 @@ class StagedBatch:
         self._sequences = sequences
         self._sizes = sorted(graph_sizes)
         self.buffer = np.full(max([len(sequences.records), *graph_sizes]), PADDING_ROW)
+        self._words = self.buffer.view(np.int32).reshape(len(self.buffer), -1)
         self._chunks = np.empty(2048, np.int32)
         self._no_chunks = self._chunks[:0]
         self.rows, self.chunks = self.buffer[:0], self._no_chunks
@@ -45,4 +48,4 @@ class StagedBatch:
 
     def clear(self, start: int, stop: int) -> None:
         """Turn rows into padding: they still hold sequences of an earlier, larger batch."""
-        self.buffer[start:stop] = PADDING_ROW
+        self._words[start:stop] = _PADDING_WORDS  # far faster than assigning records

@@ -25,6 +25,7 @@ def folder(request, tmp_path_factory):
     """A tiny Hugging Face model of each family, with random weights."""
     transformers = pytest.importorskip("transformers")
     transformers.set_seed(0)
+    pytest.importorskip("torch").set_num_threads(1)  # its threads spin on a busy machine
     config = transformers.AutoConfig.for_model(request.param, **COMMON, **CONFIGS[request.param])
     path = tmp_path_factory.mktemp(request.param)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(path)
