@@ -11,13 +11,15 @@ _HOMES = {
     "InvariantError": "testbed.core.errors",
     "OutOfBlocks": "testbed.core.pool",
     "Sampler": "testbed.sampling",
-    "compare_benchmarks": "testbed.reports.benchmarks",
+    "compare_benchmarks": "testbed.results.benchmarks",
     "load": "testbed.api",
-    "load_benchmarks": "testbed.reports.benchmarks",
+    "load_benchmarks": "testbed.results.benchmarks",
     "probs": "testbed.sampling",
+    "report": "testbed.reports.page",
     "run": "testbed.api",
     "sample": "testbed.sampling",
     "sweep": "testbed.api",
+    "to_perfetto": "testbed.reports.perfetto",
 }
 __all__ = list(_HOMES)
 

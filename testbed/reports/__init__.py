@@ -1,1 +1,1 @@
-"""Results in the forms that people look at: HTML, Perfetto traces and benchmark tables."""
+"""Results in the forms that people look at: HTML pages and Perfetto traces."""

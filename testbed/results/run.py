@@ -50,6 +50,11 @@ class Run:
         )
         return f"Run({facts})"
 
+    def _repr_html_(self) -> str:
+        from testbed.results.summary_html import summary_html
+
+        return str(summary_html(self.summary))
+
     @cached_property
     def requests(self) -> pd.DataFrame:
         """A row for each sequence that was asked for, in order of arrival."""

@@ -24,7 +24,7 @@ def record(pytestconfig):
     The subject is what was timed: a back end, a peer or a floor. Keywords describe the case.
     More is better in the unit `x` and in units that end in `/s`; in all others, less is.
     """
-    from testbed.reports.benchmarks import CONTEXT, MEASURE
+    from testbed.results.benchmarks import CONTEXT, MEASURE
 
     rows = pytestconfig.stash.setdefault(ROWS, {})
 
@@ -42,7 +42,7 @@ def record(pytestconfig):
 def pytest_terminal_summary(terminalreporter, config):
     if not (rows := config.stash.get(ROWS, None)):
         return
-    from testbed.reports import benchmarks
+    from testbed.results import benchmarks
 
     context = {
         "cpu": benchmarks.processor_name(),
@@ -70,8 +70,8 @@ def tables(rows):
     """For each benchmark and unit, a row for each case and a column for each subject."""
     import pandas as pd
 
-    from testbed.cli.terminal import figure
-    from testbed.reports.benchmarks import case_names
+    from testbed.results.benchmarks import case_names
+    from testbed.results.display import figure
 
     table = pd.DataFrame(list(rows), dtype=object)
     table["case"] = case_names(table)
