@@ -9,7 +9,7 @@ from typing import Any
 
 from testbed.build import build
 from testbed.results.expect import unmet
-from testbed.results.recorder import RunRecorder, Sink
+from testbed.results.recorder import RunRecorder
 from testbed.results.run import Run
 from testbed.results.summary import FORMAT_VERSION, trace_notes
 from testbed.scenario.schema import Scenario
@@ -45,7 +45,21 @@ def simulate(
             if folder:
                 folder.add(name, table)
 
-        summary = _replay(scenario, backend, sink if kept or folder else None, progress)
+        started = time.perf_counter()
+        workload = Workload(scenario)
+        recorder = RunRecorder(
+            sink if kept or folder else None, progress(workload.total) if progress else None
+        )
+        summary = _replay(scenario, workload, backend, recorder)
+        if scenario.checks == "full":
+            from testbed.checks.full import check_spans
+
+            check_spans(
+                scenario,
+                summary,
+                lambda again: _replay(again, workload, backend, RunRecorder(None)),
+            )
+        summary["wall_s"] = time.perf_counter() - started
         run = Run(summary, None, scenario, tables)
         summary["unmet"] = unmet(scenario.expect, run) if scenario.expect else []
         if folder is None:
@@ -55,11 +69,8 @@ def simulate(
 
 
 def _replay(
-    scenario: Scenario, backend: str, sink: Sink | None, progress: Progress | None
+    scenario: Scenario, workload: Workload, backend: str, recorder: RunRecorder
 ) -> dict[str, Any]:
-    started = time.perf_counter()
-    workload = Workload(scenario)
-    recorder = RunRecorder(sink, progress(workload.total) if progress else None)
     system = build(scenario, recorder, backend)
     totals = dict(system.run(workload.requests(system.model)))
     recorder.finish()
@@ -70,7 +81,6 @@ def _replay(
     return {
         "format_version": FORMAT_VERSION,
         "backend": system.backend,
-        "wall_s": time.perf_counter() - started,
         "simulated_s": simulated_s,
         **recorder.tally.summary(simulated_s, goodput),
         **totals,

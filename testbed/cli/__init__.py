@@ -1,5 +1,7 @@
 """The `testbed` command. Each command is a module with a `command` function or a Typer `app`."""
 
+import atexit
+import gc
 import importlib
 import importlib.util
 import os
@@ -32,6 +34,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     # A polite kill unwinds as Ctrl-C does, so that unfinished output is removed.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Imports make many objects that never die; looking at them less saves a sixth of a short run.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, *thresholds[1:])
+    atexit.register(gc.freeze)
     try:
         _application(arguments[0] if arguments else "")(arguments, prog_name="testbed")
     except InvariantError as error:
@@ -49,6 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(2)
     finally:
         signal.signal(signal.SIGTERM, previous)
+        gc.set_threshold(*thresholds)
     sys.exit(0)
 
 

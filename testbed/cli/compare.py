@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from testbed.cli import options
-from testbed.cli.terminal import aligned, complain, figure, say
+from testbed.cli.terminal import aligned, complain, say
+from testbed.results.display import figure
 
 
 def command(

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from testbed.cli import options
-from testbed.cli.terminal import aligned, complain, figure, progress_bar, say
+from testbed.cli.terminal import aligned, complain, progress_bar, say
+from testbed.results.display import figure
 
 
 def command(

@@ -7,8 +7,9 @@ import typer
 from typer import Option
 
 from testbed.cli import options
-from testbed.cli.terminal import aligned, complain, figure, progress_bar, say
+from testbed.cli.terminal import aligned, complain, progress_bar, say
 from testbed.core.errors import InputError
+from testbed.results.display import figure
 
 _SHOWN = (
     "max_rate",

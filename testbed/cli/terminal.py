@@ -4,11 +4,9 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TextIO
+from typing import TextIO
 
-
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+from testbed.results.display import printable
 
 
 def say(*lines: str, file: TextIO | None = None) -> None:
@@ -21,16 +19,6 @@ def say(*lines: str, file: TextIO | None = None) -> None:
 
 def complain(message: str) -> None:
     say(*message.split("\n"), file=sys.stderr)
-
-
-def figure(value: Any) -> str:
-    """A cell of a table: numbers with thousands marks and a sensible number of digits."""
-    if value is None or value != value:
-        return "-"
-    if isinstance(value, float):
-        size = abs(value)
-        return f"{value:,.0f}" if size >= 1000 else f"{value:.4g}"
-    return f"{value:,}" if type(value) is int else str(value)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

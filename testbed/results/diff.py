@@ -32,8 +32,13 @@ def differences(a: Run, b: Run) -> list[str]:
     return [*found, *digests]
 
 
+def settings(run: Run) -> dict[str, Any]:
+    """A run's scenario by the dotted keys that `--set` takes."""
+    return flatten(_indexed(run.scenario))
+
+
 def scenario_differences(a: Run, b: Run) -> Iterator[str]:
-    first, second = (flatten(_indexed(run.scenario)) for run in (a, b))
+    first, second = settings(a), settings(b)
     for key in first | second:
         if first.get(key) != second.get(key):
             yield f"{key}: {first.get(key, 'unset')!s:.100} and {second.get(key, 'unset')!s:.100}"

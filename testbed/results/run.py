@@ -28,6 +28,16 @@ _ORDER = {
     "steps": ["time_ms", "replica", "step"],
     "chunks": ["id", "submission", "sample"],
 }
+_COLUMNS = {  # what every folder has, besides the columns that it is ordered by
+    "requests": (
+        *("outcome", "reason", "first_token_ms", "finish_ms", "replica", "preemptions"),
+        *("prompt_tokens", "cached_tokens", "output_tokens", "tokens"),
+    ),
+    "steps": (
+        *("duration_ms", "batch_tokens", "sampled_tokens", "running", "waiting", "preemptions"),
+        *("used_blocks", "shared_blocks", "cached_blocks", "free_blocks"),
+    ),
+}
 
 
 class Run:
@@ -105,7 +115,7 @@ class Run:
                 raise InputError(f"{path}: cannot be read: {error}") from None
             if _read_summary(self.path)["digest"] != self.summary["digest"]:
                 raise InputError(f"{self.path}: another run has replaced this one; load it again")
-            if missing := set(_ORDER[name]) - set(table.column_names):
+            if missing := {*_ORDER[name], *_COLUMNS.get(name, ())} - set(table.column_names):
                 raise InputError(f"{path}: has no column {min(missing)}")
         return table.to_pandas().sort_values(_ORDER[name], kind="stable", ignore_index=True)
 

@@ -23,6 +23,7 @@ UNIT_NAMES = {unit: unit for unit in NS_PER} | {
     "nanoseconds": "ns",
 }
 _NUMBER_AND_UNIT = re.compile(r"([-+\d.,eE]{1,100}) ?(s|ms|us|ns|sec)?")
+_ISO_DATE = r"20\d\d-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:\.\d{1,9})?"
 _SET_DECIMAL = 'set `decimal` to "." or ","'
 
 
@@ -110,6 +111,9 @@ class TimeColumn(NumberColumn):
         if self.numeric:
             self._add_to_all(self._from_numbers(batch))
             return
+        if (times := self._from_iso_dates(cells)) is not None:
+            self._add_to_all(times)
+            return
         texts = [" ".join(str(cell).split()) for cell in cells]
         if not any(map(spelling.depends_on_date_order, texts)):
             self._add_to_all(self._from_dates(batch, texts, "mdy"))
@@ -135,6 +139,20 @@ class TimeColumn(NumberColumn):
     def _add_to_all(self, times: Integers) -> None:
         for parts in self.readings.values():
             parts.append(times)
+
+    def _from_iso_dates(self, cells: Sequence[Any]) -> Integers | None:
+        """A shortcut for Azure's own spellings, whose files have tens of millions of rows."""
+        zoned = str(cells[0]).endswith("+00:00")
+        pattern = _ISO_DATE + r"\+00:00" * zoned
+        text = "\0".join(map(str, cells)) + "\0"
+        if self.zoned in (None, zoned) and re.fullmatch(
+            f"(?:{pattern}\0){{{len(cells)}}}+", text, re.ASCII
+        ):
+            with suppress(ValueError):  # such as month 13
+                times = np.array(text.replace("+00:00", "").split("\0")[:-1], "datetime64[ns]")
+                self.zoned = zoned
+                return times.astype(np.int64)
+        return None
 
     def _from_dates(self, batch: Batch, texts: list[str], order: str) -> Integers:
         times = []

@@ -37,7 +37,7 @@ class Sampling(Section):
     """0 is greedy."""
     top_k: Annotated[int, Field(ge=-1, lt=2**31), NOT_BOOL] = 0
     """Keep the best k tokens; 0 and -1 mean off."""
-    top_p: Annotated[float, Field(gt=0, le=1), NOT_BOOL] = 1.0
+    top_p: Annotated[float, Field(ge=1e-38, le=1), NOT_BOOL] = 1.0
     """Keep the best tokens that hold this share of the mass."""
     min_p: Share = 0.0
     """Keep tokens at least this likely, relative to the best."""

@@ -89,6 +89,7 @@ def test_every_format_is_detected_however_it_was_saved(read, name, text, save):
     "text",
     [
         AZURE.replace(",", "\t"),
+        AZURE.replace("00,", "00+00:00,").replace("01,", "01+00:00,"),
         AZURE.replace(",", " , "),
         "sep=;\n" + AZURE.replace(",", ";").replace(".", ",") + ";;\n",
         VIDUR.replace(",", ";").replace(".", ",").replace("4808", "4.808").replace("1027", "1 027"),
