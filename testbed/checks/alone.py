@@ -1,7 +1,8 @@
 """What a request yields when it runs alone: no pool, scheduler, plug-in or fault is involved.
 
 It is written for plainness, and apart from the code that it checks. Only the model's NumPy
-statement and the sound CPU sampler are shared, since their arithmetic defines the tokens.
+statement and the sound CPU sampler are shared, since their arithmetic defines the tokens; the
+float64 reference judges each of that sampler's draws.
 """
 
 from typing import Any, NamedTuple
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from testbed.backends.cpu_model import log_softmax
+from testbed.core.errors import InvariantError
+from testbed.core.plan import Logprobs, Sampler
 from testbed.core.request import Request, derive_seed
 from testbed.models.lengths import LengthsModel
-from testbed.sampling import reference, sample
+from testbed.sampling import reference
 from testbed.sampling.arrays import HOST
 from testbed.sampling.validation import checked_call
 
@@ -23,13 +26,30 @@ class Alone(NamedTuple):
     tokens: list[int]
     outcome: str | None  # length, stop or error; None if it was cut off at `most` tokens
     text: str
-    logprobs: list[float]
+    logprobs: list[Logprobs]
     score: float | None = None
+    total: float | None = None  # of a beam's logprobs
+
+    def columns(self) -> dict[str, Any]:
+        """What its result's further columns must hold."""
+        drawn, total = [entry.logprob for entry in self.logprobs], self.total
+        if drawn:
+            total = float(np.cumsum(drawn, dtype=np.float32)[-1])
+        tops = self.logprobs if any(entry.top_tokens for entry in self.logprobs) else []
+        return {
+            "logprobs": drawn or None,
+            "cumulative_logprob": total,
+            "top_tokens": [list(entry.top_tokens) for entry in tops] or None,
+            "top_logprobs": [list(entry.top_logprobs) for entry in tops] or None,
+            "score": self.score,
+        }
 
 
 class RunAlone:
-    def __init__(self, model: Any, thinking_tokens: tuple[int | None, list[int]]) -> None:
-        self.model, self.thinking_tokens = model, thinking_tokens
+    def __init__(
+        self, model: Any, thinking_tokens: tuple[int | None, list[int]], sampler: Sampler
+    ) -> None:
+        self.model, self.thinking_tokens, self._sampler = model, thinking_tokens, sampler
         self._has_logits = not isinstance(model, LengthsModel)
 
     def sample(self, request: Request, number: int = 0, most: int | None = None) -> Alone:
@@ -37,7 +57,7 @@ class RunAlone:
         options, prompt = request.options, request.prompt().tolist()
         seed = derive_seed(request.seed, number)
         out: list[int] = []
-        logprobs: list[float] = []
+        logprobs: list[Logprobs] = []
         outcome = "stop" if options.embedding else None
         while outcome is None and len(out) != most:
             token, logprob = self._draw(options, prompt, out, seed)
@@ -73,7 +93,8 @@ class RunAlone:
                     stopped = out[-1] in ends
                     text = self.model.decode(out[: len(out) - stopped])
                     outcome = "stop" if stopped else "length"
-                    finished.append(Alone(out, outcome, text, [], float(total) / length**penalty))
+                    score = float(total) / length**penalty
+                    finished.append(Alone(out, outcome, text, [], score, float(total)))
             finished = sorted(finished, key=lambda beam: -(beam.score or 0.0))[:width]
             running = [(total, out) for total, out in ranked if out[-1] not in ends][:width]
             if not running:
@@ -92,26 +113,41 @@ class RunAlone:
 
     def _draw(
         self, options: Any, prompt: list[int], out: list[int], seed: int
-    ) -> tuple[int, float | None]:
+    ) -> tuple[int, Logprobs | None]:
         given, forced = options.sampling, self._forced(options, prompt, out)
         mode = given.logprobs or ("raw" if given.top_logprobs else None)
         if not self._has_logits:
             token = int(self.model.tokens(seed, 1, len(out))[0]) if forced is None else forced
-            return token, 0.0 if mode else None
+            top = min(given.top_logprobs, 1)
+            return token, Logprobs(0.0, (token,) * top, (0.0,) * top) if mode else None
         logits = self.model.logits(prompt + out)
         if forced is None:
             arguments = {name: getattr(given, name) for name in _FILTERS}
             arguments |= self._edits(options, prompt, out, len(logits))
         else:
             arguments = {"allowed_bitmask": _bitmask([forced], len(logits))}
-        seeds = np.array([seed], np.uint64)
-        drawn = sample(
-            logits[None], seed=seeds, position=len(out), logprobs=mode, backend="cpu", **arguments
+        if "top_k" in arguments:  # as an engine has it: an array that the sampler could write to
+            arguments["top_k"] = np.array([given.top_k], np.int32)
+        drawn = self._sampler(
+            logits[None],
+            seed=np.array([seed], np.uint64),
+            position=len(out),
+            logprobs=mode,
+            top_logprobs=given.top_logprobs,
+            **arguments,
         )
-        return int(drawn.tokens[0]), None if drawn.logprobs is None else float(drawn.logprobs[0])
+        if drawn.logprobs is None:
+            return int(drawn.tokens[0]), None
+        best = [] if drawn.top_tokens is None else drawn.top_tokens[0].tolist()
+        top = tuple(token for token in best if token >= 0)
+        values = tuple(drawn.top_logprobs[0, : len(top)].tolist()) if top else ()
+        return int(drawn.tokens[0]), Logprobs(float(drawn.logprobs[0]), top, values)
 
     def _beam_row(self, options: Any, prompt: list[int], out: list[int]) -> Any:
-        row = log_softmax(self.model.logits(prompt + out))
+        logits = self.model.logits(prompt + out)
+        row = log_softmax(logits)
+        if not abs(row - logits + np.logaddexp.reduce(logits, dtype=np.float64)).max() < 1e-4:
+            raise InvariantError("logprobs_match_source_row", "a beam's are not its log_softmax")
         arguments = self._edits(options, prompt, out, len(row)) if self._has_logits else {}
         edits = checked_call(row[None], arguments, HOST).edits
         return row if edits is None else reference.edit(row, edits, 0)

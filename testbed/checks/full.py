@@ -1,20 +1,26 @@
 """`checks: full`: every invariant, after every step. No checker knows which parts are in use."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import count
 from typing import Any
 
 from testbed.checks.alone import RunAlone
 from testbed.checks.chunks import ChunkChecks
+from testbed.checks.draws import DrawChecks
 from testbed.checks.journal import Journal
 from testbed.checks.lifecycle import LifecycleChecks
 from testbed.checks.steps import StepChecks
 from testbed.checks.tokens import TokenChecks
 from testbed.checks.watched_pool import WatchedPool
+from testbed.core.errors import InvariantError
 from testbed.core.plan import Model
 from testbed.core.probe import Probe
 from testbed.engine.clock import Clock
+from testbed.sampling import Sampler
 from testbed.scenario.schema import Scenario
+
+Summary = Mapping[str, Any]
 
 
 def with_full_checks(
@@ -22,11 +28,13 @@ def with_full_checks(
 ) -> Mapping[str, Any]:
     """Add the observers to `probe`, and return the parts with proxies around those watched."""
     journal = Journal(clock, scenario.replicas.count + scenario.replicas.prefill)
-    # torch rounds differently in another batch, and a user's sampler has random numbers of its own.
-    predictable = scenario.model.kind != "hf" and not scenario.sampler
-    alone = RunAlone(model, scenario.thinking.tokens(model, False)) if predictable else None
+    draws, alone = DrawChecks(), None
+    if _predictable(scenario):
+        judged = partial(draws.sample, Sampler("cpu"), True)
+        alone = RunAlone(model, scenario.thinking.tokens(model, False), judged)
     probe.observers += [
         journal,
+        draws,
         StepChecks(scenario),
         LifecycleChecks(scenario, model, clock),
         TokenChecks(alone, scenario.pool.num_blocks * scenario.pool.block_size),
@@ -37,4 +45,35 @@ def with_full_checks(
     def pool(*arguments: Any, **options: Any) -> WatchedPool:
         return WatchedPool(parts["pool"](*arguments, **options), next(replicas), journal)
 
-    return {**parts, "pool": pool}
+    def sampler(backend: str) -> Any:
+        """The built-in one stays in its compiled loop, and has to equal the run alone."""
+        found = parts["sampler"](backend)
+        return found and partial(draws.sample, found, hasattr(found, "probs"))
+
+    return {**parts, "pool": pool, "sampler": sampler}
+
+
+def check_spans(scenario: Scenario, single: Summary, run: Callable[[Scenario], Summary]) -> None:
+    """Run again with nobody watching, so that the engine takes every shortcut that it has."""
+    if not _predictable(scenario):
+        return
+    spans = run(scenario.model_copy(update={"checks": "cheap"}))
+    for key in (
+        "outcomes",
+        "token_digest",
+        "steps",
+        "digest",
+        "ttft_ms",
+        "e2e_ms",
+        "cached_tokens",
+    ):
+        if spans[key] != single[key]:
+            detail = (
+                f"{key} is {single[key]} in single steps, and {spans[key]} with `checks: cheap`"
+            )
+            raise InvariantError("spans_equal_single_steps", detail)
+
+
+def _predictable(scenario: Scenario) -> bool:
+    """torch rounds differently in another batch, and a user's sampler has its own numbers."""
+    return scenario.model.kind != "hf" and not scenario.sampler

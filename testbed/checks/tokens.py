@@ -88,12 +88,12 @@ class TokenChecks(Observer):
         pairs: list[tuple[str, Any, Any]] = [("tokens", tokens, wanted.tokens)]
         if complete or wanted.outcome:
             pairs.append(("outcome", outcome, wanted.outcome or "it goes on"))
-        pairs += [
-            (k, extra[k], getattr(wanted, k)) for k in ("text", "logprobs", "score") if k in extra
-        ]
-        if "embedding" in extra:
+        if job.settings.text:
+            pairs.append(("text", extra.get("text"), wanted.text))
+        pairs += [(name, extra.get(name), value) for name, value in wanted.columns().items()]
+        if job.settings.options.embedding:
             vector = alone.model.embedding(job.request.prompt()).tolist()
-            pairs.append(("embedding", extra["embedding"], vector))
+            pairs.append(("embedding", extra.get("embedding"), vector))
         for what, got, expected in pairs:
             if got != expected:
                 invariant = "stops_as_alone" if what in ("outcome", "text") else "equals_run_alone"

@@ -1,0 +1,69 @@
+"""Wrong pools, and a wrong beam update. The pools are the plain Python one with one mistake."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from testbed.core.pool import PRUNE, Int32s
+from testbed.engine.forks import Beams
+from testbed.engine.job import Job
+from testbed.pool.plain import PlainPool
+
+
+def _pruned(pool: PlainPool, seqs: Int32s, parents: Int32s) -> list[int]:
+    """The beams that have no child in an update. A mere release has none."""
+    if (parents == PRUNE).all():
+        return []
+    return [seq for seq in seqs.tolist() if seq in pool.seqs and seq not in parents]
+
+
+class ReleasesOnlyLastBlock(PlainPool):
+    def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
+        for seq in _pruned(self, seqs, parents):
+            self.seqs[seq] = replace(self.seqs[seq], table=self.seqs[seq].table[-1:])
+        return super().reparent(seqs, parents)
+
+
+class ReleasesBeforeChecking(PlainPool):
+    def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
+        for seq in _pruned(self, seqs, parents):
+            self.blocks.drop(self.seqs[seq].table)
+            self.seqs[seq] = replace(self.seqs[seq], table=(), length=0)
+        return super().reparent(seqs, parents)
+
+
+class IgnoresDyingBlocks(PlainPool):
+    def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
+        partial = [
+            parent
+            for parent in parents.tolist()
+            if parent != PRUNE and self.seqs[parent].length % self.block_size
+        ]
+        heirs = set(partial).intersection(seqs.tolist())
+        self._require(len(partial) - len(heirs))
+        return super().reparent(seqs, parents)
+
+
+class HoldsAreFlags(PlainPool):
+    def hold(self, blocks: Int32s) -> None:
+        super().hold(np.array([b for b in blocks.tolist() if not self.holds[b]], np.int32))
+
+
+class SharesPartialTails(PlainPool):
+    def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
+        rows = list(zip(seqs.tolist(), parents.tolist(), strict=True))
+        children = {seq: self.seqs[parent] for seq, parent in rows if parent != PRUNE}
+        for child in children.values():
+            self.blocks.reference(child.table)
+        for seq, _ in rows:
+            if seq in self.seqs:
+                self.blocks.drop(self.seqs.pop(seq).table)
+        self.seqs.update(children)
+        return np.empty((0, 2), np.int32)
+
+
+class MatchesAgain(Beams):
+    def update(self, job: Job, parents: list[int]) -> bool:
+        if updated := super().update(job, parents):
+            job.cached_tokens += self.pool.lookup(job.known_tokens(), job.settings.salt)
+        return updated

@@ -1,0 +1,1 @@
+"""`testbed fuzz`: scenarios from seeds, run under every check and shrunk when they fail."""

@@ -1,0 +1,161 @@
+"""A small scenario from a seed. Nothing here knows of faults.
+
+Each seed first switches features on or off, so that some scenarios dwell on two or three features
+and others mix a dozen. Everything is tiny, and times fall on a coarse grid, so that things collide.
+"""
+
+import random
+from typing import Any
+
+from testbed.scenario.overrides import override
+from testbed.tools.fuzz.base import Base
+from testbed.tools.fuzz.requests import STEP_MS, Requests
+
+# The features that meet in one part of the system. Most seeds dwell on one such theme.
+THEMES = (
+    ("beams", "tiny_pool", "few_tokens"),
+    ("beams", "tiny_pool", "tiny_blocks", "stops"),
+    ("samples", "aborts", "tiny_pool", "shared_prefixes"),
+    ("tiny_pool", "tiny_blocks", "small_steps", "policies", "long_outputs"),
+    ("shared_prefixes", "tiny_blocks", "salts", "weak_hash", "policies"),
+    ("handoff", "outages", "aborts", "shared_prefixes", "retries"),
+    ("id_reuse", "aborts", "timeouts", "batches", "delays", "samples"),
+    ("workers", "exceptions", "streaming", "stops"),
+    ("filters", "greedy", "edits", "nan_rows", "logprobs", "permuted_rows"),
+    ("long_outputs", "padding", "aborts", "replicas"),
+)
+OTHERS = ("rejection", "thinking", "embeddings", "end_token", "shutdown", "roofline")
+RARE = ("no_cache", "no_logits")
+FEATURES = tuple(dict.fromkeys(name for names in (*THEMES, OTHERS, RARE) for name in names))
+
+
+def generate(seed: int, base: Base) -> dict[str, Any]:
+    """The same scenario for the same seed and base, in any process."""
+    rng = random.Random(f"fuzz {seed}")
+    density = rng.choice([0.05, 0.2, 0.2, 0.35, 0.5])
+    on = {name: 0.5 for name in FEATURES if rng.random() < density / (3 if name in RARE else 1)}
+    if rng.random() < 0.85:
+        on |= {name: 0.75 for name in rng.choice(THEMES) if rng.random() < 0.9}
+    return _Scenario(rng, on, base).make(seed)
+
+
+class _Scenario:
+    def __init__(self, rng: random.Random, on: dict[str, float], base: Base) -> None:
+        self.rng, self.on, self.base = rng, on, base
+        self.keys: dict[str, Any] = {}
+
+    def pick(self, key: str, *values: Any) -> Any:
+        """Set a key to one of `values`, unless the base has it."""
+        self.keys[key] = self.base.keys.get(key, self.rng.choice(values))
+        return self.keys[key]
+
+    def make(self, seed: int) -> dict[str, Any]:
+        self.pick("seed", seed % 2**64)
+        vocab = self._model()
+        sizes = (1, 2, 2, 3, 4) if "tiny_blocks" in self.on else (4, 5, 8, 16)
+        block_size = self.pick("pool.block_size", *sizes)
+        maker = Requests(self.rng, self.on, self.base, vocab, block_size)
+        requests = maker.make()
+        self._pool(requests, block_size)
+        self._scheduler()
+        self._serving(vocab)
+        events = [*maker.events(requests), *self._replicas(maker.end_ms)]
+        if "shutdown" in self.on:
+            how = self.rng.choice(["drain", "cancel"])
+            events.append({"at_ms": self.rng.randrange(0, maker.end_ms, 5), "shutdown": how})
+        last = {"workload.requests": requests, "checks": "full"}
+        if events:
+            last["events"] = sorted(events, key=lambda event: event["at_ms"])
+        data: dict[str, Any] = {}
+        for key, value in (self.keys | self.base.keys | last).items():
+            override(data, key, value)
+        return data
+
+    def _model(self) -> int:
+        sizes = (2, 3, 4, 5, 6) if "few_tokens" in self.on else (8, 16, 16, 37, 128, 256, 1100)
+        vocab: int = self.pick("model.vocab_size", *sizes)
+        if "no_logits" in self.on and not self.base.fixes("model.", "sampler"):
+            self.pick("model.kind", "lengths")
+        if "end_token" in self.on and (self.keys | self.base.keys).get("model.kind") != "lengths":
+            self.pick("model.end_token", self.rng.randrange(vocab))
+            self.pick("model.end_rate", 0, 0.1, 0.3)
+        if "permuted_rows" in self.on:
+            self.pick("model.permute_logits", True)
+        return vocab
+
+    def _pool(self, requests: list[dict[str, Any]], block_size: int) -> None:
+        def blocks(request: dict[str, Any], output: int) -> int:
+            rows = request.get("beam_width") or request.get("n", 1)
+            shared, rest = divmod(request.get("prompt_len") or len(request["prompt"]), block_size)
+            return int(shared + self.rng.randint(1, rows) * -(-(rest + output) // block_size))
+
+        if "tiny_pool" in self.on:  # about full with a few of the requests under way
+            chosen = self.rng.choices(requests, k=self.rng.choice([1, 1, 2, 3]))
+            size = sum(blocks(each, self.rng.randint(1, each["max_tokens"])) for each in chosen)
+        else:
+            size = sum(blocks(each, each["max_tokens"]) for each in requests) + 2
+        self.pick("pool.num_blocks", size)
+        if "no_cache" in self.on and not self.base.fixes("pool.eviction"):
+            self.pick("pool.prefix_cache", False)
+        if not self.base.fixes("pool.plugin"):
+            if "weak_hash" in self.on:
+                self.pick("pool.hash_bits", 1, 2, 4)
+            if "policies" in self.on:
+                self.pick("pool.eviction", "lru", "lfu")
+
+    def _scheduler(self) -> None:
+        small = "small_steps" in self.on
+        self.pick("scheduler.max_num_seqs", *((1, 2, 3, 4, 6, 8, 8) if small else (12, 24)))
+        if small:
+            self.pick("scheduler.max_num_batched_tokens", 2, 4, 6, 9, 16, 32)
+        if "policies" in self.on:
+            self.pick("scheduler.policy", "fcfs", "priority", "sjf")
+            self.pick("scheduler.preemption", "last_admitted", "lowest_priority", "lowest_priority")
+        if "padding" in self.on:
+            self.pick("scheduler.graph_sizes", [4], [8], [2, 4, 8], [3, 16])
+        if self.rng.random() < 0.5:
+            self.pick("scheduler.max_span", 2, 3, 5, 8)
+        self.pick("cost", {"kind": "roofline"} if "roofline" in self.on else _CONSTANT.copy())
+
+    def _serving(self, vocab: int) -> None:
+        rng = self.rng
+        if "delays" in self.on:
+            for name in ("tokenize_ms", "submit_ms", "abort_ms", "disconnect_ms", "output_ms"):
+                if rng.random() < 0.5:
+                    self.pick(f"delays.{name}", 3, 5, 10, 25)
+            if rng.random() < 0.2:
+                self.pick("delays.tokenize_ms_per_token", 0.5, 1)
+        if "streaming" in self.on:
+            self.pick("streaming.interval", 1, 2, 3)
+        if "workers" in self.on:
+            self.pick("dispatch.workers", 1, 2, 2, 3, 4)
+            if rng.random() < 0.9:  # else real threads
+                self.pick("dispatch.interleave_seed", rng.randrange(100))
+        if "thinking" in self.on:
+            self.pick("thinking.end_tokens", rng.choices(range(vocab), k=rng.randint(1, 2)))
+            if rng.random() < 0.5:
+                self.pick("thinking.start_token", rng.randrange(vocab))
+
+    def _replicas(self, end_ms: int) -> list[dict[str, Any]]:
+        """Also returns the events that kill some."""
+        if "replicas" in self.on or self.base.fixes("replicas.router"):
+            self.pick("replicas.count", 2, 3)
+            self.pick("replicas.router", "round_robin", "least_loaded", "prefix_aware")
+        if "handoff" in self.on:
+            self.pick("replicas.prefill", 1, 1, 2)
+            self.pick("replicas.transfer.latency_ms", 0, 5, 15, 40)
+            if "outages" in self.on:
+                self.pick("replicas.transfer.failure_rate", 0, 0.3)
+        if "outages" not in self.on:
+            return []
+        if self.rng.random() < 0.3:
+            self.pick("streaming.crash_after", *range(1, 12))
+        keys = self.keys | self.base.keys
+        total = keys.get("replicas.count", 1) + keys.get("replicas.prefill", 0)
+        return [
+            {"at_ms": self.rng.randrange(0, end_ms, 5), "kill_replica": self.rng.randrange(total)}
+            for _ in range(self.rng.randint(0, 2))
+        ]
+
+
+_CONSTANT = {"kind": "constant", "step_ms": STEP_MS}

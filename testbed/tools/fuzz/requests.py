@@ -1,0 +1,155 @@
+"""The requests of a generated scenario, and the events that are aimed at them."""
+
+import random
+from typing import Any
+
+from testbed.models.synthetic import SyntheticModel
+from testbed.tools.fuzz.base import Base
+
+STEP_MS = 10
+Data = dict[str, Any]
+
+
+class Requests:
+    """`on` has the share of requests for each feature that is on."""
+
+    def __init__(
+        self, rng: random.Random, on: dict[str, float], base: Base, vocab: int, block_size: int
+    ) -> None:
+        self.rng, self.on, self.base, self.vocab = rng, on, base, vocab
+        self.reach = min(3 * block_size + 2, 200)  # of a prompt
+        self.longest = 30 if "long_outputs" in on else 8  # of an output
+        self.window_ms = rng.choice([0, 20, 60, 150])  # of the arrivals
+        self.end_ms = self.window_ms + 6 * STEP_MS
+        self.stems = [self._tokens(self.reach) for _ in range(rng.randint(1, 2))]
+
+    def uses(self, feature: str, weight: float = 1.0) -> bool:
+        """Whether one request takes a feature: never, if the seed has it off."""
+        return feature in self.on and self.rng.random() < self.on[feature] * weight
+
+    def make(self) -> list[Data]:
+        requests: list[Data] = []
+        for letter in "abcdefgh"[: self.rng.randint(1, 8)]:
+            request = {"id": letter, "at_ms": self.rng.randrange(0, self.window_ms + 1, 5)}
+            if requests:
+                self._relate(request, self.rng.choice(requests))
+            requests.append(request | self._generation() | self._call())
+        return sorted(requests, key=lambda request: request["at_ms"])
+
+    def _relate(self, request: Data, other: Data) -> None:
+        if self.uses("id_reuse", 0.8):  # its id, one of its samples', or one that begins alike
+            request["id"] = other["id"] + self.rng.choice(["", "", "", "", "_1", "_10"])
+            request["at_ms"] = other["at_ms"] + self.rng.randrange(0, 10 * STEP_MS, 5)
+        if self.uses("batches", 0.8):
+            request["at_ms"], request["batch"] = other["at_ms"], other.setdefault("batch", "x")
+
+    def _tokens(self, count: int) -> list[int]:
+        return self.rng.choices(range(self.vocab), k=count)
+
+    def _generation(self) -> Data:
+        rng, length = self.rng, self.rng.randint(1, self.reach)
+        keys: Data = {"prompt_len": length}
+        if self.uses("shared_prefixes", 1.6):
+            keys = {"prompt": rng.choice(self.stems)[:length] + self._tokens(rng.choice([0, 1, 3]))}
+        keys["max_tokens"] = rng.randint(1, self.longest)
+        if self.uses("salts", 0.8):
+            keys["cache_salt"] = rng.choice("st")
+        if self.uses("beams"):
+            keys["beam_width"] = width = rng.choice([1, 2, 2, 3, 4, 4, 6, 8, 12])
+            keys |= {"n": rng.randint(1, min(width, 4)), "max_tokens": min(keys["max_tokens"], 8)}
+            if rng.random() < 0.3:
+                keys["length_penalty"] = rng.choice([-1, 0, 2])
+                keys["early_stopping"] = rng.choice([True, False, "never"])
+        elif self.uses("samples"):
+            keys["n"] = rng.randint(2, 4)
+        elif self.uses("embeddings", 0.6):
+            keys["embedding"] = True
+        if self.uses("stops", 1.2):
+            keys |= self._stops(beams="beam_width" in keys)
+        if self.uses("end_token", 0.4):
+            keys["ignore_eos"] = True
+        if "beam_width" not in keys and self.uses("thinking"):
+            keys["max_thinking_tokens"] = rng.randint(0, 4)
+        if sampling := self._sampling():
+            keys["sampling"] = sampling
+        return keys
+
+    def _stops(self, beams: bool) -> Data:
+        rng, keys = self.rng, {}
+        if beams or rng.random() < 0.6:
+            keys["stop_token_ids"] = self._tokens(rng.randint(1, 1 + min(self.vocab // 6, 6)))
+        if not beams and rng.random() < 0.4:
+            keys["stop_sequences"] = [self._tokens(rng.randint(1, 3)) for _ in range(3)]
+        if not beams and rng.random() < 0.4:
+            texts = [SyntheticModel().decode(self._tokens(rng.randint(1, 3))) for _ in range(3)]
+            keys["stop"] = [text[rng.randrange(len(text)) // 2 :] for text in texts]
+        return keys | {"stop_container": rng.choice(["list", "tuple", "array"])}
+
+    def _sampling(self) -> Data:
+        rng, vocab = self.rng, self.vocab
+        choices: dict[str, dict[str, list[Any]]] = {
+            "filters": {
+                "temperature": [0.3, 0.8, 2, 100],
+                "top_k": [-1, 1, 2, 3, 10, vocab, 2**30],
+                "top_p": [0.1, 0.5, 0.9],
+                "min_p": [0.05, 0.5, 1],
+                "filter_order": ["joint"],
+                "seed": [0, 1, 2**64 - 1],
+            },
+            "edits": {
+                "logit_bias": [{token: rng.choice([-50, 2, 50]) for token in self._tokens(2)}],
+                "repetition_penalty": [0.5, 1.5],
+                "presence_penalty": [-1, 2],
+                "frequency_penalty": [-0.5, 1],
+                "no_repeat_ngram_size": [1, 2, 3],
+                "min_tokens": [1, 2, 4],
+                "allowed_tokens": [sorted(set(self._tokens(rng.randint(1, 4))))],
+            },
+            "logprobs": {"logprobs": ["raw", "processed"], "top_logprobs": [1, 3]},
+        }
+        keys: Data = {}
+        for feature, options in choices.items():
+            if self.uses(feature, 1.2):
+                names = rng.sample(list(options), rng.randint(1, len(options) // 2 + 1))
+                keys |= {name: rng.choice(options[name]) for name in names}
+        if self.uses("rejection"):  # it takes many rounds only where it keeps little
+            keys = {"top_k": rng.choice([1, 2, 5])} | keys | {"algorithm": "rejection"}
+        if self.uses("greedy", 0.8):
+            keys["temperature"] = 0
+        return {name: value for name, value in keys.items() if self.base.samples(name)}
+
+    def _call(self) -> Data:
+        rng, keys = self.rng, {}
+        if self.uses("policies", 2) or self.base.fixes("scheduler.policy", "scheduler.preemption"):
+            keys["priority"] = rng.randint(-1, 2)
+        if self.uses("timeouts") or self.uses("retries"):
+            keys["timeout_ms"] = self._delay_ms()
+        if self.uses("retries", 1.2):
+            keys["retries"] = rng.randint(1, 2)
+        if self.uses("aborts", 0.5):
+            keys["abort_after_ms"] = self._delay_ms()
+        if self.uses("streaming"):
+            keys |= rng.choice([{"stream": False}, {"stream_interval": 2}, {"stream_interval": 4}])
+        return keys
+
+    def _delay_ms(self) -> int:
+        return self.rng.randrange(0, self.rng.choice([3, 8, 15]) * STEP_MS, 5)
+
+    def events(self, requests: list[Data]) -> list[Data]:
+        actions = {
+            "aborts": ["abort", "abort", "disconnect"],
+            "nan_rows": ["nan_logits"] if self.base.samples("nan") else [],
+            "exceptions": ["raise_in_worker", "raise_in_teardown"],
+            "outages": ["fail_transfer"] if "handoff" in self.on else [],
+        }
+        events = []
+        for feature, names in actions.items():
+            for _ in range(self.rng.randint(1, 3) if names and feature in self.on else 0):
+                request = self.rng.choice(requests)
+                target, samples = request["id"], request.get("n", 1)
+                if samples > 1 and self.rng.random() < 0.5:
+                    target += f"_{self.rng.randrange(samples)}"
+                life_ms = STEP_MS * (request["max_tokens"] + 1)
+                at_ms = request["at_ms"] + self.rng.randrange(0, self.rng.choice([20, life_ms]), 5)
+                events.append({"at_ms": at_ms, self.rng.choice(names): target})
+        return events

@@ -1,0 +1,66 @@
+"""One scenario under every check."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from testbed.core.errors import InvariantError
+from testbed.scenario.read import Draft
+
+PATIENCE_S = 10.0  # of CPU time, where a scenario takes hundredths of a second
+
+
+class Verdict(NamedTuple):
+    invariant: str | None  # that broke
+    message: str = ""
+    counters: tuple[str, ...] = ()  # reached
+    digest: str | None = None  # on the first back end, if the second differs
+
+
+def try_scenario(data: dict[str, Any], backends: tuple[str, ...]) -> Verdict:
+    """Run on each back end. Raises `InputError` if `data` is no valid scenario."""
+    from testbed.simulate import simulate
+
+    scenario = Draft(data).validate(allow_plugins=True)  # the caller has had to allow them
+    try:
+        with _watchdog():
+            first, *others = (simulate(scenario, b, keep_tables=False).summary for b in backends)
+    except InvariantError as error:
+        return Verdict(error.invariant, str(error))
+    for other in others:
+        if other["digest"] != first["digest"]:
+            digests = (f"{each['backend']} gives {each['digest']}" for each in (first, other))
+            message = str(InvariantError("backends_agree", " and ".join(digests)))
+            return Verdict("backends_agree", message, digest=first["digest"])
+    return Verdict(None, counters=tuple(first["counters"]))
+
+
+@contextmanager
+def _watchdog() -> Iterator[None]:
+    """Stops Python code that loops without taking a step, which no invariant would see."""
+    if not hasattr(signal, "setitimer") or threading.current_thread() != threading.main_thread():
+        yield
+        return
+    ticks = 0
+
+    def tick(number: int, frame: Any) -> None:
+        nonlocal ticks
+        while frame and not frame.f_globals.get("__name__", "").startswith(_SLOW_BY_NATURE):
+            frame = frame.f_back
+        ticks += frame is None
+        if ticks >= 10:
+            raise InvariantError("makes_progress", f"it still runs after {PATIENCE_S:g} s of CPU")
+
+    previous = signal.signal(signal.SIGVTALRM, tick)
+    signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE_S / 10, PATIENCE_S / 10)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+
+
+# Time spent importing, compiling or simulating a GPU does not count.
+_SLOW_BY_NATURE = ("importlib.", "_frozen", "numba.", "cupy.", "torch.", "kernels_numba.gpu.")
