@@ -95,6 +95,7 @@ class Sequences:
         self.length: Ints = self.records["length"]
         self.computed: Ints = self.records["computed"]
         self.prompt_len: Ints = self.records["prompt_len"]
+        self.unverified: NDArray[np.bool_] = self.records["unverified"]
         self.sampling: list[Sampling] = [Sampling()] * slots
         self.tokens: Ints = np.zeros((slots, 16), np.int32)  # replaced when `open` needs it wider
 
@@ -132,13 +133,12 @@ class Sequences:
 
     def reparent(self, slots: Ints, parents: Ints) -> None:
         """Make each slot a copy of its parent, all at once: a fork or a beam update."""
-        longest = self.length[parents].max(initial=0)
-        self.tokens[slots, :longest] = self.tokens[parents, :longest]
-        self.records[slots] = self.records[parents]
-        self.records["unverified"][slots] |= slots != parents
-        inherited = [self.sampling[parent] for parent in parents.tolist()]
-        for slot, sampling in zip(slots.tolist(), inherited, strict=True):
-            self.sampling[slot] = sampling
+        moves = [(s, p) for s, p in zip(slots.tolist(), parents.tolist(), strict=True) if s != p]
+        before = [(self.known(p).copy(), self.records.item(p), self.sampling[p]) for _, p in moves]
+        for (slot, _), (tokens, record, sampling) in zip(moves, before, strict=True):
+            self.tokens[slot, : len(tokens)] = tokens
+            self.records[slot], self.sampling[slot] = record, sampling
+            self.unverified[slot] = True
 
     def append(self, slots: Ints, tokens: Ints) -> None:
         self.tokens[slots, self.length[slots]] = tokens

@@ -64,9 +64,8 @@ class PagedRunner:
         else:
             output, self._looped = self._step(span), False
         if batch.unverified:
-            unverified = sequences.records["unverified"]
-            self._verify(slots[unverified[slots]].tolist())
-            unverified[slots] = False
+            self._verify(slots[sequences.unverified[slots]].tolist())
+            sequences.unverified[slots] = False
         self._last = output.tokens
         return output
 

@@ -1,6 +1,11 @@
 import pytest
 
-COMMON = {"vocab_size": 64, "initializer_range": 0.4, "bos_token_id": 1, "eos_token_id": 2}
+COMMON = {
+    "vocab_size": 64,
+    "initializer_range": 0.4,
+    "bos_token_id": 1,
+    "eos_token_id": [2, 5, 9, 20],
+}
 CONFIGS = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True},
     "llama": {

@@ -62,7 +62,7 @@ def test_a_transfer_carries_them_to_another_replica(model):
 
 def test_embeddings_nan_and_the_saved_logits(folder, tmp_path):
     model = load_model("hf", name=folder, save_logits=tmp_path / "rows.npy")
-    assert model.end_tokens == (2,)
+    assert model.end_tokens == (2, 5, 9, 20)
     rig, prompts = Rig(model), [prompt_of(3), prompt_of(4), prompt_of(9)]
     for slot, sampling in enumerate([Sampling(embedding=True), GREEDY, GREEDY]):
         rig.admit(slot, prompts[slot], sampling)
