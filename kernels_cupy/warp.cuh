@@ -30,6 +30,12 @@ template <class T> DEVICE T warp_sum(T value) {
   return value;
 }
 
+// The sum over each four neighbouring lanes.
+template <class T> DEVICE T quad_sum(T value) {
+  value += __shfl_xor_sync(ALL_LANES, value, 1, WARP);
+  return value + __shfl_xor_sync(ALL_LANES, value, 2, WARP);
+}
+
 template <class T> DEVICE T warp_max(T value) {
 #pragma unroll
   for (int step = WARP / 2; step; step /= 2) {

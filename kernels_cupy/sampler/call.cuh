@@ -78,7 +78,7 @@ struct Settings {
   i64 seed, position;
 
   // A lane reads each column, so that all of them cost the time of one load.
-  DEVICE static Settings read(const Parameters& p, int line, int vocab) {
+  DEVICE static Column column_of_lane(const Parameters& p) {
     int lane = lane_id();
     Column mine = p.seed;
     if (lane == 1) mine = p.position;
@@ -86,6 +86,10 @@ struct Settings {
     if (lane == 3) mine = p.top_k;
     if (lane == 4) mine = p.top_p;
     if (lane == 5) mine = p.min_p;
+    return mine;
+  }
+  DEVICE static Settings read(const Parameters& p, int line, int vocab) { return read(p, column_of_lane(p), line, vocab); }
+  DEVICE static Settings read(const Parameters& p, const Column& mine, int line, int vocab) {
     i64 integer = mine.integer_at(line);
     float real = mine.as_real(integer);
     i64 seed = warp_broadcast(integer, 0), position = warp_broadcast(integer, 1), k = warp_broadcast(integer, 3);

@@ -4,22 +4,24 @@
 
 struct Draw {
   int token;
-  u64 total;
+  Kept kept;
 };
 
 // `tile_mass` holds the weights of the ranks from `cutoff` up, or the tiles' masses if that is 0.
-DEVICE Draw draw(const Row& row, const Scale& scale, const u64* tile_mass, u64 cutoff, u64 u) {
-  u64 total;
-  Crossing tile = find_crossing(
-      tiles_in(row.vocab), [&](int i) { return tile_mass[i]; }, [&](u64 sum) { return __umul64hi(u, total = sum); });
+DEVICE Draw draw_by_tiles(const Row& row, const Summaries& s, const Scale& scale, u64 cutoff, u64 u) {
+  RunningSum<u64> tiles(s.tile_mass, s.tiles);
+  u64 target = __umul64hi(u, tiles.total);
+  Crossing tile = tiles.exceeds(target);
   int first = tile.index * TILE;
-  u64 left = __umul64hi(u, total) - tile.before;
-  auto weight = [&](int i) {
+  u64* weights = workspace().candidates;
+#pragma unroll 2
+  for (int i = threadIdx.x; i < TILE; i += blockDim.x) {
     float x = row.logit(first + i);
-    return rank_of(x, first + i) >= cutoff ? scale.weight(x) : 0;
-  };
-  auto target = [&](u64 sum) {
-    return cutoff ? left : min(u64(double(left) * (double(sum) / double(tile_mass[tile.index]))), sum - 1);
-  };
-  return {first + find_crossing(TILE, weight, target).index, total};
+    weights[i] = scale.weight_if(!cutoff || rank_of(x, first + i) >= cutoff, x);
+  }
+  __syncthreads();
+  RunningSum<u64> tokens(weights, TILE);
+  target -= tile.before;
+  if (!cutoff) target = min(u64(double(target) * (double(tokens.total) / double(s.tile_mass[tile.index]))), tokens.total - 1);
+  return {first + tokens.exceeds(target).index, {cutoff, tiles.total}};
 }

@@ -23,7 +23,8 @@ DEVICE float max_or_nan(float a, float b) {
 // that a higher rank is a better token and no two are equal.
 constexpr u32 LOWEST_KEY = 0x00800000u, ZERO_KEY = 0x80000000u, HIGHEST_KEY = 0xff7fffffu;
 constexpr int TOKEN_BITS = 21;
-constexpr u32 LAST_TOKEN = (1u << TOKEN_BITS) - 1;
+constexpr int MAX_VOCAB = 1 << TOKEN_BITS;
+constexpr u32 LAST_TOKEN = MAX_VOCAB - 1;
 
 DEVICE u32 key_of(float x) {
   int bits = __float_as_int(flush(x));
@@ -77,6 +78,7 @@ struct Scale {
     return __fmaf_rn(p, __uint_as_float(__float_as_uint(t) << 23), sum);
   }
   DEVICE u64 weight(float x) const { return u64(add(0.f, x)); }
+  DEVICE u64 weight_if(bool kept, float x) const { return weight(kept ? x : masked()); }
 
   // A tile's mass beside the row's best, from its sum beside its own.
   DEVICE u64 tile_mass(u64 sum, float tile_best) const {

@@ -1,5 +1,5 @@
 // The logprobs of the drawn token and of the best tokens, after `sample`.
-#include "filter.cuh"
+#include "search.cuh"
 
 struct Logprobs {
   i64 raw;  // of the unedited row at temperature 1, and not of the kept set
@@ -11,40 +11,42 @@ struct Logprobs {
   float* top_values;
 };
 
-// Lists the ranks from `cutoff` up where the filters had too many ties to.
-DEVICE int list_from(const Row& row, const Summaries& s, u64 cutoff) {
+// Lists the best `wanted` tokens from `floor` up, and perhaps some more.
+DEVICE int list_best(const Row& row, const Summaries& s, const Scale& scale, u32 floor, int wanted) {
+  count_groups(s, scale);
+  floor = floor_of_groups(s, scale, floor, wanted);
+  int n = list_candidates(row, s, floor);
+  if (n < TOO_MANY) return n;
+
   Workspace& w = workspace();
+  u64 cutoff = search_row(row, scale, floor, COUNT, wanted, 0);
   __syncthreads();
-  if (threadIdx.x == 0) w.candidate_count = 0;
+  clear_census();
   __syncthreads();
   FOR_EACH_IN_BLOCK(token, row.vocab) {
     if (rank_of(value_of(s.tile_best[token / TILE]), token) < cutoff) continue;
     u64 rank = rank_of(row.logit(token), token);
-    if (rank >= cutoff) w.candidates[atomicAdd(&w.candidate_count, 1)] = rank;
+    if (rank >= cutoff) w.candidates[atomicAdd(&w.census.members, 1)] = rank;
   }
   __syncthreads();
-  return w.candidate_count;
+  return w.census.members;
 }
 
 extern "C" __global__ void __launch_bounds__(1024) logprobs(
     Logits logits, Patches edits, Parameters parameters, const int* tokens, const Kept* all_kept, Logprobs out) {
-  team_started();
   int line = team_line();
   Row row = Row::open(logits, edits, line);
+  Summaries s(row.vocab);
   Kept kept = all_kept[line];
   float temperature = out.raw ? 1 : Settings::read(parameters, line, row.vocab).temperature;
   Scale scale = Scale::at(temperature);
   bool scans = kept.total && (out.raw || out.top);
-  if (scans && !team_place()) clear_bins();
-  team_wait();
-  if (scans) scan(row, scale, out.top, out.raw), team_wait();
-  if (team_place()) {
-    while (scans && out.top && follow_order(row, scale)) {}
-    return;
-  }
+  clear_levels(), clear_census();
+  if (scans) scan(row, s, scale, out.raw);
+  team_sync();
+  if (team_place()) return serve_leader(row, scale, true);
 
-  Summaries s(row.vocab);
-  scale = scale.beside(value_of(scans ? best_key(s) : kept.best_key));
+  scale.best = value_of(scans ? gather_summaries(s, out.top) : kept.best_key);
   if (scans && out.raw) kept.total = block_sum(weigh_tiles(s, scale)), kept.cutoff = 0;
   if (threadIdx.x == 0) {
     float value = kept.total ? logprob(row.logit(tokens[line]), scale.best, temperature, kept.total) : masked();
@@ -54,20 +56,17 @@ extern "C" __global__ void __launch_bounds__(1024) logprobs(
   int* top_tokens = out.top_tokens + line * out.top;
   float* top_values = out.top_values + line * out.top;
   FOR_EACH_IN_BLOCK(i, out.top) top_tokens[i] = -1, top_values[i] = masked();
-  if (!scans || !out.top) return;
-
-  Settings best_n = {temperature, 1.f, 0.f, int(min(out.top, i64(row.vocab)))};
-  Cut cut = apply_filters(row, scale, best_n, out.raw ? LOWEST_KEY : scale.weightless_floor(), 0);
+  int n = scans && out.top ? list_best(row, s, scale, out.raw ? LOWEST_KEY : scale.weightless_floor(), out.top) : 0;
   dismiss_team();
-  u64 cutoff = max(cut.cutoff, kept.cutoff);
-  int n = cut.listed == TOO_MANY ? list_from(row, s, cutoff) : cut.listed;
   const u64* ranks = workspace().candidates;
-  auto shown = [&](u64 rank) { return rank >= cutoff && (out.raw || scale.weight(value_at(rank))); };
+  auto shown = [&](u64 rank) { return rank >= kept.cutoff && (out.raw || scale.weight(value_at(rank))); };
   FOR_EACH_IN_BLOCK(i, n) {
     if (!shown(ranks[i])) continue;
     int place = 0;
-    for (int j = 0; j < n; j++) place += ranks[j] > ranks[i] && shown(ranks[j]);
+    for (int j = 0; j < n && place < out.top; j++) place += ranks[j] > ranks[i] && shown(ranks[j]);
+    if (place == out.top) continue;
     top_tokens[place] = token_at(ranks[i]);
     top_values[place] = logprob(value_at(ranks[i]), scale.best, temperature, kept.total);
   }
+  outlast_team(true);
 }

@@ -7,7 +7,7 @@ struct Live {
 };
 
 // Counts and weighs the ranks from `cutoff` up, and leaves each tile's weight in `tile_mass`.
-DEVICE Live weigh_from(const Row& row, const Scale& scale, u64* tile_mass, u64 cutoff) {
+DEVICE Live weigh_from(const Row& row, const Scale& scale, const Summaries& s, u64 cutoff) {
   u64 count = 0, mass = 0;
   for (int tile = warp_id(); tile < tiles_in(row.vocab); tile += warp_count()) {
     u64 of_tile = 0;
@@ -16,7 +16,7 @@ DEVICE Live weigh_from(const Row& row, const Scale& scale, u64* tile_mass, u64 c
       if (rank_of(x, token) >= cutoff) count++, of_tile += scale.weight(x);
     }
     mass += of_tile, of_tile = warp_sum(of_tile);
-    if (lane_id() == 0) tile_mass[tile] = of_tile;
+    if (lane_id() == 0) s.tile_mass[tile] = of_tile;
   }
   count = block_sum(count);
   return {cutoff, count, block_sum(mass)};
@@ -37,19 +37,19 @@ extern "C" __global__ void __launch_bounds__(1024) reject(
   auto excludes = [&](const Live& ahead, float x) {
     return (f.top_k && ahead.count >= f.top_k) || ahead.mass >= kept.target || key_of(x) < floor;
   };
-  u64* tile_mass = Summaries(row.vocab).tile_mass;
-  u64 cutoff = weigh_from(row, scale, tile_mass, lowest_rank(LOWEST_KEY)).cutoff;
+  Summaries s(row.vocab);
+  u64 cutoff = weigh_from(row, scale, s, lowest_rank(LOWEST_KEY)).cutoff;
   float high = scale.best;
   for (int round = 1; round <= max_rounds; round++) {
-    int token = draw(row, scale, tile_mass, cutoff, f.uniform(parameters, line, round)).token;
+    int token = draw_by_tiles(row, s, scale, cutoff, f.uniform(parameters, line, round)).token;
     float x = flush(row.logit(token)), pivot = flush(float((double(x) + high) * 0.5));
-    Live ahead = weigh_from(row, scale, tile_mass, rank_of(x, token) + 1);
+    Live ahead = weigh_from(row, scale, s, rank_of(x, token) + 1);
     if (!excludes(ahead, x)) {
       if (threadIdx.x == 0) tokens[line] = token, rounds[line] = round;
       return;
     }
-    Live over = weigh_from(row, scale, tile_mass, lowest_rank(key_of(pivot) + 1));
+    Live over = weigh_from(row, scale, s, lowest_rank(key_of(pivot) + 1));
     if (excludes(over, pivot)) cutoff = over.cutoff;
-    else cutoff = weigh_from(row, scale, tile_mass, ahead.cutoff).cutoff, high = pivot;
+    else cutoff = weigh_from(row, scale, s, ahead.cutoff).cutoff, high = pivot;
   }
 }

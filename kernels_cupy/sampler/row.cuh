@@ -79,14 +79,14 @@ struct Row {
     return x[0];
   }
 
-  // Four packs, from token `first` on and `step` tokens apart. All their loads go out together.
-  DEVICE void load(Packs& x, int first, int step) const {
-    bool whole_packs = vocab % PACK == 0 || first + 3 * step + PACK <= vocab;
+  // N packs, from token `first` on and `step` tokens apart. All their loads go out together.
+  template <int N> DEVICE void load(float (&x)[N][PACK], int first, int step) const {
+    bool whole_packs = vocab % PACK == 0 || first + (N - 1) * step + PACK <= vocab;
     if (item_stride == ITEM_BYTES && address % 16 == 0 && whole_packs) {
       constexpr int VECTORS = ITEM_BYTES / 2, PER_WORD = 4 / ITEM_BYTES;
-      uint4 raw[4][VECTORS];
+      uint4 raw[N][VECTORS];
 #pragma unroll
-      for (int p = 0; p < 4; p++)
+      for (int p = 0; p < N; p++)
 #pragma unroll
         for (int v = 0; v < VECTORS; v++) {
           raw[p][v] = {MASKED_WORD, MASKED_WORD, MASKED_WORD, MASKED_WORD};
@@ -94,26 +94,27 @@ struct Row {
           if (first + p * step < vocab) raw[p][v] = __ldg(at + v);
         }
 #pragma unroll
-      for (int p = 0; p < 4; p++)
+      for (int p = 0; p < N; p++)
 #pragma unroll
         for (int i = 0; i < PACK; i++) x[p][i] = widen(((const u32*)raw[p])[i / PER_WORD], i % PER_WORD);
     } else {
 #pragma unroll
-      for (int i = 0; i < GROUP; i++) x[i / PACK][i % PACK] = widen(fetch(first + i / PACK * step + i % PACK), 0);
+      for (int i = 0; i < N * PACK; i++) x[i / PACK][i % PACK] = widen(fetch(first + i / PACK * step + i % PACK), 0);
     }
 #pragma unroll
-    for (int p = 0; p < 4; p++) finish(x[p], first + p * step);
+    for (int p = 0; p < N; p++) finish(x[p], first + p * step);
   }
 
   DEVICE static int lane_start(int tile) { return tile * TILE + lane_id() * PACK; }
   static constexpr int LANE_STEP = WARP * PACK;
   DEVICE void load_tile(Packs& x, int tile) const { load(x, lane_start(tile), LANE_STEP); }
 
-  // Starts a tile on its way from memory while the line's settings are still being read.
-  DEVICE void prefetch_tile(int tile) const {
-#ifdef __CUDA_ARCH__
-    int token = tile * TILE + lane_id() * GROUP;
-    if (address && token < vocab) asm volatile("prefetch.global.L2 [%0];" ::"l"(address + token * item_stride));
+  // Starts a warp's next tiles on their way from memory.
+  DEVICE void prefetch(int tile, int tiles) const {
+#if __CUDA_ARCH__ >= 900
+    int bytes = min(vocab - tile * TILE, tiles * TILE) * ITEM_BYTES & ~15;
+    if (lane_id() == 0 && bytes > 0 && address && address % 16 == 0 && item_stride == ITEM_BYTES)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address + tile * TILE * ITEM_BYTES), "r"(bytes));
 #endif
   }
 };

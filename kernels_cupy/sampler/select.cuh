@@ -1,103 +1,98 @@
-// Finding where a running count or mass, in rank order, reaches a target: by histograms that
-// close in on it, and never by sorting.
+// Finding where a count or a mass, in rank order, reaches a target: by histograms that close in on
+// it, and never by sorting.
 #pragma once
 #include "workspace.cuh"
 
 enum By { COUNT, MASS };
 DEVICE u64 measure_of(By by, const Scale& scale, float x) { return by == MASS ? scale.weight(x) : 1; }
 
-// A split of the places from `low` to `high` into bins, best first. A place is a key or a rank.
-// The first split is by level, 48 bins for each halving of the weight, which suits logits wherever
-// they lie. Later ones are even in the places, and put whatever is above `high` in bin 0.
-struct Bins {
-  u64 low, high;
-  bool by_level;
-  int shift;
-  float best, per_logit;
-
-  DEVICE Bins(u64 low, u64 high, bool by_level, const Scale& scale)
-      : low(low), high(high), by_level(by_level && !FROM_PROBS),
-        shift(64 - __clzll((high - low) / (BINS - 1))), best(scale.best), per_logit(48 * scale.per_logit) {}
-
-  DEVICE int level(float x) const { return int(fminf((best - x) * per_logit, BINS - 1)); }
-  DEVICE int even(u64 place) const { return place > high ? 0 : 1 + int((high - max(place, low)) >> shift); }
-  DEVICE int of(u64 place, float x) const { return by_level ? level(x) : even(place); }
-
-  // Narrows to places that take in all of `bin`. A rank has `token_bits` under its key.
-  DEVICE void close_in(int bin, int token_bits) {
-    if (by_level) {
-      u64 over = key_of(best - (bin - 0.01f) / per_logit), under = key_of(best - (bin + 1.01f) / per_logit);
-      high = min(high, ((over + 2) << token_bits) - 1);
-      if (bin < BINS - 1) low = max(low, (under - 1) << token_bits);
-    } else {
-      high -= u64(bin - 1) << shift;
-      low = high - min(high - low, (1ull << shift) - 1);
-    }
-    by_level = false, shift = 64 - __clzll((high - low) / (BINS - 1));
-  }
-};
-
-// Adds to the bins. A run of equal logits costs one atomic, where it would queue at one address.
-struct Tally {
-  int bin = 0;
-  u64 sum = 0;
-
-  DEVICE void flush() const { if (sum) atomic_add_wide(workspace().bins + bin, sum); }
-  DEVICE void add(int to, u64 measure) {
-    if (to != bin) flush(), sum = 0;
-    bin = to, sum += measure;
-  }
-};
-
-// The bin in which the sum reaches `target`. The caller's barrier comes before; it clears the bins.
-DEVICE Crossing pick_bin(u64 target) {
-  const u64* bins = workspace().bins;
-  Crossing found = find_crossing(BINS, [&](int i) { return bins[i]; }, [&](u64) { return target - 1; });
-  clear_bins();
-  return found;
+// Levels count down from the best logit, 64 for each halving of the weight, so they suit logits
+// wherever those lie. The last level takes all the rest.
+DEVICE int level_of(const Scale& scale, float x) {
+  if (FROM_PROBS) return min((__float_as_uint(scale.best) - __float_as_uint(fmaxf(x, 0)) + 0x10000) >> 17, LEVELS - 1u);
+  constexpr float ROUNDER = 0x1.8p23f;
+  float level = __fmaf_rn(scale.best - x, 64 * scale.per_logit, ROUNDER);
+  return __float_as_int(fminf(level, ROUNDER + LEVELS - 1)) - __float_as_int(ROUNDER);
+}
+DEVICE float value_at_level(const Scale& scale, float level) {
+  if (FROM_PROBS) return __int_as_float(max(__float_as_int(scale.best) - int(level * 0x1p17f), 0));
+  return scale.best + level * (scale.lowest_gap * (1.f / (127 * 64)));
+}
+// A key under all of `level` and `margin` levels more, but not under `floor`.
+DEVICE u32 key_under_level(const Scale& scale, int level, float margin, u32 floor) {
+  return level == LEVELS - 1 ? floor : max(key_of(value_at_level(scale, level + 0.5f + margin)) - 1, floor);
 }
 
+// An even split of the keys or ranks from `low` to `high`, best first. Bin 0 takes all above.
+struct Bins {
+  u64 low, high;
+  int shift;
+
+  DEVICE Bins(u64 low, u64 high) : low(low), high(high), shift(64 - __clzll((high - low + (high - low + 1) / 256) / BINS)) {}
+  DEVICE int of(u64 place) const { return place > high ? 0 : 1 + int((high - place) >> shift); }
+  DEVICE Bins within(int bin) const {
+    u64 top = high - (u64(bin - 1) << shift);
+    return {top - min(top - low, (1ull << shift) - 1), top};
+  }
+};
+
 // The rank at which the `n` candidates, with keys from `low` to `high`, reach `target`. They must.
-__device__ __noinline__ u64 select_rank(int n, By by, u64 target, Scale scale, u32 low, u32 high) {
+DEVICE u64 select_rank(int n, By by, u64 target, const Scale& scale, u32 low, u32 high) {
   Workspace& w = workspace();
-  Bins bins(lowest_rank(low), lowest_rank(high) | LAST_TOKEN, high == key_of(scale.best), scale);
+  Bins bins(lowest_rank(low), lowest_rank(high) | LAST_TOKEN);
   int finalists;
-  Crossing found = {0, 0};
-  for (bool few = n <= MAX_FINALISTS;; bins.close_in(found.index, TOKEN_BITS)) {
-    if (!few) {
-      Tally tally;
-      FOR_EACH_IN_BLOCK(i, n) {
-        u64 rank = w.candidates[i];
-        tally.add(bins.of(rank, value_at(rank)), rank < bins.low ? 0 : measure_of(by, scale, value_at(rank)));
-      }
-      tally.flush();
-      __syncthreads();
-      if (threadIdx.x == 0) w.finalist_count = 0;
-      found = pick_bin(target);
-    }
+  while (true) {
+    FOR_EACH_IN_BLOCK(i, BINS) w.bins[i] = 0;
+    __syncthreads();
+    clear_census();
     FOR_EACH_IN_BLOCK(i, n) {
       u64 rank = w.candidates[i];
-      if (!few && (rank < bins.low || bins.of(rank, value_at(rank)) != found.index)) continue;
-      u32 slot = few ? i : atomicAdd(&w.finalist_count, 1);
-      if (slot >= MAX_FINALISTS) continue;
-      w.finalists[slot] = rank, w.finalist_measures[slot] = measure_of(by, scale, value_at(rank));
+      if (rank < bins.low || rank > bins.high) continue;
+      if (by == COUNT) atomicAdd((u32*)(w.bins + bins.of(rank)), 1);
+      else atomic_add_wide(w.bins + bins.of(rank), scale.weight(value_at(rank)));
     }
     __syncthreads();
-    finalists = few ? n : w.finalist_count;
-    if (finalists <= MAX_FINALISTS) break;
+    Crossing found = RunningSum<u64>(w.bins, BINS).exceeds(target - 1);
+    bins = bins.within(found.index), target -= found.before;
+    FOR_EACH_IN_BLOCK(i, n) {
+      u64 rank = w.candidates[i];
+      if (rank < bins.low || rank > bins.high) continue;
+      u32 slot = atomicAdd(&w.census.members, 1);
+      atomicMin(&w.census.lowest, rank >> TOKEN_BITS), atomicMax(&w.census.highest, rank >> TOKEN_BITS);
+      if (slot < FEW) w.few_ranks[slot] = rank, w.few_measures[slot] = measure_of(by, scale, value_at(rank));
+    }
+    __syncthreads();
+    finalists = w.census.members;
+    if (finalists <= FEW) break;
+    bins = {max(bins.low, lowest_rank(w.census.lowest)), min(bins.high, lowest_rank(w.census.highest) | LAST_TOKEN)};
   }
-  // A quad of lanes adds up what comes before each finalist.
+  // Four lanes add up what comes before each finalist.
+#pragma unroll 1
   for (int first = warp_id() * 8; first < finalists; first += warp_count() * 8) {
     int i = min(first + lane_id() / 4, finalists - 1);
-    u64 rank = w.finalists[i], before = 0;
-#pragma unroll 4
-    for (int j = lane_id() % 4; j < finalists; j += 4) before += w.finalists[j] > rank ? w.finalist_measures[j] : 0;
-    before += __shfl_xor_sync(ALL_LANES, before, 1, WARP);
-    before += __shfl_xor_sync(ALL_LANES, before, 2, WARP);
-    before += found.before;
-    bool speaks = lane_id() == (i - first) * 4;
-    if (speaks && before < target && target - before <= w.finalist_measures[i]) w.chosen = rank;
+    u64 rank = w.few_ranks[i], before = 0;
+#pragma unroll 2
+    for (int j = lane_id() % 4; j < finalists; j += 4) before += w.few_ranks[j] > rank ? w.few_measures[j] : 0;
+    before = quad_sum(before);
+    if (lane_id() == (i - first) * 4 && target - 1 - before < w.few_measures[i]) w.chosen = rank;
   }
   __syncthreads();
   return w.chosen;
+}
+
+DEVICE u64 candidate_mass(int n, const Scale& scale, u64 cutoff) {
+  u64 share = 0;
+  FOR_EACH_IN_BLOCK(i, n) {
+    u64 rank = workspace().candidates[i];
+    share += rank >= cutoff ? scale.weight(value_at(rank)) : 0;
+  }
+  return block_sum(share);
+}
+
+DEVICE void add_to_tiles(const Summaries& s, int n, const Scale& scale, u64 cutoff) {
+  FOR_EACH_IN_BLOCK(i, n) {
+    u64 rank = workspace().candidates[i];
+    if (rank >= cutoff) atomic_add_wide(s.tile_mass + token_at(rank) / TILE, scale.weight(value_at(rank)));
+  }
+  __syncthreads();
 }

@@ -1,46 +1,76 @@
-// A row's shared memory, and the team of blocks that works on the row.
-// The team is a cluster. Its first block leads: the others only read their share of the tiles for
-// it, and write what they find into its shared memory. Without clusters a team is one block.
+// The shared memory of a block, and the search of a running sum in it.
 #pragma once
 #include "row.cuh"
+#include "team.cuh"
 
-#if __CUDA_ARCH__ >= 900 || HAS_CLUSTERS
-DEVICE int team_size() { return __clusterSizeInBlocks(); }
-DEVICE int team_place() { return __clusterRelativeBlockRank(); }
-template <class T> DEVICE T* in_block(T* mine, int place) { return (T*)__cluster_map_shared_rank(mine, place); }
-DEVICE void team_started() { if (team_size() > 1) __cluster_barrier_arrive_relaxed(); }
-DEVICE void team_arrive() { if (team_size() > 1) __cluster_barrier_arrive(); }
-DEVICE void team_wait() { if (team_size() > 1) __cluster_barrier_wait(); else __syncthreads(); }
-#else
-DEVICE int team_size() { return 1; }
-DEVICE int team_place() { return 0; }
-template <class T> DEVICE T* in_block(T* mine, int) { return mine; }
-DEVICE void team_started() {}
-DEVICE void team_arrive() {}
-DEVICE void team_wait() { __syncthreads(); }
-#endif
-
-DEVICE void team_sync() { team_arrive(), team_wait(); }
-template <class T> DEVICE T* in_leader(T* mine) { return in_block(mine, 0); }
-DEVICE int team_line() { return blockIdx.x >> (__ffs(team_size()) - 1); }
-DEVICE int first_tile() { return warp_id() * team_size() + team_place(); }
-DEVICE int tile_step() { return warp_count() * team_size(); }
-
-constexpr int BINS = 2048;
+constexpr int LEVELS = 2048;
+constexpr int BINS = 512;
 constexpr int MAX_CANDIDATES = 4096;
 constexpr int MAX_LIVE_GROUPS = 2048;
-constexpr int MAX_FINALISTS = 128;        // few enough to compare all pairs
-constexpr int MAX_GROUPED_VOCAB = 1 << 19;  // past it, a tile stands in for its groups
+constexpr int FEW = 128;                    // tokens, of which all pairs can be compared
+constexpr int MAX_GROUPED_VOCAB = 1 << 19;  // past it, a group is a whole tile
 
-// What the leader asks of its team.
+// What the first block of a team, its leader, asks of all.
 struct Order {
-  enum Kind { DISMISS, COUNT_BINS, WEIGH_BINS, SPLIT } kind;
+  enum Kind { DISMISS, COUNT_LEVELS, COUNT_BINS, WEIGH_BINS, SPLIT } kind;
   u32 low, high;  // a band of keys
-  int by_level;
   float best;
 };
 
-// The 64-bit sums of shared memory are two words, since only 32-bit atomics are native there.
+// What lies above a band of keys, and in it.
+struct Census {
+  u32 above, members, lowest, highest;
+};
+
+struct Crossing {
+  u64 before;  // the running sum up to it
+  int index;
+};
+
+struct Workspace {
+  u32 level_counts[LEVELS];
+  u64 bins[BINS];
+  u64 candidates[MAX_CANDIDATES];  // ranks; at other times, any long list of sums
+  u64 few_ranks[FEW], few_measures[FEW];
+  unsigned short live_groups[MAX_LIVE_GROUPS];
+  unsigned char by_token[FEW];
+  Order order;
+  Census census;
+  Crossing crossing;
+  u64 chosen;
+  u32 live_count, padding;
+};
+static_assert(sizeof(Workspace) == 51392, "testbed/backends/gpu_sampling.py must know this size");
+
+DEVICE Workspace& workspace() {
+  extern __shared__ __align__(16) char dynamic_shared[];
+  return *(Workspace*)dynamic_shared;
+}
+
+// The part of shared memory that grows with the vocabulary. A tile's entries are first written in
+// the block that owns it.
+struct Summaries {
+  int tiles, group_size, quads;
+  float4* group_best;  // four groups' maxima in each of `quads`
+  u64* tile_mass;
+  u32 *tile_best, *tile_members;
+
+  DEVICE explicit Summaries(int vocab) : tiles(tiles_in(vocab)) {
+    bool grouped = vocab <= MAX_GROUPED_VOCAB;
+    group_size = grouped ? GROUP : TILE, quads = grouped ? tiles * 8 : (tiles + 3) / 4;
+    group_best = (float4*)(&workspace() + 1);
+    tile_mass = (u64*)(group_best + quads);
+    tile_best = (u32*)(tile_mass + tiles);
+    tile_members = tile_best + tiles;
+  }
+};
+
+DEVICE void clear_levels() { FOR_EACH_IN_BLOCK(i, LEVELS / 4)((uint4*)workspace().level_counts)[i] = {}; }
+DEVICE void clear_census() {
+  if (threadIdx.x == 0) workspace().census = {0, 0, ~0u, 0}, workspace().live_count = 0;
+}
+
+// As two words, since only 32-bit atomics are native in shared memory.
 DEVICE void atomic_add_wide(u64* sum, u64 value) {
   u32* words = (u32*)sum;
   u32 before = atomicAdd(words, u32(value));
@@ -48,69 +78,34 @@ DEVICE void atomic_add_wide(u64* sum, u64 value) {
   if (high) atomicAdd(words + 1, high);
 }
 
-struct Crossing {
-  int index;   // -1 if the sum never exceeds the target
-  u64 before;  // the sum up to it
-};
+// The running sum of an array in shared memory, of which each thread takes a stretch.
+template <class T> struct RunningSum {
+  const T* items;
+  int first, end;
+  T mine = 0, of_warp, before_warp, total;
 
-// Its size is repeated in testbed/backends/gpu_sampling.py.
-struct Workspace {
-  u64 bins[BINS];  // all zero between uses
-  u64 candidates[MAX_CANDIDATES];
-  u64 finalists[MAX_FINALISTS], finalist_measures[MAX_FINALISTS];
-  unsigned short live_groups[MAX_LIVE_GROUPS];
-  u64 chosen;
-  Crossing crossing;
-  Order order;
-  u32 candidate_count, finalist_count, live_count;
-  u32 count_above, lowest_member, highest_member;
-  u32 padding[15];
-};
-static_assert(sizeof(Workspace) == 55424, "the launcher must know this size");
-
-DEVICE Workspace& workspace() {
-  extern __shared__ __align__(16) char dynamic_shared[];
-  return *(Workspace*)dynamic_shared;
-}
-
-// The part of shared memory that grows with the vocabulary.
-struct Summaries {
-  int tiles, groups, group_size;
-  u64* tile_mass;
-  u32 *tile_members, *tile_best, *group_best;
-
-  DEVICE explicit Summaries(int vocab) : tiles(tiles_in(vocab)) {
-    bool grouped = vocab <= MAX_GROUPED_VOCAB;
-    groups = grouped ? tiles * WARP : tiles, group_size = grouped ? GROUP : TILE;
-    tile_mass = (u64*)(&workspace() + 1);
-    tile_members = (u32*)(tile_mass + tiles);
-    tile_best = tile_members + tiles;
-    group_best = tile_best + (grouped ? tiles : 0);
-  }
-};
-
-DEVICE void clear_bins() {
-  FOR_EACH_IN_BLOCK(i, BINS) workspace().bins[i] = 0;
-}
-
-// The first i < n at which the running sum of `measure(i)` exceeds `target_for(total)`.
-template <class Measure, class Target> DEVICE Crossing find_crossing(int n, Measure measure, Target target_for) {
-  int share = (n + blockDim.x - 1) >> (__ffs(blockDim.x) - 1);
-  int i = threadIdx.x * share, end = min(i + share, n);
-  u64 mine = 0, total;
-#pragma unroll 2
-  for (int j = i; j < end; j++) mine += measure(j);
-  u64 before = block_exclusive_sum(mine, total), target = target_for(total);
-  if (target >= total) return {-1, total};
-  if (before <= target && target - before < mine) {
+  DEVICE RunningSum(const T* items, int n) : items(items) {
+    int stretch = divide_by_power(n + blockDim.x - 1, blockDim.x);
+    first = threadIdx.x * stretch, end = min(first + stretch, n);
 #pragma unroll 1
-    for (; i + 1 < end; i++) {
-      u64 next = before + measure(i);
-      if (next > target) break;
-      before = next;
-    }
-    workspace().crossing = {i, before};
+    for (int i = first; i < end; i++) mine += items[i];
+    of_warp = warp_sum(mine);
+    T of_each = of_each_warp(of_warp, T(0));
+    total = warp_sum(of_each), before_warp = warp_sum(lane_id() < warp_id() ? of_each : T(0));
   }
-  __syncthreads();
-  return workspace().crossing;
-}
+
+  // Where the sum first exceeds `target`, which is less than the total. Only one warp searches.
+  DEVICE Crossing exceeds(T target) const {
+    if (target - before_warp < of_warp) {
+      T before = before_warp + warp_inclusive_sum(mine) - mine;
+      if (target - before < mine) {
+        int i = first;
+#pragma unroll 1
+        for (; i + 1 < end && before + items[i] <= target; i++) before += items[i];
+        workspace().crossing = {before, i};
+      }
+    }
+    __syncthreads();
+    return workspace().crossing;
+  }
+};

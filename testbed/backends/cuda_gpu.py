@@ -1,15 +1,18 @@
 """A real NVIDIA GPU, running kernels that CuPy or Numba-CUDA compiled."""
 
 import ctypes
+import functools
 import struct
+import threading
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from testbed.backends.driver import Driver
-from testbed.backends.gpu import Argument, Gpu, Kernel, flatten
+from testbed.backends.gpu import Argument, Gpu, Kernel, Launch, flatten
 from testbed.core.errors import BackendError
 
 # Enumerators of cuda.h.
@@ -20,32 +23,51 @@ _BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 _NON_BLOCKING, _NO_TIMING, _RELAXED_CAPTURE, _PORTABLE_AND_MAPPED = 1, 2, 2, 3
 
 # One buffer holds a launch: CUlaunchConfig, two attributes, the `extra` list, a size, arguments.
-_LAUNCH = "<7I4xQQI4x" + "I4x3I52x" + "I4xI60x" + "5Q" + "Q"
-_ATTRIBUTES_AT, _EXTRA_AT, _SIZE_AT, _ARGUMENTS_AT = 56, 200, 240, 248
+_STREAM_AT, _ATTRIBUTES_AT, _EXTRA_AT, _SIZE_AT, _ARGUMENTS_AT = 32, 56, 200, 240, 248
+_STREAM = struct.Struct("Q")
+
+
+@functools.cache
+def _layout(words: int) -> struct.Struct:
+    return struct.Struct(f"<7I4xQQI4x I4x3I52x I4xI60x 5Q Q {words}q")
 
 
 class CudaKernel(Kernel):
     def __init__(self, driver: Driver, handle: int, owner: object, hopper: bool) -> None:
         self._driver, self._handle, self._owner, self._hopper = driver, handle, owner, hopper
-        self._layout: struct.Struct | None = None
         self._launch = driver.function("cuLaunchKernelEx")
 
-    def bind(
+    def bind(self, grid: int, block: int, *arguments: Argument, **options: Any) -> Launch:
+        return self._pack(grid, block, flatten(arguments), **options)[1]
+
+    def bind_rest(
+        self, leading: int, grid: int, block: int, *rest: Argument, **options: Any
+    ) -> Callable[..., None]:
+        buffer, launch = self._pack(grid, block, [0] * leading + flatten(rest), **options)
+        patch, lock = struct.Struct(f"{leading}q").pack_into, threading.Lock()
+
+        def launch_with(stream: int, *words: int) -> None:
+            with lock:
+                _STREAM.pack_into(buffer, _STREAM_AT, stream)
+                patch(buffer, _ARGUMENTS_AT, *words)
+                launch()
+
+        return launch_with
+
+    def _pack(
         self,
         grid: int,
         block: int,
-        *arguments: Argument,
+        words: list[int],
         shared: int = 0,
         stream: int = 0,
         cluster: int = 1,
         overlap: bool = False,
-    ) -> Callable[[], None]:
-        words = flatten(arguments)
-        if self._layout is None:
-            self._layout = struct.Struct(f"{_LAUNCH}{len(words)}q")
-        buffer = (ctypes.c_char * self._layout.size)()
+    ) -> tuple[Any, Launch]:
+        layout = _layout(len(words))
+        buffer = (ctypes.c_char * layout.size)()
         at = ctypes.addressof(buffer)
-        self._layout.pack_into(
+        layout.pack_into(
             buffer, 0, grid, 1, 1, block, 1, 1, shared, stream, at + _ATTRIBUTES_AT, 2,
             _CLUSTER_SHAPE if cluster > 1 else _IGNORED, cluster, 1, 1,
             _OVERLAP if overlap and self._hopper else _IGNORED, 1,
@@ -54,10 +76,11 @@ class CudaKernel(Kernel):
         )  # fmt: skip
 
         def launch() -> None:
-            if grid and self._launch(buffer, self._handle, None, at + _EXTRA_AT):
+            # The second try switches context if that was the trouble, and else raises.
+            if grid and self._launch(at, self._handle, None, at + _EXTRA_AT):
                 self._driver.call("cuLaunchKernelEx", buffer, self._handle, None, at + _EXTRA_AT)
 
-        return launch
+        return buffer, launch
 
 
 class _Resource:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 Argument = int | tuple[int, ...]
+Launch = Callable[[], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,25 +41,22 @@ class Kernel(ABC):
     """A compiled kernel, launched on a one-dimensional grid."""
 
     @abstractmethod
-    def bind(
-        self,
-        grid: int,
-        block: int,
-        *arguments: Argument,
-        shared: int = 0,
-        stream: int = 0,
-        cluster: int = 1,
-        overlap: bool = False,
-    ) -> Callable[[], None]:
+    def bind(self, grid: int, block: int, *arguments: Argument, **options: Any) -> Launch:
         """A launch with everything fixed, cheap to repeat.
 
-        `shared` is bytes of dynamic shared memory and `cluster` blocks a cluster. With `overlap`
-        the kernel may start before the one ahead of it ends, so it must call
-        `wait_for_previous_kernel` before it touches global memory.
+        The options are `stream`, `shared` (bytes of dynamic shared memory), `cluster` (blocks a
+        cluster) and `overlap`. With that, the kernel may start before the one ahead of it ends, so
+        it must call `wait_for_previous_kernel` before it touches global memory.
         """
 
     def __call__(self, grid: int, block: int, *arguments: Argument, **options: Any) -> None:
         self.bind(grid, block, *arguments, **options)()
+
+    def bind_rest(
+        self, leading: int, grid: int, block: int, *rest: Argument, **options: Any
+    ) -> Callable[..., None]:
+        """Like `bind`, but each launch is given its stream and its `leading` first words."""
+        return lambda stream, *words: self(grid, block, words, *rest, stream=stream, **options)
 
 
 def flatten(arguments: tuple[Argument, ...]) -> list[int]:

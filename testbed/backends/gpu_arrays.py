@@ -3,6 +3,7 @@
 Its allocator is fast, follows stream order and works under graph capture; ours does none of that.
 """
 
+import functools
 import sys
 from typing import Any, Protocol
 
@@ -15,6 +16,8 @@ class Library(Protocol):
     def stream(self) -> int: ...
 
     def empty(self, shape: int | tuple[int, ...], dtype: str) -> Any: ...
+
+    def empty_like(self, array: Any) -> Any: ...
 
     def address(self, array: Any) -> int: ...
 
@@ -36,10 +39,11 @@ def layout(array: Any) -> tuple[int, tuple[int, ...]]:
     return array.data.ptr, array.strides
 
 
-def library_for(logits: Any, gpu: Gpu) -> Library:
-    if isinstance(logits, np.ndarray):
+@functools.cache
+def library_for(kind: type, gpu: Gpu) -> Library:
+    if issubclass(kind, np.ndarray):
         return _NumPy(gpu)
-    return _Torch(gpu.device) if _is_torch(logits) else _CuPy(gpu.device)
+    return _Torch(gpu.device) if _is_torch(kind) else _CuPy(gpu.device)
 
 
 def _is_torch(array: Any) -> bool:
@@ -56,7 +60,7 @@ class _Torch:
         self._dtypes = {
             name: getattr(torch, name) for name in ("bool", "int32", "float32", "uint8")
         }
-        self.address = torch.Tensor.data_ptr
+        self.address, self.empty_like = torch.Tensor.data_ptr, torch.empty_like
 
     def stream(self) -> int:
         return self._raw_stream(self._device)
@@ -81,6 +85,9 @@ class _CuPy:
         with self._cupy.cuda.Device(self._device):
             return self._cupy.ndarray(shape, dtype)
 
+    def empty_like(self, array: Any) -> Any:
+        return self.empty(array.shape, array.dtype)
+
     def address(self, array: Any) -> int:
         return array.data.ptr
 
@@ -99,6 +106,9 @@ class _NumPy:
 
     def empty(self, shape: int | tuple[int, ...], dtype: str) -> DeviceArray:
         return self._gpu.empty(shape, dtype)
+
+    def empty_like(self, array: Any) -> DeviceArray:
+        return self._gpu.empty(array.shape, array.dtype)
 
     def address(self, array: DeviceArray) -> int:
         return array.address

@@ -26,7 +26,7 @@ DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2}
 _NO_PATCHES = (0, 0, 0, *NO_MATRIX)
 # As in the kernels.
 _TILE, _SPAN, _PACK, _WARP = 1024, 256, 8, 32
-_WORKSPACE_BYTES, _KEPT_BYTES, _MAX_GROUPED_VOCAB = 55424, 32, 1 << 19
+_WORKSPACE_BYTES, _KEPT_BYTES, _MAX_GROUPED_VOCAB = 51392, 32, 1 << 19
 
 
 @functools.lru_cache(maxsize=4096)
@@ -37,20 +37,25 @@ def team_shape(gpu: Gpu, lines: int, vocab: int) -> tuple[int, int]:
     """
     tiles = -(-vocab // _TILE)
     blocks = 1
-    while 2 * blocks <= min(gpu.max_cluster, tiles // 2, 2 * gpu.multiprocessors // max(lines, 1)):
+    while 2 * blocks <= min(gpu.max_cluster, tiles // 2, gpu.multiprocessors // max(lines, 1)):
         blocks *= 2
     return blocks, min(512 if tiles > 4 else 128, gpu.max_block)
 
 
 def shared_bytes(gpu: Gpu, vocab: int) -> int:
-    per_tile = 16 + (4 * _WARP if vocab <= _MAX_GROUPED_VOCAB else 0)
-    needed = _WORKSPACE_BYTES + -(-vocab // _TILE) * per_tile
+    tiles = -(-vocab // _TILE)
+    quads = tiles * 8 if vocab <= _MAX_GROUPED_VOCAB else -(-tiles // 4)
+    needed = _WORKSPACE_BYTES + 16 * (tiles + quads)
     if needed + 1024 > gpu.max_shared:
         raise BackendError(
             f"a vocabulary of {vocab:,} needs {needed // 1024 + 2} KiB of shared memory, and this "
             f"GPU has {gpu.max_shared // 1024} KiB: use the cpu back end"
         )
     return needed
+
+
+def _lines_at_once(gpu: Gpu) -> int:
+    return 2 * gpu.multiprocessors
 
 
 def _kernel(gpu: Gpu, name: str, dtype: str, from_probs: bool, edited: bool) -> Kernel:
@@ -67,7 +72,7 @@ class PreparedCall:
     def __init__(self, backend: str, call: SampleCall) -> None:
         self._call = call
         self._gpu = gpu = get_gpu(backend, device_number(call.logits))
-        self._library = library_for(call.logits, gpu)
+        self._library = library_for(call.logits.__class__, gpu)
         self._packer = packer = Packer(gpu, self._library)
         address, strides = packer.locate("logits", call.logits)
         self._upload = address if isinstance(call.logits, np.ndarray) else None
@@ -101,6 +106,26 @@ class PreparedCall:
         if self._call.logprobs:
             results |= self._logprobs(row, kept, library.address(tokens), stream)
         return SampleResult(**{name: library.result(array) for name, array in results.items()})
+
+    def repeatable(self) -> Callable[[Array], SampleResult]:
+        """`sample`, with as little as can be left to do on the host."""
+        call, library = self._call, self._library
+        if self._has_sequel or self._needs_seed or call.edits is not None:
+            return self.sample
+        launch = self._sample.bind_rest(
+            4, call.rows * self._blocks, self._threads,
+            self._layout, _NO_PATCHES, self._parameters, _lines_at_once(self._gpu),
+            shared=self._shared, cluster=self._blocks, overlap=True,
+        )  # fmt: skip
+        like_tokens, like_ok = library.empty(call.rows, "int32"), library.empty(call.rows, "bool")
+        empty_like, address = library.empty_like, library.address
+
+        def sample(logits: Array) -> SampleResult:
+            tokens, ok = empty_like(like_tokens), empty_like(like_ok)
+            launch(self._library.stream(), address(tokens), address(ok), 0, address(logits))
+            return SampleResult(tokens, ok)
+
+        return sample
 
     def probs(self, logits: Array) -> Array:
         library, rows, vocab = self._library, self._call.rows, self._call.vocab
@@ -152,7 +177,7 @@ class PreparedCall:
         tokens, ok = library.empty(rows, "int32"), library.empty(rows, "bool")
         self._sample.bind(
             rows * self._blocks, self._threads,
-            *row, (library.address(tokens), library.address(ok), kept),
+            (library.address(tokens), library.address(ok), kept), *row, _lines_at_once(self._gpu),
             shared=self._shared, stream=stream, cluster=self._blocks, overlap=True,
         )()  # fmt: skip
         return tokens, ok
@@ -202,7 +227,7 @@ class GpuSampler:
         """`sample` for any device logits of the same layout; None if anything was on the host."""
         prepared = PreparedCall(self.name, call)
         call.logits = None  # so that a batch of logits is not kept alive
-        return None if prepared.has_uploads else prepared.sample
+        return None if prepared.has_uploads else prepared.repeatable()
 
     def bind(
         self,
@@ -229,10 +254,11 @@ class GpuSampler:
         blocks, threads = team_shape(gpu, rows, vocab)
         return _kernel(gpu, "sample", "float32", False, False).bind(
             rows * blocks, threads,
+            (tokens, 0, 0),
             (logits, 4 * vocab, 4, rows, vocab), column("indices") if "indices" in columns else ABSENT,
             _NO_PATCHES,
             *map(column, ("seed", "position", "temperature", "top_k", "top_p", "min_p")),
             int(joint), SEED_A_LINE,
-            tokens, 0, 0,
+            _lines_at_once(gpu),
             shared=shared_bytes(gpu, vocab), stream=stream, cluster=blocks, overlap=True,
         )  # fmt: skip

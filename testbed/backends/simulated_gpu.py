@@ -4,11 +4,12 @@ import ctypes
 import itertools
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from testbed.backends.gpu import Argument, Gpu, Kernel, flatten
+from testbed.backends.gpu import Argument, Gpu, Kernel, Launch, flatten
 
 # Called with the grid, the block, bytes of shared memory, the cluster size and the arguments.
 HostLaunch = Callable[[int, int, int, int, list[int]], None]
@@ -84,16 +85,8 @@ class HostKernel(Kernel):
     def __init__(self, gpu: HostGpu, launch: HostLaunch) -> None:
         self._gpu, self._launch = gpu, launch
 
-    def bind(
-        self,
-        grid: int,
-        block: int,
-        *arguments: Argument,
-        shared: int = 0,
-        stream: int = 0,
-        cluster: int = 1,
-        overlap: bool = False,
-    ) -> Callable[[], None]:
+    def bind(self, grid: int, block: int, *arguments: Argument, **options: Any) -> Launch:
+        shared, cluster = options.get("shared", 0), options.get("cluster", 1)
         words = [int(word) for word in flatten(arguments)]
 
         def run() -> None:

@@ -1,0 +1,134 @@
+// The one pass that every row gets, and the short list that its maxima lead to.
+#pragma once
+#include "select.cuh"
+
+constexpr int TOO_MANY = MAX_CANDIDATES + 1;
+
+// The best of the group whose four packs lie in neighbouring lanes. Lane l ends up with group
+// (l % 4) * 8 + l / 4 of the tile.
+DEVICE float group_max(const Packs& x) {
+  auto trade = [](float a, float b, int bit) {
+    bool upper = lane_id() & bit;
+    return max_or_nan(upper ? b : a, __shfl_xor_sync(ALL_LANES, upper ? a : b, bit, WARP));
+  };
+  return trade(trade(pack_max(x[0]), pack_max(x[1]), 1), trade(pack_max(x[2]), pack_max(x[3]), 1), 2);
+}
+
+// Finds the best of each group and tile, and if asked each tile's sum.
+DEVICE void scan(const Row& row, const Summaries& s, const Scale& scale, bool with_sums) {
+  float* group_best = (float*)s.group_best + lane_id() % 4 * 8 + lane_id() / 4;
+#pragma unroll 1
+  for (int tile = first_tile(); tile < s.tiles; tile += tile_step()) {
+    Packs x;
+    row.load_tile(x, tile);
+    float of_group = group_max(x);
+    if (s.group_size == GROUP) group_best[tile * WARP] = of_group;
+    u32 best = warp_max(key_of(of_group));
+    u64 sum = with_sums && best >= LOWEST_KEY ? tile_sum(x, scale.beside(value_of(best))) : 0;
+    if (lane_id() == 0) s.tile_best[tile] = best, s.tile_mass[tile] = sum;
+  }
+}
+
+// Brings the team's summaries to the leader. Returns the row's best key.
+DEVICE u32 gather_summaries(const Summaries& s, bool with_groups) {
+  if (team_size() > 1) {
+    FOR_EACH_IN_BLOCK(tile, s.tiles) {
+      u32 best = in_block(s.tile_best, owner_of(tile))[tile];
+      s.tile_mass[tile] = in_block(s.tile_mass, owner_of(tile))[tile], s.tile_best[tile] = best;
+    }
+#pragma unroll 2
+    for (int i = threadIdx.x; i < s.quads && with_groups && s.group_size == GROUP; i += blockDim.x)
+      s.group_best[i] = in_block(s.group_best, owner_of(i / 8))[i];
+    __syncthreads();
+  }
+  if (s.group_size == TILE) {
+    FOR_EACH_IN_BLOCK(i, 4 * s.quads)((float*)s.group_best)[i] = i < s.tiles ? value_of(s.tile_best[i]) : masked();
+    __syncthreads();
+  }
+  u32 best = 0;
+#pragma unroll 4
+  for (int tile = lane_id(); tile < s.tiles; tile += WARP) best = max(best, s.tile_best[tile]);
+  return warp_max(best);
+}
+
+// Turns the scan's tile sums into masses. Returns this thread's share of their total.
+DEVICE u64 weigh_tiles(const Summaries& s, const Scale& scale) {
+  u64 share = 0;
+  FOR_EACH_IN_BLOCK(tile, s.tiles)
+    share += s.tile_mass[tile] = scale.tile_mass(s.tile_mass[tile], value_of(s.tile_best[tile]));
+  return share;
+}
+
+// Counts the groups by the level of their best. The counts must be clear.
+DEVICE void count_groups(const Summaries& s, const Scale& scale) {
+  u32* counts = workspace().level_counts;
+  FOR_EACH_IN_BLOCK(i, s.quads) {
+    float4 best = s.group_best[i];
+    atomicAdd(counts + level_of(scale, best.x), 1), atomicAdd(counts + level_of(scale, best.y), 1);
+    atomicAdd(counts + level_of(scale, best.z), 1), atomicAdd(counts + level_of(scale, best.w), 1);
+  }
+  __syncthreads();
+}
+
+// A key that `wanted` groups reach, and so at least as many tokens; or else `floor`.
+DEVICE u32 floor_of_groups(const Summaries& s, const Scale& scale, u32 floor, int wanted) {
+  if (wanted > 4 * s.quads) return floor;
+  int level = RunningSum<u32>(workspace().level_counts, LEVELS).exceeds(wanted - 1).index;
+  return key_under_level(scale, level, 0.01f, floor);
+}
+
+// Lists the tokens whose bits are set in `members`, out of packs `step` tokens apart, and shows
+// `seen` their logits. False if there was no room.
+template <class Seen> DEVICE bool add_candidates(const Row& row, u32 members, int first, int step, Seen seen) {
+  if (!members) return true;
+  Workspace& w = workspace();
+  u32 slot = atomicAdd(&w.census.members, __popc(members));
+  if (slot + __popc(members) > MAX_CANDIDATES) return false;
+#pragma unroll 1
+  for (; members; members &= members - 1) {
+    u32 bit = __ffs(members) - 1, token = first + bit / PACK * step + bit % PACK;
+    float x = row.logit(token);
+    w.candidates[slot++] = rank_of(x, token), seen(x);
+  }
+  return true;
+}
+
+// Reads the live groups again, N packs a thread.
+template <int N> DEVICE void list_from_groups(const Row& row, const Summaries& s, int live, float floor) {
+  int pieces = s.group_size / (N * PACK);
+  FOR_EACH_IN_BLOCK(i, live * pieces) {
+    int first = workspace().live_groups[divide_by_power(i, pieces)] * s.group_size + (i & (pieces - 1)) * N * PACK;
+    float x[N][PACK];
+    row.load(x, first, PACK);
+    u32 members = 0;
+#pragma unroll
+    for (int j = 0; j < N * PACK; j++)
+      if (x[j / PACK][j % PACK] >= floor) members |= 1u << j;
+    add_candidates(row, members, first, PACK, [](float) {});
+  }
+}
+
+// Lists every token from `floor` up, reading only the groups that hold one. The census must be clear.
+DEVICE int list_candidates(const Row& row, const Summaries& s, u32 floor) {
+  Workspace& w = workspace();
+  float least = threshold(floor);
+  FOR_EACH_IN_BLOCK(i, s.quads) {
+    float4 best = s.group_best[i];
+    u32 live = (best.x >= least) | (best.y >= least) << 1 | (best.z >= least) << 2 | (best.w >= least) << 3;
+    if (!live) continue;
+    u32 slot = atomicAdd(&w.live_count, __popc(live));
+#pragma unroll
+    for (int j = 0; j < 4; j++)
+      if (live >> j & 1) {
+        if (slot < MAX_LIVE_GROUPS) w.live_groups[slot] = 4 * i + j;
+        slot++;
+      }
+  }
+  __syncthreads();
+  int live = w.live_count;
+  if (live > MAX_LIVE_GROUPS) return TOO_MANY;
+  if (4 * live <= blockDim.x) list_from_groups<1>(row, s, live, least);
+  else list_from_groups<4>(row, s, live, least);
+  __syncthreads();
+  return min(w.census.members, u32(TOO_MANY));
+}
