@@ -3,7 +3,6 @@
 import atexit
 import gc
 import importlib
-import importlib.util
 import os
 import signal
 import sys
@@ -64,8 +63,6 @@ def _application(wanted: str) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_options)
     for name in [wanted] if wanted in COMMANDS else COMMANDS:
-        if not importlib.util.find_spec(f"{__name__}.{name}"):
-            continue
         module = importlib.import_module(f"{__name__}.{name}")
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)

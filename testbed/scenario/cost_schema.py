@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from testbed.scenario.fields import NOT_BOOL, Name, Section, default_kind
+from testbed.scenario.fields import NOT_BOOL, Name, PathText, Section, default_kind
 
 StepMs = Annotated[float, Field(ge=0, le=3_600_000), NOT_BOOL]
 Efficiency = Annotated[float, Field(ge=0.001, le=1), NOT_BOOL]
@@ -16,7 +16,7 @@ Rate = Annotated[float, Field(ge=0.001, le=1e9), NOT_BOOL]
 class SamplerCost(Section):
     """The sampler's share of a step, taken from saved benchmark results."""
 
-    path: Name
+    path: PathText
     """A file saved by `testbed bench sampler`, relative to the scenario."""
     where: dict[str, str | float] = {}
     """Column values that pick one series from it, so that one time is left for each row count."""
@@ -43,7 +43,7 @@ class Roofline(PricedSteps):
     kind: Literal["roofline"] = "roofline"
     gpu: Name = "h100"
     """A GPU preset."""
-    model: Name = "llama-3.1-8b"
+    model: PathText = "llama-3.1-8b"
     """A model preset, or the path of a Hugging Face `config.json`."""
     tflops: Rate | None = None
     """Dense 16-bit TFLOP/s, in place of the preset's."""
@@ -63,7 +63,7 @@ class Tables(PricedSteps):
     """Measured kernel times in LLMServingSim's profile format."""
 
     kind: Literal["tables"] = "tables"
-    path: Name
+    path: PathText
     """The folder with `dense.csv`, `per_sequence.csv` and `attention.csv`."""
     layers: Annotated[int, Field(ge=1, le=10_000), NOT_BOOL]
     """The model's layers."""

@@ -115,6 +115,7 @@ Milliseconds = Annotated[float, Field(ge=0, le=limits.TIME_MS), NOT_BOOL]
 Name = Annotated[
     str, Field(min_length=1, max_length=limits.NAME_CHARACTERS), BeforeValidator(_as_name)
 ]
+PathText = Annotated[str, Field(min_length=1, max_length=4096, strict=True)]
 Plugin = Annotated[str, builtin_or_plugin()]
 
 

@@ -4,8 +4,9 @@ import hashlib
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from kernels_numba.cpu.jit import jit
 
 
 class GivenPrompt(NamedTuple):
@@ -52,7 +53,7 @@ def text_key(text: str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-@njit(cache=True)
+@jit
 def _mix(x: np.uint64) -> np.uint64:
     """The finaliser of SplitMix64."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -60,7 +61,7 @@ def _mix(x: np.uint64) -> np.uint64:
     return x ^ (x >> np.uint64(31))
 
 
-@njit(cache=True)
+@jit
 def _fill(out: NDArray[np.int32], key: int, vocab_size: int) -> None:
     golden = np.uint64(0x9E3779B97F4A7C15)
     start = _mix(np.uint64(key) + golden)
@@ -69,7 +70,7 @@ def _fill(out: NDArray[np.int32], key: int, vocab_size: int) -> None:
         out[offset] = (bits * np.uint64(vocab_size)) >> np.uint64(32)
 
 
-@njit(cache=True)
+@jit
 def _fill_blocks(
     out: NDArray[np.int32], keys: NDArray[np.int64], block_size: int, vocab_size: int
 ) -> None:

@@ -14,6 +14,7 @@ from testbed.scenario.fields import (
     Count,
     Milliseconds,
     Name,
+    PathText,
     Plugin,
     PluginName,
     Positive,
@@ -72,7 +73,7 @@ class HfModel(ModelOptions):
     kind: Literal["hf"] = "hf"
     name: Name
     """The model's name on the hub, or its folder."""
-    save_logits: Name | None = None
+    save_logits: PathText | None = None
     """Write the rows of logits to this `.npy` file, for `testbed bench sampler`."""
 
 
@@ -88,7 +89,7 @@ class PoolSection(Section):
     """Usable blocks."""
     memory_gib: Positive | None = None
     """In place of `num_blocks`: KV memory, for the model of `pool.model` or `cost.model`."""
-    model: Name | None = None
+    model: PathText | None = None
     """For `memory_gib`: a model preset or the path of a `config.json`."""
     block_size: Annotated[int, Field(ge=1, le=limits.BLOCK_TOKENS), NOT_BOOL] = 16
     """Tokens in a block."""

@@ -320,7 +320,7 @@ class Trace(ManyRequests):
     @field_validator("path")
     @classmethod
     def _file_or_frame(cls, path: Any) -> Any:
-        if isinstance(path, str) or hasattr(path, "__fspath__"):
+        if (isinstance(path, str) and path) or hasattr(path, "__fspath__"):
             return str(path)
         if hasattr(path, "columns"):
             return path

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import ArrayLike, NDArray
+
+from kernels_numba.cpu.jit import jit
 
 # Slots at the head of the packed array. From `_TOKENS` on, each is a counted list's offset.
 _READ_NS, _PAIR_NS, _TOKENS, _SEQUENCES, _AXES, _GRID = 0, 1, 2, 4, 6, 10
@@ -85,7 +86,7 @@ class Cost:
         return time_span(self.packed, starts, counts, size, max_steps, now_ns, until_ns, ends_ns)
 
 
-@njit(cache=True)
+@jit
 def _locate(packed: NDArray[np.float64], slot: int, size: float) -> tuple[int, float]:
     """The segment of an axis that is nearest to `size`, and how far along it `size` lies."""
     first = int(packed[slot]) + 1
@@ -100,14 +101,14 @@ def _locate(packed: NDArray[np.float64], slot: int, size: float) -> tuple[int, f
     return low, max(0.0, (size - left) / (right - left))
 
 
-@njit(cache=True)
+@jit
 def _on_curve(packed: NDArray[np.float64], slot: int, size: float) -> float:
     segment, along = _locate(packed, slot, size)
     at = int(packed[slot + 1]) + 1 + segment
     return packed[at] + along * (packed[at + 1] - packed[at])
 
 
-@njit(cache=True)
+@jit
 def _on_grid(packed: NDArray[np.float64], point: tuple[float, float, float, float]) -> float:
     found = (
         _locate(packed, _AXES, point[0]),
@@ -127,7 +128,7 @@ def _on_grid(packed: NDArray[np.float64], point: tuple[float, float, float, floa
     return max(total, 0.0)
 
 
-@njit(cache=True)
+@jit
 def _step_ns(
     packed: NDArray[np.float64],
     rows: int,
@@ -150,7 +151,7 @@ def _step_ns(
     return int(min(max(total + 0.5, 1.0), _LONGEST_STEP_NS))
 
 
-@njit(cache=True)
+@jit
 def time_span(
     packed: NDArray[np.float64],
     starts: NDArray[np.integer],
