@@ -1,4 +1,4 @@
-"""Vectors of eight lanes, and raw pointers to load them from, for Numba.
+"""Vectors, and raw pointers to load them from, for Numba.
 
 LLVM's vectoriser cannot compact a list or transpose a tile, so the sampler spells its vector code
 out. Only target-neutral IR is used: it is one instruction an operation on AVX2, and right anywhere.
@@ -14,21 +14,22 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-WIDTH = 8
+WIDTH = 8  # lanes in a register, and in a vector unless it is wide
+WIDE = 32  # four registers side by side, which hides the latency of a long chain of operations
 _I32 = ir.IntType(32)
 
 
 class Lanes(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"Lanes({dtype})")
+    def __init__(self, dtype: Any, count: int = WIDTH) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Lanes({dtype}, {count})")
 
 
 @register_model(Lanes)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: Lanes) -> None:
         lane = manager.lookup(lanes.dtype).get_value_type()
-        super().__init__(manager, lanes, ir.VectorType(lane, WIDTH))
+        super().__init__(manager, lanes, ir.VectorType(lane, lanes.count))
 
 
 def _shuffle(builder: Any, a: Any, b: Any, order: Sequence[int]) -> Any:
@@ -45,7 +46,7 @@ def _common(*operands: Any) -> Any:
 
 
 def _like(kind: Any, dtype: Any) -> Any:
-    return Lanes(dtype) if isinstance(kind, Lanes) else dtype
+    return Lanes(dtype, kind.count) if isinstance(kind, Lanes) else dtype
 
 
 def _coerce(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
@@ -55,7 +56,7 @@ def _coerce(context: Any, builder: Any, value: Any, source: Any, target: Any) ->
     first = builder.insert_element(
         blank, context.cast(builder, value, source, target.dtype), _I32(0)
     )
-    return _shuffle(builder, first, blank, [0] * WIDTH)
+    return _shuffle(builder, first, blank, [0] * target.count)
 
 
 def _operation(result: Any, operands: Sequence[Any], emit: Callable[..., Any], *to: Any) -> Any:
@@ -77,7 +78,7 @@ def _define_operator(function: Any, floating: str | None, integer: str | None) -
     def typing(_: Any) -> Any:
         def typer(a: Any, b: Any) -> Any:
             if isinstance(kind := _common(a, b), Lanes):
-                return Lanes(types.boolean) if compares else kind
+                return _like(kind, types.boolean) if compares else kind
             return None
 
         return typer
@@ -119,6 +120,21 @@ def repeat(_: Any, x: Any) -> Any:
 
 
 @intrinsic
+def repeat_wide(_: Any, x: Any) -> Any:
+    kind = Lanes(types.unliteral(x), WIDE)
+    return _operation(kind, [x], lambda builder, lanes: lanes, kind)
+
+
+@intrinsic
+def quarters(_: Any, v: Any) -> Any:
+    def emit(builder: Any, v: Any) -> Any:
+        parts = [_shuffle(builder, v, v, range(at, at + WIDTH)) for at in range(0, WIDE, WIDTH)]
+        return cgutils.pack_array(builder, parts)
+
+    return _operation(types.UniTuple(Lanes(v.dtype), 4), [v], emit)
+
+
+@intrinsic
 def lane_numbers(_: Any) -> Any:
     numbers = ir.Constant(ir.VectorType(_I32, WIDTH), list(range(WIDTH)))
     return _operation(Lanes(types.int32), [], lambda builder: numbers)
@@ -133,7 +149,9 @@ def first_lane(_: Any, v: Any) -> Any:
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c with one rounding, on vectors or on scalars of a's type."""
     kind = _common(a, b, c)
-    suffix = f"v{WIDTH}f{kind.dtype.bitwidth}" if isinstance(kind, Lanes) else f"f{kind.bitwidth}"
+    suffix = (
+        f"v{kind.count}f{kind.dtype.bitwidth}" if isinstance(kind, Lanes) else f"f{kind.bitwidth}"
+    )
 
     def emit(builder: Any, *values: Any) -> Any:
         return _call(builder, f"llvm.fma.{suffix}", values[0].type, *values)
@@ -143,7 +161,9 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
+    """Two scalars give int32 lanes."""
     kind = _common(a, b)
+    kind = kind if isinstance(kind, Lanes) else _like(mask, types.int32)
     return _operation(kind, [mask, a, b], ir.IRBuilder.select, mask, kind, kind)
 
 
@@ -160,20 +180,20 @@ def larger(_: Any, a: Any, b: Any) -> Any:
 @intrinsic
 def either_nan(_: Any, a: Any, b: Any) -> Any:
     return _operation(
-        Lanes(types.boolean), [a, b], lambda builder, a, b: builder.fcmp_unordered("uno", a, b)
+        _like(a, types.boolean), [a, b], lambda builder, a, b: builder.fcmp_unordered("uno", a, b)
     )
 
 
 @intrinsic
 def truncate(_: Any, v: Any) -> Any:
-    name = f"llvm.trunc.v{WIDTH}f32"
+    name = f"llvm.trunc.v{v.count}f32"
     return _operation(v, [v], lambda builder, v: _call(builder, name, v.type, v))
 
 
 @intrinsic
 def to_float64(_: Any, v: Any) -> Any:
-    wide = ir.VectorType(ir.DoubleType(), WIDTH)
-    return _operation(Lanes(types.float64), [v], lambda builder, v: builder.fpext(v, wide))
+    wide = ir.VectorType(ir.DoubleType(), v.count)
+    return _operation(_like(v, types.float64), [v], lambda builder, v: builder.fpext(v, wide))
 
 
 @intrinsic
@@ -211,7 +231,7 @@ def bitmask(_: Any, mask: Any) -> Any:
     """An integer whose bit i is lane i."""
 
     def emit(builder: Any, mask: Any) -> Any:
-        return builder.zext(builder.bitcast(mask, ir.IntType(WIDTH)), ir.IntType(64))
+        return builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), ir.IntType(64))
 
     return _operation(types.int64, [mask], emit)
 
@@ -268,30 +288,39 @@ def advance(_: Any, p: Any, count: Any) -> Any:
     return _operation(p, [p, count], lambda builder, p, i: builder.gep(p, [i]), p, types.int64)
 
 
-def _vector_at(builder: Any, p: Any, index: Any, width: int = WIDTH) -> Any:
+def _vector_at(builder: Any, p: Any, index: Any, width: int) -> Any:
     vector = ir.VectorType(p.type.pointee, width)
     return builder.bitcast(builder.gep(p, [index]), vector.as_pointer())
 
 
+def _loading(p: Any, index: Any, count: int) -> Any:
+    def emit(builder: Any, p: Any, index: Any) -> Any:
+        return builder.load(_vector_at(builder, p, index, count), align=1)
+
+    return _operation(Lanes(p.dtype, count), [p, index], emit, p, types.int64)
+
+
 @intrinsic
 def load(_: Any, p: Any, index: Any) -> Any:
-    def emit(builder: Any, p: Any, index: Any) -> Any:
-        return builder.load(_vector_at(builder, p, index), align=1)
+    return _loading(p, index, WIDTH)
 
-    return _operation(Lanes(p.dtype), [p, index], emit, p, types.int64)
+
+@intrinsic
+def load_wide(_: Any, p: Any, index: Any) -> Any:
+    return _loading(p, index, WIDE)
 
 
 @intrinsic
 def store(_: Any, p: Any, index: Any, v: Any) -> Any:
     def emit(builder: Any, p: Any, index: Any, v: Any) -> None:
-        builder.store(v, _vector_at(builder, p, index), align=1)
+        builder.store(v, _vector_at(builder, p, index, v.type.count), align=1)
 
-    return _operation(types.none, [p, index, v], emit, p, types.int64, Lanes(p.dtype))
+    return _operation(types.none, [p, index, v], emit, p, types.int64, _like(v, p.dtype))
 
 
 @intrinsic
 def load_columns(_: Any, p: Any, index: Any) -> Any:
-    """The first four columns of the 8 x 8 matrix at p[index]."""
+    """The first four columns of the 8 x 8 matrix at p[index], as a wide vector."""
 
     def emit(builder: Any, p: Any, index: Any) -> Any:
         corner = builder.gep(p, [index])
@@ -304,9 +333,10 @@ def load_columns(_: Any, p: Any, index: Any) -> Any:
             ab, cd = _shuffle(builder, a, b, pairs), _shuffle(builder, c, d, pairs)
             for quads in [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]:
                 columns.append(_shuffle(builder, ab, cd, quads))
-        return cgutils.pack_array(builder, columns)
+        left, right = (_shuffle(builder, columns[i], columns[i + 1], range(16)) for i in (0, 2))
+        return _shuffle(builder, left, right, range(WIDE))
 
-    return _operation(types.UniTuple(Lanes(p.dtype), 4), [p, index], emit, p, types.int64)
+    return _operation(Lanes(p.dtype, WIDE), [p, index], emit, p, types.int64)
 
 
 @intrinsic

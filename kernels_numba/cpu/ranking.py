@@ -1,6 +1,6 @@
 """Cutting a list of candidates at a rank or at a mass, without sorting it.
 
-A list of n entries is followed by one vector of padding: masked values, with no weight.
+A list of n entries is followed by a wide vector of padding: masked values, with no weight.
 Integer weights are held as float32, which they fit exactly.
 """
 
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernels_numba.cpu.lanes import (
+    WIDE,
     WIDTH,
     advance,
     bitmask,
@@ -17,7 +18,11 @@ from kernels_numba.cpu.lanes import (
     larger,
     largest,
     load,
+    load_wide,
+    quarters,
+    reinterpret,
     repeat,
+    repeat_wide,
     store,
     to_float64,
     total,
@@ -30,6 +35,8 @@ from kernels_numba.cpu.weights import LOWEST, MASKED, helper, small_helper, weig
 _EXACT_RUN = 4096
 # Shorter lists are cheaper to read again than to compact.
 _WORTH_COMPACTING = 512
+# After so many interpolated pivots a search bisects, which no input can slow down much.
+_GUESSES = 8
 
 
 class Candidates(NamedTuple):
@@ -43,35 +50,41 @@ class Candidates(NamedTuple):
 
 
 @small_helper
-def mass_above(values: Any, weights: Any, n: int, pivot: Any) -> tuple[int, int]:
+def _add_weights(run: Any, weights: Any) -> Any:
+    a, b, c, d = quarters(weights)
+    return run + ((to_float64(a) + to_float64(b)) + (to_float64(c) + to_float64(d)))
+
+
+@small_helper
+def mass_above(values: Any, weights: Any, n: int, pivot: Any) -> tuple[int, Any]:
     """The weight and the number of the entries over `pivot`."""
-    mass, count, i = 0, repeat(np.int32(0)), 0
+    mass, count, i = 0, repeat_wide(np.int32(0)), 0
     while i < n:
         run, end = repeat(0.0), min(i + _EXACT_RUN, n)
         while i < end:
-            above = load(values, i) > pivot
-            run += to_float64(where(above, load(weights, i), 0))
-            count = where(above, count + 1, count)
-            i += WIDTH
-        mass += np.int64(total(run))
+            above = load_wide(values, i) > pivot
+            run = _add_weights(run, where(above, load_wide(weights, i), 0))
+            count += where(above, 1, 0)
+            i += WIDE
+        mass += int(total(run))
     return mass, np.int64(total(count))
 
 
 @small_helper
-def _count_above(values: Any, n: int, pivot: Any) -> int:
-    count, i = repeat(np.int32(0)), 0
+def _count_above(values: Any, n: int, pivot: Any) -> Any:
+    count, i = repeat_wide(np.int32(0)), 0
     while i < n:
-        count += where(load(values, i) > pivot, repeat(np.int32(1)), 0)
-        i += WIDTH
+        count += where(load_wide(values, i) > pivot, 1, 0)
+        i += WIDE
     return np.int64(total(count))
 
 
-@helper
+@small_helper
 def _extremes(values: Any, n: int, low: Any, high: Any) -> tuple[Any, Any]:
     """The least value over `low`, and the greatest that is not over `high`."""
-    negated_least = greatest = repeat(MASKED)
-    for i in range(0, n, WIDTH):
-        x = load(values, i)
+    negated_least = greatest = repeat_wide(MASKED)
+    for i in range(0, n, WIDE):
+        x = load_wide(values, i)
         negated_least = larger(negated_least, where(x > low, 0 - x, MASKED))
         greatest = larger(greatest, where(x > high, MASKED, x))
     return np.float32(0) - largest(negated_least), largest(greatest)
@@ -79,28 +92,42 @@ def _extremes(values: Any, n: int, low: Any, high: Any) -> tuple[Any, Any]:
 
 @small_helper
 def pad(values: Any, weights: Any, n: int) -> None:
-    store(values, n, MASKED)
-    store(weights, n, 0)
+    store(values, n, repeat_wide(MASKED))
+    store(weights, n, repeat_wide(np.float32(0)))
+
+
+@small_helper
+def _rough_log(count: int) -> Any:
+    return np.float32(reinterpret(np.float32(count + 1), np.int32))
 
 
 @helper
-def find_cut(room: Candidates, values: Any, n: int, target: int, by_mass: bool) -> tuple[Any, int]:
-    """Where the ranks of a list first add up to `target`, by count or by `room.weights`.
+def find_cut(room: Candidates, values: Any, n: int, target: int, mass: int) -> tuple[Any, int]:
+    """Where the ranks of a list first add up to `target`: by count if `mass` is 0, and else by
+    `room.weights`, whose sum it is.
 
-    Returns a value, and how much of the target is left for the entries equal to it. The unmasked
-    entries must reach the target. The search bisects values, and drops what it has ruled out.
+    Returns a value, and how much of the target is left for the entries equal to it. The value is
+    the least unmasked one if the target is out of reach.
     """
-    weights = room.weights
-    # The cut lies in (low, high], so among `n_low - n_high` entries. `above` is what lies over it.
-    low, high, n_low, n_high, above = MASKED, -LOWEST, n, 0, 0
-    least, stalls = low, 2
+    weights, by_mass = room.weights, mass > 0
+    # The cut lies in (low, high]. Over each end lie so many entries, and so much of the target.
+    low, n_low, over_low = MASKED, n, mass
+    high, n_high, over_high = -LOWEST, 0, 0
+    least, stalls, rounds = low, 2, 0
     while True:
-        if stalls >= 2 or n_low - n_high == 1:
+        if stalls >= 2 or n_low - n_high == 1:  # move both ends onto entries
             least, high = _extremes(values, n, low, high)
             if least == high:
-                return high, target - above
+                return high, target - over_high
             stalls = 0
-        pivot = least * np.float32(0.5) + high * np.float32(0.5)
+        share, rounds = np.float32(0.5), rounds + 1
+        if rounds <= _GUESSES and not by_mass:  # counts of logits tend to fall exponentially
+            top = _rough_log(n_low)
+            share = (top - _rough_log(target)) / (top - _rough_log(n_high))
+        elif rounds <= _GUESSES and n >= _WORTH_COMPACTING:
+            share = np.float32((over_low - target) / (over_low - over_high))
+        share = min(max(share, np.float32(1 / 16)), np.float32(15 / 16))
+        pivot = least * (np.float32(1) - share) + high * share
         if not least <= pivot < high:
             pivot = least
         if by_mass:
@@ -111,21 +138,31 @@ def find_cut(room: Candidates, values: Any, n: int, target: int, by_mass: bool) 
                 return pivot, 0
         stalls = (stalls + 1) * ((count == n_low) | (count == n_high))
         if amount >= target:
-            low, least, n_low = pivot, pivot, count
+            low, least, n_low, over_low = pivot, pivot, count, amount
         else:
-            high, n_high, above = pivot, count, amount
+            high, n_high, over_high = pivot, count, amount
         if n >= _WORTH_COMPACTING and 4 * (n_low - n_high) <= n:
-            left = 0
-            for i in range(0, n, WIDTH):
-                x = load(values, i)
-                bits = bitmask((x > low) & (high >= x))
-                if by_mass:
-                    store(room.spare_weights, left, compact(load(weights, i), bits))
-                store(room.spare_values, left, compact(x, bits))
-                left += count_bits(bits)
+            n = _keep_between(room, values, weights, n, low, high, by_mass)
             values, weights = room.spare_values, room.spare_weights
-            pad(values, weights, left)
-            n, n_low, n_high, target, above = left, left, 0, target - above, 0
+            target, over_low = target - over_high, over_low - over_high
+            n_low, n_high, over_high = n, 0, 0
+
+
+@small_helper
+def _keep_between(
+    room: Candidates, values: Any, weights: Any, n: int, low: Any, high: Any, weighed: bool
+) -> int:
+    """Move the entries in (low, high] to the spare list. Returns how many."""
+    kept = 0
+    for i in range(0, n, WIDTH):
+        x = load(values, i)
+        bits = bitmask((x > low) & (high >= x))
+        if weighed:
+            store(room.spare_weights, kept, compact(load(weights, i), bits))
+        store(room.spare_values, kept, compact(x, bits))
+        kept += count_bits(bits)
+    pad(room.spare_values, room.spare_weights, kept)
+    return kept
 
 
 @helper
@@ -155,7 +192,7 @@ def keep_best(c: Candidates, n: int, k: int) -> int:
     """Keep the first `k` ranks. Returns how many there are."""
     if n <= k:
         return n
-    cut, ties = find_cut(c, c.values, n, k, np.bool_(False))
+    cut, ties = find_cut(c, c.values, n, k, np.int64(0))
     return keep_above(c, n, cut, ties)
 
 
@@ -165,23 +202,23 @@ def weigh_all(c: Candidates, n: int, best: Any, scale: Any) -> int:
     mass = 0
     for start in range(0, n, _EXACT_RUN):
         run = repeat(0.0)
-        for i in range(start, min(start + _EXACT_RUN, n), WIDTH):
-            weights = truncate(weigh(load(c.values, i), best, scale))
+        for i in range(start, min(start + _EXACT_RUN, n), WIDE):
+            weights = truncate(weigh(load_wide(c.values, i), best, scale))
             store(c.weights, i, weights)
-            run += to_float64(weights)
-        mass += np.int64(total(run))
+            run = _add_weights(run, weights)
+        mass += int(total(run))
     return mass
 
 
 @helper
 def crossing(c: Candidates, n: int, target: int) -> int:
     """The first candidate whose running sum of weights exceeds `target`."""
-    i, stride = 0, 32 * WIDTH
+    i, stride = 0, 8 * WIDE
     while i + stride < n:
         mass, _ = mass_above(advance(c.values, i), advance(c.weights, i), stride, MASKED)
         if mass > target:
             break
         i, target = i + stride, target - mass
-    while target >= np.int64(c.weights[i]):
-        i, target = i + 1, target - np.int64(c.weights[i])
+    while target >= int(c.weights[i]):
+        i, target = i + 1, target - int(c.weights[i])
     return i

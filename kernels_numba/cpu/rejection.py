@@ -13,7 +13,7 @@ from kernels_numba.cpu.weights import LOWEST, MASKED, flush, helper
 
 
 @helper
-def reject(row: Row, c: Candidates, kept: Kept, settings: Any, max_rounds: int) -> tuple[int, int]:
+def reject(row: Row, c: Candidates, kept: Kept, settings: Any, max_rounds: int) -> tuple[Any, int]:
     """A token and the round that accepted it, or -1 and `max_rounds` + 1."""
     n, high = gather_all(row, c, LOWEST), kept.best
     live = weigh_all(c, n, kept.best, kept.scale)

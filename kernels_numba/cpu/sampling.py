@@ -5,16 +5,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernels_numba.cpu.jit import jit
-from kernels_numba.cpu.lanes import multiply_high
+from kernels_numba.cpu.lanes import WIDTH, load, multiply_high, store
 from kernels_numba.cpu.ranking import (
     Candidates,
     crossing,
     find_cut,
     keep_above,
     mass_above,
+    pad,
     weigh_all,
 )
 from kernels_numba.cpu.scanning import (
+    GROUP,
     Row,
     gather,
     gather_all,
@@ -28,6 +30,7 @@ from kernels_numba.cpu.weights import (
     MASKED,
     ONE,
     flush,
+    flush_lanes,
     helper,
     min_p_floor,
     scale_of,
@@ -37,15 +40,16 @@ from kernels_numba.cpu.weights import (
 __all__ = ["Filters", "Kept", "draw", "filter_row", "new_scratch", "sample_row"]
 
 NO_TARGET = (1 << 63) - 1
+_WORTH_SAMPLING = 4096  # tokens
 
 
 class Filters(NamedTuple):
     temperature: Any
-    top_k: int
+    top_k: Any
     top_p: Any
     min_p: Any
-    joint: bool
-    from_probs: bool
+    joint: Any
+    from_probs: Any
 
 
 class Kept(NamedTuple):
@@ -63,24 +67,38 @@ class Kept(NamedTuple):
 
 
 @helper
+def _sampled_floor(row: Row, c: Candidates, best: Any, scale: Any, below: int) -> Any:
+    """A logit under which the row weighs about `below`, judging by one vector of each group."""
+    n = row.vocab // GROUP * WIDTH
+    for i in range(0, n, WIDTH):
+        store(c.values, i, flush_lanes(load(row.logits, i * (GROUP // WIDTH))))
+    pad(c.values, c.weights, n)
+    mass = weigh_all(c, n, best, scale)
+    target = mass - below // (GROUP // WIDTH)
+    return find_cut(c, c.values, n, max(target, 1), mass)[0] if mass else LOWEST
+
+
+@helper
 def _gather_nucleus(
     row: Row, c: Candidates, f: Filters, best: Any, floor: Any, target: int, slack: int
 ) -> tuple[int, int]:
     """List enough of the best tokens to reach `target`. Returns their number and their weight.
 
-    The tokens outside a nucleus weigh `slack` together, so its last is seldom far lighter than
-    that. Guesses at its weight fall until one is low enough. They decide the speed alone.
+    The tokens outside the nucleus weigh `slack` together. Bounds on its last logit are guessed
+    from that, until one is low enough: they decide the speed, and never the result.
     """
-    scale, guess = scale_of(f.temperature, f.from_probs), min(slack / ONE, 1.0)
+    scale, attempt = scale_of(f.temperature, f.from_probs), 0 if slack < ONE // 4 else 1
     while True:
-        guess /= 32
         bound = floor
-        if guess * row.vocab * 32 * ONE > max(slack, row.vocab * 32):
-            bound = max(floor, min_p_floor(np.float32(guess), best, f.temperature, f.from_probs))
-        n = gather_all(row, c, bound)
+        if attempt == 0:  # the last token of a small nucleus is seldom far lighter than the slack
+            bound = min_p_floor(np.float32(slack / ONE / 32), best, f.temperature, f.from_probs)
+        elif attempt <= 2 and row.vocab >= _WORTH_SAMPLING:
+            bound = _sampled_floor(row, c, best, scale, int(slack * (0.8 if attempt == 1 else 0.3)))
+        n = gather_all(row, c, max(bound, floor))
         mass = weigh_all(c, n, best, scale)
-        if mass >= target or bound == floor:
+        if mass >= target or bound <= floor:
             return n, mass
+        attempt += 1
 
 
 @helper
@@ -99,23 +117,22 @@ def filter_row(row: Row, c: Candidates, f: Filters) -> Kept:
 
     floor, target = min_p_floor(min_p, best, temperature, f.from_probs), NO_TARGET
     if of_whole_row:
-        target = max(1, np.int64(np.ceil(np.float64(top_p) * whole)))
+        target = max(1, int(np.ceil(np.float64(top_p) * whole)))
     if use_p and not use_k:
         n, mass = _gather_nucleus(row, c, f, best, floor, target, whole - target)
     else:
         n = gather_best(row, c, k) if use_k else gather_all(row, c, floor)
         mass = weigh_all(c, n, best, scale)
         if use_p and not of_whole_row:
-            target = max(1, np.int64(np.ceil(np.float64(top_p) * mass)))
+            target = max(1, int(np.ceil(np.float64(top_p) * mass)))
 
-    cut, ties = floor, n
     if mass >= target:
-        value, left = find_cut(c, c.values, n, target, np.bool_(True))
-        if value >= floor:
-            each = np.int64(weigh_one(value, best, scale))
-            cut, ties = value, 1 if left <= each else (left + each - 1) // each
-    if cut > LOWEST or ties < n:
-        n = keep_above(c, n, cut, ties)
+        cut, left = find_cut(c, c.values, n, target, mass)
+        each = int(weigh_one(cut, best, scale))
+        ties = 1 if left <= each else (left + each - 1) // each
+        n, mass = keep_above(c, n, cut, ties), target - left + ties * each
+    if use_k and min_p > 0:  # the other lists were gathered from the floor up
+        n = keep_above(c, n, floor, n)
         mass, _ = mass_above(c.values, c.weights, n, MASKED)
     return Kept(mass, n, best, temperature, scale, k, target, floor)
 
@@ -128,7 +145,7 @@ def list_tile(row: Row, c: Candidates, kept: Kept, tile: int) -> tuple[int, int]
 
 
 @helper
-def draw(row: Row, c: Candidates, kept: Kept, u: np.uint64) -> int:
+def draw(row: Row, c: Candidates, kept: Kept, u: np.uint64) -> Any:
     """The token at `u` / 2^64 of the way through the kept weights."""
     n, target = kept.size, multiply_high(u, kept.total)
     if n == 0:
@@ -136,7 +153,7 @@ def draw(row: Row, c: Candidates, kept: Kept, u: np.uint64) -> int:
         while target >= row.tile_masses[tile]:
             tile, target = tile + 1, target - row.tile_masses[tile]
         n, mass = list_tile(row, c, kept, tile)
-        target = min(np.int64(target * (mass / row.tile_masses[tile])), mass - 1)
+        target = min(int(target * (mass / row.tile_masses[tile])), mass - 1)
     return np.int64(c.tokens[crossing(c, n, target)])
 
 

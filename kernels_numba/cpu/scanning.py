@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernels_numba.cpu.lanes import (
+    WIDE,
     WIDTH,
     advance,
     bitmask,
@@ -19,7 +20,9 @@ from kernels_numba.cpu.lanes import (
     lowest_bit,
     pointer,
     prefetch,
+    quarters,
     repeat,
+    repeat_wide,
     store,
     to_float64,
     total,
@@ -107,11 +110,10 @@ def _tile_sum(row: Row, first: int, end: int, peak: Any, scale: Any) -> int:
             for half in range(2):
                 prefetch(logits, i + 32 * half + 2 * _AHEAD)
                 prefetch(logits, i + 32 * half + 2 * _AHEAD + 16)
-                a, b, c, d = load_columns(logits, i + 4 * half)
-                pack = pack + weigh(a, peak, scale) + weigh(b, peak, scale)
-                pack = pack + weigh(c, peak, scale) + weigh(d, peak, scale)
+                a, b, c, d = quarters(weigh(load_columns(logits, i + 4 * half), peak, scale))
+                pack = pack + a + b + c + d
             packs += to_float64(truncate(pack))
-    return np.int64(total(packs))
+    return int(total(packs))
 
 
 @helper
@@ -139,13 +141,13 @@ def scan(row: Row, scale: Any, with_mass: bool) -> tuple[Any, int]:
         best = larger(best, tile_peak)
         if with_mass and tile_peak > MASKED:
             row.tile_masses[first // WIDTH] = _tile_sum(row, first, end, tile_peak, scale)
-    store(row.peaks, groups, MASKED)
+    store(row.peaks, groups, repeat_wide(MASKED))
     if nans or not np.isfinite(best):
         return MASKED, 0
     mass = 0
     for tile in range((groups + WIDTH - 1) // WIDTH if with_mass else 0):
         weight = np.float64(weigh_one(largest(load(row.peaks, tile * WIDTH)), best, scale))
-        share = np.int64(row.tile_masses[tile] * (weight / ONE)) if weight >= 1 else 0
+        share = int(row.tile_masses[tile] * (weight / ONE)) if weight >= 1 else 0
         row.tile_masses[tile] = share
         mass += share
     return best, mass
@@ -179,11 +181,14 @@ def gather_all(row: Row, c: Candidates, floor: Any) -> int:
 @helper
 def gather_best(row: Row, c: Candidates, k: int) -> int:
     """List the first `k` ranks, or all the unmasked tokens if they are fewer."""
-    floor, groups = LOWEST, count_groups(row)
-    if k < groups:
-        live = 0
-        for group in range(0, groups, WIDTH):
-            live += count_bits(bitmask(load(row.peaks, group) > MASKED))
-        if k < live:  # the k-th largest peak is a lower bound on the k-th largest logit
-            floor, _ = find_cut(c, row.peaks, groups, k, np.bool_(False))
-    return keep_best(c, gather_all(row, c, floor), k)
+    groups, floor = count_groups(row), LOWEST
+    if k < groups:  # the k-th largest peak is a lower bound on the k-th largest logit
+        floor, left = find_cut(c, row.peaks, groups, k, np.int64(0))
+        if left:
+            for group in range(groups):
+                left -= row.peaks[group] == floor
+        if left > 0:  # fewer than k groups have an unmasked token
+            floor = LOWEST
+    elif row.vocab % WIDE == 0:  # the row is a list as it stands
+        floor, _ = find_cut(c, row.logits, row.vocab, k, np.int64(0))
+    return keep_best(c, gather_all(row, c, flush(floor)), k)

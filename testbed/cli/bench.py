@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from testbed.cli.terminal import aligned, figure, say
+from testbed.cli.terminal import aligned, say
 from testbed.core.errors import InputError
+from testbed.results.display import figure
 
 app = typer.Typer(no_args_is_help=True, help="Time kernels beside their peers.")
 

@@ -23,12 +23,16 @@ from testbed.sampling.validation import DEFAULTS, DTYPES
 _OFFSETS_A_STEP = 1024
 
 
+def _is_tensor(value: PerRow) -> bool:
+    return not isinstance(value, int | float)
+
+
 def _is_on(value: PerRow, off: float) -> bool:
-    return not isinstance(value, int | float) or value != off
+    return _is_tensor(value) or value != off
 
 
 def _column(value: PerRow) -> PerRow:
-    return value if isinstance(value, int | float) else value[:, None]
+    return value[:, None] if _is_tensor(value) else value
 
 
 def _without_greedy(temperature: PerRow, top_k: PerRow, vocab: int) -> tuple[PerRow, PerRow]:
@@ -148,10 +152,6 @@ def _flashinfer(route: str) -> Callable[..., Any]:
     return sample
 
 
-def _is_tensor(value: PerRow) -> bool:
-    return not isinstance(value, int | float)
-
-
 def _vllm() -> Callable[..., Any]:
     import torch
     from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
@@ -204,14 +204,20 @@ def _vllm() -> Callable[..., Any]:
     return sample
 
 
-def _ours(backend: str) -> Callable[..., Any]:
-    conventions = {"ties": "lowest_id", "filter_order": "top_k_first", "bad_rows": "flagged"}
-    return declare(parameters=DEFAULTS, dtypes=DTYPES, **conventions)(Sampler(backend))  # type: ignore[arg-type]
+def ours(backend: str, arrays: str = "numpy") -> Callable[..., Any]:
+    return declare(
+        parameters=DEFAULTS,
+        dtypes=DTYPES,
+        arrays=arrays,
+        ties="lowest_id",
+        filter_order="top_k_first",
+        bad_rows="flagged",
+    )(Sampler(backend))
 
 
 # A name, the distribution whose version to report, and what makes the adapter.
 ADAPTERS: dict[str, tuple[str, Callable[[], Callable[..., Any]]]] = {
-    **{name: ("decode-testbed", functools.partial(_ours, name)) for name in backends.BACKENDS},
+    **{name: ("decode-testbed", functools.partial(ours, name)) for name in backends.BACKENDS},
     "transformers": ("transformers", _transformers),
     "torch": ("torch", functools.partial(_torch, "torch")),
     "torch-cuda": ("torch", functools.partial(_torch, "torch-cuda")),

@@ -95,7 +95,7 @@ def distribution(probe: Probe) -> Outcome:
         {"top_p": 0.8},
         {"min_p": 0.3},
     ]
-    judge(probe, probe.example(ROW), wrong_frequency, probe.draws)
+    judge(probe, probe.example(2 * ROW), wrong_frequency, probe.draws)
     for filters in filter(probe.accepts, settings):
         judge(probe, probe.example(ROW, **filters), wrong_frequency, probe.draws // 4)
     judge(probe, probe.example(long_row()), wrong_frequency, _DRAWS)

@@ -102,7 +102,10 @@ class Probe:
                 self.returned = self.sampler.call(logits, arguments)
             return self.sampler.result_of(self.returned, rows)
         except Exception as error:  # whatever goes wrong in there is a finding
-            raise Raised(f"it raised {type(error).__name__}: {error}", example) from error
+            message = f"it raised {type(error).__name__}: {error}"
+            if not hasattr(self.sampler.function, "declaration"):
+                message += " (testbed.sampling.declare can say what it does not take)"
+            raise Raised(message, example) from error
 
     def run(self, example: Example) -> SampleResult:
         return self.call(example, *self.convert(example))

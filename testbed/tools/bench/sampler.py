@@ -16,7 +16,7 @@ from testbed.core.errors import BackendError
 from testbed.core.sampling import Array
 from testbed.sampling import peers
 from testbed.sampling.arrays import HOST, from_numpy
-from testbed.sampling.outside import OutsideSampler, declare
+from testbed.sampling.outside import OutsideSampler
 from testbed.sampling.validation import DEFAULTS
 from testbed.tools.bench.cells import Cell, distinct_rows, implausible
 from testbed.tools.bench.clocks import CpuClock, GpuClock, Timing
@@ -69,9 +69,7 @@ def _gpu_arrays() -> str:
 
 
 def _ours(backend: str, arrays: str) -> OutsideSampler:
-    sampler = testbed.sampling.Sampler(backend)
-    supports = {"parameters": DEFAULTS, "dtypes": ("float32", "float16", "bfloat16")}
-    return OutsideSampler(declare(arrays=arrays, **supports)(sampler), backend)  # type: ignore[arg-type]
+    return OutsideSampler(peers.ours(backend, arrays), backend)
 
 
 def measure(cells: list[Cell], contestants: list[Entry]) -> Iterator[list[dict[str, Any]]]:
