@@ -75,6 +75,7 @@ class _Assembly:
         self.parts = _with_faults(_with_plugins(parts, scenario), scenario.faults)
         settings = scenario.model.model_dump(exclude={"permute_logits"})
         self.model: Model = load_model(settings.pop("kind"), **settings)
+        self.has_tokenizer = scenario.model.kind == "hf" and self.model.has_text
         self.clock = Clock(
             coupled=bool(scenario.replicas.prefill or scenario.streaming.crash_after)
         )
@@ -104,7 +105,7 @@ class _Assembly:
         front_end = parts["front_end"](
             cluster,
             parts["results"](outputs, self.recorder),
-            SettingsCache(self.model, watch_all, always_text=scenario.model.kind == "hf"),
+            SettingsCache(self.model, watch_all, always_text=self.has_tokenizer),
             Delays(*(to_ns(getattr(given, name.replace("_ns", "_ms"))) for name in Delays._fields)),
         )
         return System(self.backend, self.model, front_end, events)
@@ -168,7 +169,7 @@ class _Assembly:
         dispatcher = parts["dispatcher"](
             scenario.dispatch.workers, scenario.dispatch.interleave_seed
         )
-        thinking = cache(partial(scenario.thinking.tokens, self.model, scenario.model.kind == "hf"))
+        thinking = cache(partial(scenario.thinking.tokens, self.model, self.has_tokenizer))
         return parts["outputs"](
             self.model, dispatcher, streamer, self.probe, thinking, parts["stops"]
         )

@@ -31,3 +31,7 @@ class InvariantError(Exception):
         where = ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
         head = f"invariant {self.invariant} broke" + (f" ({where})" if where else "")
         return "\n  ".join([f"{head}: {self.detail}", *self.story])
+
+
+# What must stop a run, even where other errors cost only one request.
+FATAL = (InvariantError, InputError, BackendError, OSError, MemoryError)

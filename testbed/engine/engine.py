@@ -72,7 +72,7 @@ class Engine:
         self._searches: list[Job] = []  # beam groups whose rows reach their last token in flight
         self._aborts: list[Job] = []  # wait for the step in flight
         seats = scheduler.seats
-        self._no_tokens, self._starts, self._done = np.zeros((3, seats), np.int32)
+        self._no_tokens, self._done = np.zeros((2, seats), np.int32)
         self._ends = np.zeros(LONGEST_SPAN, np.int64)
         self._usage = np.zeros((LONGEST_SPAN, 3), np.int64)
 
@@ -136,53 +136,48 @@ class Engine:
                 self._drop(leader)
 
     def _start_span(self, now: int) -> None:
-        scheduler, records, notes = self.scheduler, self.sequences.records, self.scheduler.notes
+        scheduler, pool = self.scheduler, self.pool
         size = scheduler.plan() if self.alive else 0
         if not size:
             self._awake = False
             return
-        slots, counts, ends = scheduler.slots[:size], scheduler.counts[:size], self._ends
-        most = self.max_span if scheduler.steady and not scheduler.stepwise else 1
-        steps = rows.steps_to_first_finish(slots, counts, records, notes, most, self._starts)
-        steps = self.cost.time_span(
-            self._starts, counts, size, steps, now, self.clock.horizon(), ends
-        )
-        steps = self.pool.extend_span(slots, self._no_tokens[:size], steps, self._usage)
+        slots, counts, starts = scheduler.lines(size)
+        steps = 1 if scheduler.stepwise else min(scheduler.steady_steps, self.max_span)
+        until = self.clock.horizon()
+        steps = self.cost.time_span(starts, counts, size, steps, now, until, self._ends)
+        owed = self._no_tokens[:size] if scheduler.extended else counts
+        steps = pool.extend_span(slots, owed, steps, self._usage)
 
-        span, columns, beam_hash = Span(slots, counts, steps), slots, 0
-        if scheduler.stepwise:
-            columns = self._add_details(span)
+        span = Span(slots, counts, steps)
+        columns = self._add_details(span) if scheduler.stepwise else slots
         try:
             output = self.runner.run(span)
         except WrongKvError as error:
             raise scheduler.blame(error) from None
-        self.pool.insert_span(slots, self.sequences.tokens, steps)
-        if span.beams and output.details:
-            beam_hash = zlib.crc32(
-                b"".join(x.tobytes() for c in output.details.candidates for x in c)
-            )
+        pool.insert_span(slots, self.sequences.tokens, steps)
 
-        running = len(scheduler.order) + len(span.forks)
-        preemptions = scheduler.preemptions - self._logged_preemptions
-        self._logged_preemptions = scheduler.preemptions
-        facts = (
-            now,
-            running,
-            scheduler.queue.size,
-            self.pool.shared_blocks(),
-            preemptions,
-            beam_hash,
-        )
-        log = self.log
-        done = rows.log_span(
-            log.rows, log.filled, facts, columns, counts, output.tokens,
-            ends, self._usage, records, notes, self._done,
-        )  # fmt: skip
-        log.advance(steps)
+        self._flight = span, columns, output, self._log(now, span, columns, output)
         for observer in self.probe.observers:
             observer.on_span(self, span, output)
-        self._flight = span, columns, output, done
-        self.clock.wake(ends.item(steps - 1), STEP_END, self.replica, self._commit)
+        self.clock.wake(self._ends.item(steps - 1), STEP_END, self.replica, self._commit)
+
+    def _log(self, now: int, span: Span, columns: Ints, output: Output) -> int:
+        """Record the span's steps. Returns how many columns it finishes, listed in `_done`."""
+        scheduler, log, beams, beam_hash = self.scheduler, self.log, 0, 0
+        if span.beams and output.details:
+            beams = sum(len(group.slots) for group in span.beams)
+            parts = (part.tobytes() for group in output.details.candidates for part in group)
+            beam_hash = zlib.crc32(b"".join(parts))
+        running, waiting = len(scheduler.order) + len(span.forks), scheduler.queue.size
+        preemptions = scheduler.preemptions - self._logged_preemptions
+        self._logged_preemptions = scheduler.preemptions
+        facts = (now, running, waiting, self.pool.shared_blocks(), preemptions, beams, beam_hash)
+        done: int = rows.log_span(
+            log.rows, log.filled, facts, columns, span.counts, output.tokens,
+            self._ends, self._usage, self.sequences.records, scheduler.notes, self._done,
+        )  # fmt: skip
+        log.advance(span.steps)
+        return done
 
     def _add_details(self, span: Span) -> Ints:
         """Fill in what the rows that sample in this step need. Returns the output's columns."""
@@ -212,56 +207,62 @@ class Engine:
     def _commit(self, now: int) -> None:
         assert self._flight is not None
         span, columns, output, done = self._flight
-        scheduler, jobs = self.scheduler, self.scheduler.jobs
+        scheduler = self.scheduler
         self.last_step_ns = now
-        endings = {}
-        for column in self._done[:done].tolist():
-            failed = output.tokens.item(-1, column) == FAILED
-            endings[column] = ROW_FAILED if failed else LENGTH
-            if failed:
+        if done or scheduler.stepwise:
+            self._take_effect(span, columns, output, self._done[:done].tolist())
+        self._flight = None
+        if self._aborts:
+            for job in self._aborts:
+                self._drop(job)
+            self._aborts.clear()
+        if self.prefill_only:
+            for job in [scheduler.jobs[slot] for slot in scheduler.order]:
+                if self._can_move_on(job):
+                    self.listener.prefilled(job)
+        if self.probe.observers:
+            self.probe.emit("commit", self)
+        if not (scheduler.order or scheduler.queue.size):
+            self._awake = False
+        elif self.clock.horizon() > now:  # nothing can come between this step and the next
+            self._start_span(now)
+        else:
+            self.clock.wake(now, STEP_START, self.replica, self._start_span)
+
+    def _take_effect(self, span: Span, columns: Ints, output: Output, done: list[int]) -> None:
+        """End and fork what the tokens say, always in row order, since that orders the pool."""
+        jobs, endings = self.scheduler.jobs, {}
+        for column in done:
+            endings[column] = LENGTH
+            if output.tokens.item(-1, column) == FAILED:
                 self.probe.count("row_failed")
-        if scheduler.stepwise:
-            endings = self._dispatch(columns, output, endings)
-        ending_jobs = {jobs[columns.item(column)]: ending for column, ending in endings.items()}
+                endings[column] = ROW_FAILED
+        if self.scheduler.stepwise and (watched := self._watched(columns, output)):
+            endings |= self.listener.dispatch(self, watched, output)
+        ending_jobs = {}
+        for column in sorted(endings):
+            ending_jobs[jobs[columns.item(column)]] = endings[column]
         if span.forks:
             self._fork(span, ending_jobs)
         for job, ending in ending_jobs.items():
             self.end(job, ending)
         if self._searches:
             self._advance_searches(span, output)
-        self._flight = None
-        while self._aborts:
-            aborts, self._aborts = self._aborts, []
-            for job in aborts:
-                self._drop(job)
-        if self.prefill_only:
-            for job in [jobs[slot] for slot in scheduler.order]:
-                if self._can_move_on(job):
-                    self.listener.prefilled(job)
-        if self.probe.observers:
-            self.probe.emit("commit", self)
-        if scheduler.order or scheduler.queue.size:
-            self.clock.wake(now, STEP_START, self.replica, self._start_span)
-        else:
-            self._awake = False
 
     def _can_move_on(self, job: Job) -> bool:
         """Whether it has a token, the KV of all before it, and room in a pool of this size."""
         computed, length = self.sequences.computed[job.slot], self.sequences.length[job.slot]
         return bool(job.prompt_len <= computed == length - 1 < self.scheduler.capacity)
 
-    def _dispatch(
-        self, columns: Ints, output: Output, endings: dict[int, Ending]
-    ) -> dict[int, Ending]:
-        """Add the endings that depend on the tokens. All come in row order, as releases must."""
+    def _watched(self, columns: Ints, output: Output) -> dict[int, Job]:
+        """The watched jobs that have something new, by column."""
         jobs, embedded = self.scheduler.jobs, output.details.embeddings if output.details else ()
-        tokens, watched = output.tokens[0].tolist(), {}
-        for column, slot in enumerate(columns.tolist()):
-            if jobs[slot].transcript and (tokens[column] >= 0 or slot in embedded):
-                watched[column] = jobs[slot]
-        if not watched:
-            return endings
-        return dict(sorted((endings | self.listener.dispatch(self, watched, output)).items()))
+        drawn = zip(columns.tolist(), output.tokens[0].tolist(), strict=True)
+        return {
+            column: jobs[slot]
+            for column, (slot, token) in enumerate(drawn)
+            if jobs[slot].transcript and (token >= 0 or slot in embedded)
+        }
 
     def _fork(self, span: Span, ending_jobs: dict[Job, Ending]) -> None:
         for leader in dict.fromkeys(self.scheduler.jobs[parent] for _, parent in span.forks):

@@ -14,8 +14,16 @@ FIRST_NS = 3  # when the step that samples its first token ends, or -1
 LAST_NS = 4  # the same for its latest token
 NOTES = 5
 
+# The lines of the batch that is being planned.
+SLOTS, COUNTS, STARTS = range(3)
 
-@jit
+ENDLESS = 2**62
+
+# These allocate nothing and take microseconds: reference counts and the GIL would cost as much.
+loop = jit(_nrt=False, nogil=False)
+
+
+@loop
 def fill_batch(
     order: Any,
     size: int,
@@ -24,49 +32,37 @@ def fill_batch(
     block_size: int,
     records: Any,
     notes: Any,
-    slots: Any,
-    counts: Any,
-) -> tuple[int, int, bool]:
+    batch: Any,
+) -> tuple[int, int, int]:
     """Give tokens to the running rows from `size` on, until the budget or the blocks run out.
 
-    Returns the rows now in the batch, the budget left, and whether the next row lacks blocks.
+    Returns the rows now in the batch, the budget left, and for how many steps these rows can go on
+    as they are: up to the first finish, 1 if any has more to prefill, 0 if the next lacks blocks.
     """
+    steps = ENDLESS
     while size < len(order):
         slot = order[size]
-        width, computed = notes[slot, WIDTH], records[slot].computed
-        count = min(records[slot].length - computed, budget // width)
+        width, computed, length = notes[slot, WIDTH], records[slot].computed, records[slot].length
+        count = min(length - computed, budget // width)
         if count == 0:
-            return size, 0, False
-        last_block = (computed + block_size - 1) // block_size
-        free -= width * ((computed + count + block_size - 1) // block_size - last_block)
+            return size, 0, 1
+        blocks = (computed + block_size - 1) // block_size
+        free -= width * ((computed + count + block_size - 1) // block_size - blocks)
         if free < 0:
-            return size, budget, True
+            return size, budget, 0
         for row in range(size, size + width):
-            slots[row], counts[row] = order[row], count
+            batch[SLOTS, row], batch[COUNTS, row], batch[STARTS, row] = order[row], count, computed
+        steps = min(steps, notes[slot, LIMIT] - length if computed + count == length else 1)
         size += width
         budget -= width * count
-    return size, budget, False
+    return size, budget, steps
 
 
-@jit
-def steps_to_first_finish(
-    slots: Any, counts: Any, records: Any, notes: Any, most: int, starts: Any
-) -> int:
-    """How many steps the batch can stay as it is. Also writes where each row starts."""
-    for row in range(len(slots)):
-        record = records[slots[row]]
-        starts[row] = record.computed
-        if record.computed + counts[row] < record.length:
-            most = 1
-        most = min(most, notes[slots[row], LIMIT] - record.length)
-    return max(most, 1)
-
-
-@jit
+@loop
 def log_span(
     log: Any,
     at: int,
-    facts: tuple[int, int, int, int, int, int],
+    facts: tuple[int, int, int, int, int, int, int],
     columns: Any,
     counts: Any,
     tokens: Any,
@@ -77,13 +73,13 @@ def log_span(
     done: Any,
 ) -> int:
     """Write a row of `STEP_COLUMNS` for each step, and list the columns that finished or failed."""
-    start_ns, running, waiting, shared, preemptions, beam_hash = facts
+    start_ns, running, waiting, shared, preemptions, beams, beam_hash = facts
     batch_tokens = 0
     for count in counts:
         batch_tokens += count
     steps = len(tokens)
     for step in range(steps):
-        sampled, mixed = 0, np.uint64(beam_hash)
+        sampled, mixed = beams, np.uint64(beam_hash)
         for column in range(len(columns)):
             token = tokens[step, column]
             if token >= 0:

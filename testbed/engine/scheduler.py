@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -13,8 +14,6 @@ from testbed.core.probe import Probe
 from testbed.engine import rows
 from testbed.engine.job import NO_TOKENS, Ending, Job
 from testbed.engine.queue import WaitingQueue
-
-ENDLESS = 2**62
 
 
 class Scheduler:
@@ -41,10 +40,12 @@ class Scheduler:
         self.notes = np.zeros((seats, rows.NOTES), np.int64)
         self.stepwise: set[Job] = set()  # running jobs that rule out spans of several steps
         self.replaying: Job | None = None  # a beam group on its way back, which admissions await
-        # The batch that `plan` made, and whether later steps would make the same choices.
-        self.slots, self.counts = np.zeros(seats, np.int32), np.zeros(seats, np.int32)
-        self.steady = False
         self.preemptions = 0
+        # What `plan` made. `lines(size)` gives views of it, which are too slow to make each time.
+        self.batch = batch = np.zeros((3, seats), np.int32)
+        self.lines = cache(lambda size: tuple(batch[:, :size]))
+        self.steady_steps = 1  # for how many steps it would make the same choices
+        self.extended = True  # whether the pool has room for the first step already
 
     def refusal(self, job: Job) -> str | None:
         """Why a new job can never run here."""
@@ -55,35 +56,41 @@ class Scheduler:
         return None
 
     def plan(self) -> int:
-        """Choose the rows of the next step and give them their blocks. Returns how many."""
-        preemptions = self.preemptions
-        size, budget = self._continue_running() if self.order else (0, self.max_batched_tokens)
-        self.steady = size == len(self.order) and self.preemptions == preemptions
+        """Choose the rows of the next step, and return how many there are."""
+        preemptions, size, budget = self.preemptions, 0, self.max_batched_tokens
+        self.steady_steps, self.extended = rows.ENDLESS, True
+        if self.order:
+            size, budget = self._continue_running()
         if self.queue.size and (self.preemptions == preemptions or not self.order):
             size = self._admit_waiting(size, budget)
         return size
 
     def _continue_running(self) -> tuple[int, int]:
-        pool, slots, counts = self.pool, self.slots, self.counts
+        pool, batch = self.pool, self.batch
         size, budget = 0, self.max_batched_tokens
         while size < len(self.order):
             start, free = size, pool.num_blocks - pool.usage()[0]
-            size, budget, blocked = rows.fill_batch(
+            size, budget, steps = rows.fill_batch(
                 self.order, start, budget, free, pool.block_size,
-                self.sequences.records, self.notes, slots, counts,
+                self.sequences.records, self.notes, batch,
             )  # fmt: skip
+            if steps and self.steady_steps > 1:  # the usual case: every row has its blocks
+                self.steady_steps, self.extended = steps, self.queue.size > 0
+                if self.extended:  # before admissions; otherwise the span's own call will do
+                    pool.extend(*self.lines(size)[:2])
+                break
+            self.steady_steps = 1
             if size > start:
-                pool.extend(slots[start:size], counts[start:size])
-            if not blocked:
+                pool.extend(batch[rows.SLOTS, start:size], batch[rows.COUNTS, start:size])
+            if steps:
                 break
             victim = self._victim()
             at = self.order.index(victim.slot)
             if at < size:
                 self.probe.count("preempted_in_batch")
-                budget += int(counts[at]) * victim.rows
+                budget += batch.item(rows.COUNTS, at) * victim.rows
                 size -= victim.rows
-                for column in (slots, counts):
-                    column[at:size] = column[at + victim.rows : size + victim.rows]
+                batch[:, at:size] = batch[:, at + victim.rows : size + victim.rows]
             self.preempt(victim)
         return size, budget
 
@@ -96,32 +103,37 @@ class Scheduler:
         return running[at]
 
     def _admit_waiting(self, size: int, budget: int) -> int:
-        queue, named = self.queue, not size
+        queue, batch, named = self.queue, self.batch, not size
         while queue.size and self.replaying is None:
             job = queue.head()
             seats = job.settings.beam_width or 1 + len(job.siblings)
             if seats > len(self.free_slots):
                 break
             if not budget:
-                self.steady = False
+                self.steady_steps = 1
                 break
             if not named:  # what this step computes can be hit by what it admits
-                self.pool.insert_span(self.slots[:size], self.sequences.tokens)
+                self.pool.insert_span(self.lines(size)[rows.SLOTS], self.sequences.tokens)
                 named = True
             try:
-                count = self._reserve(job) if job.transfer else self._admit(job, seats, budget)
+                if job.transfer:
+                    self._reserve(job)
+                    continue
+                hit, length = self._admit(job, seats, budget)
             except OutOfBlocks as refusal:
-                # Decoding only takes blocks, but filling one can add one hit to the head's.
-                self.steady &= refusal.short > 1
+                if refusal.short == 1:  # decoding only takes blocks, but may fill one that it hits
+                    self.steady_steps = 1
                 break
-            if count:
-                self.slots[size], self.counts[size] = job.slot, count
-                size += 1
-                budget -= count
+            count = min(length - hit, budget)
+            batch[0, size], batch[1, size], batch[2, size] = job.slot, count, hit
+            left = job.request.prompt_len + job.max_tokens - length if hit + count == length else 1
+            self.steady_steps = min(self.steady_steps, left)
+            size += 1
+            budget -= count
         return size
 
-    def _admit(self, job: Job, seats: int, budget: int) -> int:
-        """Start the head of the queue, and return how many tokens it computes in this step."""
+    def _admit(self, job: Job, seats: int, budget: int) -> tuple[int, int]:
+        """Start the head of the queue. Returns how many of its tokens hit, and how many it has."""
         tokens, spare, search = job.known_tokens(), 0, job.search
         if search and search.beams[0]:  # first what all beams share; `Beams` does the rest
             trunk = search.beams[0][: search.next_split(0)]
@@ -133,16 +145,15 @@ class Scheduler:
         if search and search.beams[0]:
             self.probe.count("beam_resumed")
             self.replaying = job
-        return min(len(tokens) - hit, budget)
+        return hit, len(tokens)
 
-    def _reserve(self, job: Job) -> int:
+    def _reserve(self, job: Job) -> None:
         """Take blocks for KV that comes from another replica. The job runs once that is here."""
         tokens, slot = job.known_tokens(), self.free_slots[-1]
         hit = self.pool.match(slot, tokens, job.settings.salt)
         self.pool.extend(np.array([slot], np.int32), np.array([len(tokens) - 1 - hit], np.int32))
         self._seat(job, 1, hit)
         job.transfer.begin(hit)
-        return 0
 
     def _seat(self, job: Job, seats: int, hit: int) -> None:
         self.queue.pop()
@@ -176,7 +187,8 @@ class Scheduler:
             sampling=job.settings.sampling,
             seed=job.seed,
         )
-        self.notes[slot] = (ENDLESS if job.search else limit, 1, job.handle, job.first_token_ns, 0)
+        finish = rows.ENDLESS if job.search else limit
+        self.notes[slot] = (finish, 1, job.handle, job.first_token_ns, 0)
         self.jobs[slot] = job
 
     def drop_sibling(self, leader: Job, job: Job) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from testbed.core.errors import InvariantError
+from testbed.core.errors import FATAL
 from testbed.core.request import Request, derive_seed
 from testbed.engine.beam_search import BeamSearch
 from testbed.engine.job import Ending, Job, Settings
@@ -225,9 +225,11 @@ class FrontEnd:
         if call.attempt == call.settings.options.retries:
             return self.cancel(call, ending)
         self.probe.count("retry")
+        # A replica can crash over a final chunk, in the middle of that sample's teardown.
+        samples = [sample for sample, job in call.jobs.items() if not job.closed]
         self.abandon(call)
         call.attempt += 1
-        self._new_jobs(call, list(call.jobs))
+        self._new_jobs(call, samples)
         self._start_attempt(call)
 
     def abandon(self, call: Call) -> None:
@@ -248,7 +250,7 @@ class FrontEnd:
         for step in self.teardown_steps:
             try:
                 step(job, ending)
-            except (InvariantError, OSError, MemoryError):  # these stop the whole run
+            except FATAL:
                 raise
             except Exception as error:
                 self.note_error(job, error)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from testbed.core.errors import FATAL
 from testbed.core.plan import Lane, Model, Output
 from testbed.core.probe import Probe
 from testbed.engine.engine import Engine
@@ -61,6 +62,8 @@ class Outputs:
             self.dispatcher.run(task, list(jobs), engine.runner)
         except DispatchError as error:
             failures = error.failures
+            if fatal := [failure for failure in failures.values() if isinstance(failure, FATAL)]:
+                raise fatal[0] from None
         endings: dict[int, Ending] = {}
         for column, job in jobs.items():  # back on one thread, in row order
             transcript = job.transcript

@@ -37,11 +37,10 @@ class Results:
                     ending = "error", f"the search found only {len(found)} beams"
                 self._send(job, sample, ending, NO_TOKENS, -1, transcript, {})
                 continue
-            beam, stop = found[sample], None
-            for token in beam.tokens:
-                transcript.tokens.append(token)
-                stop = transcript.stops.push(transcript.tokens)
-            own = ("stop", stop.reason) if stop else ending
+            beam = found[sample]
+            transcript.tokens = list(beam.tokens)
+            transcript.stops.flush(transcript.tokens[: len(beam.tokens) - beam.stopped])
+            own = ("stop", f"stop token {beam.tokens[-1]}") if beam.stopped else ending
             tokens = np.array(beam.tokens, np.int32)
             scores: dict[str, object] = {"score": beam.score, "cumulative_logprob": beam.logprob}
             self._send(job, sample, own, tokens, job.first_token_ns, transcript, scores)
@@ -59,13 +58,13 @@ class Results:
         request, (outcome, reason), delay_ns = job.request, ending, self.streamer.delay_ns
         if outcome == "length" and job.max_tokens < request.max_tokens:
             reason = "the model's context is full"
+        if job.call.attempt:
+            extra["attempts"] = job.call.attempt + 1
         if transcript:
             transcript.stops.flush(transcript.tokens)
             extra |= transcript.columns(job.settings.text)
             if self.streamer.listened_to:
                 self.streamer.finish(job, sample, transcript, outcome)
-        if job.call.attempt:
-            extra["attempts"] = job.call.attempt + 1
         if job.transferred_tokens:
             extra["transferred_tokens"] = job.transferred_tokens
         self.last_ns = self.clock.now + delay_ns

@@ -33,6 +33,8 @@ class SettingsCache:
             refusal = "beam search takes no stop, stop_sequences, max_thinking_tokens or embedding"
         elif options.embedding and options.n > 1:
             refusal = "an embedding request takes no n"
+        elif text and not self.model.has_text:
+            refusal, text = "stop and detokenize need a model with a tokenizer", False
         return Settings(
             options=options,
             sampling=sampling,

@@ -74,6 +74,7 @@ class Stops:
         if self._detokenizer:
             self._held += self._detokenizer.piece(tokens, last=True)
             self._release(len(self._held))
+            self._detokenizer = None
 
     def _matches(self, tokens: list[int], searched: int) -> list[tuple[int, Stop]]:
         """The stops that end in the last token, and where each begins in the held text."""

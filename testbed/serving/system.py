@@ -1,15 +1,30 @@
 """An assembled system, and the one run that it is good for."""
 
-from collections.abc import Iterable
+import gc
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from testbed.core.errors import InvariantError
+from testbed.core.errors import FATAL, InvariantError
 from testbed.core.plan import Model
 from testbed.core.pool import OutOfBlocks
 from testbed.core.request import Request
 from testbed.engine.job import Job
 from testbed.serving.client import Client, Event
 from testbed.serving.front_end import FrontEnd
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A run frees nearly all by reference counts, so looking for cycles often is time lost."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], 100_000), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 class System:
@@ -51,14 +66,21 @@ class System:
         }
 
     def _run(self, requests: Iterable[Request]) -> None:
-        Client(self.front_end, requests, self.events)
         try:
-            self.clock.run()
+            Client(self.front_end, requests, self.events)
+            with _rare_collections():
+                self.clock.run()
+            for observer in (*self.probe.audits, *self.probe.observers):
+                observer.on_idle(self)
         except OutOfBlocks as refusal:  # those that may come are handled where they do
             detail = f"an update that fits was refused: {refusal}"
             raise InvariantError("fitting_update_succeeds", detail) from None
-        for observer in (*self.probe.audits, *self.probe.observers):
-            observer.on_idle(self)
+        except FATAL:
+            raise
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{place.name}, {Path(place.filename).name}:{place.lineno}"
+            raise InvariantError("no_crash", f"{error!r} in {where}") from error
 
     def steps(self) -> int:
         return sum(engine.log.steps for engine in self.engines)

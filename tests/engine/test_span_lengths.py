@@ -1,0 +1,84 @@
+"""Spans are a shortcut: no result may depend on how long they are."""
+
+import pandas as pd
+import pytest
+
+import testbed
+from testbed.engine.clock import ARRIVAL, NEVER, STEP_END, STEP_START, Clock
+from testbed.engine.engine import Engine
+from tests.support.runs import digests, request, simulate
+
+BUSY = {
+    "pool": {"num_blocks": 90, "block_size": 4},
+    "scheduler": {"max_num_seqs": 6, "max_num_batched_tokens": 48},
+    "delays": {"submit_ms": 1, "abort_ms": 9},
+    "workload": {
+        "streams": [
+            {
+                "rate": 9,
+                "count": 60,
+                "prompt_len": {"min": 4, "max": 100},
+                "max_tokens": {"min": 1, "max": 90},
+                "prefix": {"length": 24, "groups": 2},
+                "aborts": {"share": 0.2, "within_ms": 400},
+                "mix": [{"weight": 6}, {"n": 3}, {"timeout_ms": 300, "retries": 1}],
+            }
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"model.kind": "lengths", "pool.eviction": "lfu", "scheduler.policy": "sjf"},
+        {"replicas": {"count": 3, "router": "prefix_aware"}},
+        {"replicas": {"count": 2, "prefill": 1, "transfer": {"latency_ms": 7}}},
+    ],
+    ids=["one", "policies", "replicas", "handoff"],
+)
+def test_every_span_length_gives_the_same_run(changes):
+    spans = [{}, {"scheduler.max_span": 3}, {"scheduler.max_span": 1}, {"dispatch.workers": 1}]
+    first, *others = (testbed.run(BUSY, "cpu", changes | span) for span in spans)
+    for run in others:
+        assert digests(run) == digests(first)
+        pd.testing.assert_frame_equal(run.requests.astype(str), first.requests.astype(str))
+
+
+def test_a_blocked_request_is_admitted_as_soon_as_a_twin_fills_the_block_it_lacks():
+    greedy = {"sampling": {"temperature": 0}, "pool": {"num_blocks": 3}, "checks": "cheap"}
+    first = request("a", max_tokens=13, prompt=list(range(20)))
+    answer = simulate(first, **greedy).requests["tokens"][0].tolist()
+    twin = request("b", max_tokens=1, prompt=first["prompt"] + answer)
+    longer = first | {"max_tokens": 25}
+    runs = [simulate(longer, twin, scheduler={"max_span": n}, **greedy) for n in (1, None)]
+    assert runs[0].requests.set_index("id")["finish_ms"]["b"] == 130
+    assert digests(runs[0]) == digests(runs[1])
+
+
+def test_python_pays_for_events_and_not_for_steps(monkeypatch):
+    turns, start_span = [], Engine._start_span
+    monkeypatch.setattr(Engine, "_start_span", lambda *a: turns.append(start_span(*a)))
+    requests = [request(f"r{i}", 30, 500, at_ms=700 * i) for i in range(6)]
+    run = simulate(*requests, checks="cheap", pool={"num_blocks": 999}, replicas={"count": 2})
+    assert run.summary["steps"] > 1200
+    assert len(turns) <= 3 * len(requests)
+
+
+def test_the_order_within_an_instant():
+    clock, seen = Clock(), []
+    clock.wake(5, STEP_START, 0, lambda _: seen.append("start"))
+    clock.at(5, seen.append, "first event")
+    clock.at(5, seen.append, "second event")
+    clock.at(5, seen.append, "arrival", ARRIVAL)
+    clock.wake(5, STEP_END, 1, lambda _: seen.append("end"))
+    clock.run()
+    assert seen == ["end", "arrival", "first event", "second event", "start"]
+
+
+@pytest.mark.parametrize(("coupled", "horizon"), [(False, NEVER), (True, 5)])
+def test_another_replica_cuts_a_span_short_only_if_they_are_coupled(coupled, horizon):
+    clock = Clock(coupled)
+    clock.wake(5, STEP_END, 1, print)
+    assert clock.horizon() == horizon
