@@ -62,6 +62,8 @@ def describe(summary: dict[str, Any]) -> list[str]:
             f"{goodput['met']:,} met the limits ({goodput['share'] or 0:.1%}, "
             f"{figure(goodput['per_s'])} a second), {goodput['missed']:,} missed"
         )
+    if errors := summary["teardown_errors"]:
+        facts["teardown"] = f"went on after {len(errors):,} exceptions; the first was {errors[0]}"
     facts |= {"digest": summary["digest"], "token digest": summary["token_digest"]}
     names = {
         "ttft_ms": "first token (TTFT)",

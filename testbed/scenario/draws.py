@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from testbed.core.errors import InputError
 from testbed.scenario import limits
 from testbed.scenario.fields import to_ns
+from testbed.scenario.length_schema import Distribution
 from testbed.scenario.prompts import text_key
-from testbed.scenario.workload_schema import Distribution, Stream
+from testbed.scenario.workload_schema import Stream
 
 CHUNK = 4096
 

@@ -75,6 +75,8 @@ def read_trace(spec: Trace) -> TraceRows:
     usable = np.flatnonzero((prompt_len > 0) & ((output_len > 0) | spec.embedding))
     if not len(usable):
         raise InputError(f"{table.label}: no row has both prompt and output tokens")
+    if elapsed[0] > elapsed[-1] and (np.diff(elapsed) <= 0).all():
+        usable = usable[::-1]  # a log with the newest row first, also among rows of one time
     kept = usable[np.argsort(elapsed[usable], kind="stable")][: spec.limit]
     arrival = elapsed[kept] - elapsed[kept[0]]
     if arrival[-1] / spec.speed > limits.TIME_MS * 1e6:

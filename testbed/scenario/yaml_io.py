@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
@@ -14,6 +15,7 @@ from testbed.core.errors import InputError
 from testbed.scenario import limits
 from testbed.scenario.fields import Place, SpelledFloat, SpelledInt
 
+_TOO_DEEP = f"nested deeper than the limit of {limits.SCENARIO_DEPTH}"
 _TAG = "tag:yaml.org,2002:"
 _TEXT_TAGS = {"str", "timestamp", "value", "merge"}
 
@@ -28,13 +30,10 @@ def parse_yaml(text: str, source: str) -> Document:
     # Text that was copied from a web page is indented with no-break spaces.
     text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,-])\xa0", lambda run: " " * len(run[0]), text)
     yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = limits.SCENARIO_DEPTH + 1  # aliases can go deeper, which `measure` finds
     try:
         with warnings.catch_warnings(action="ignore"):
             root = yaml.compose(text)
-    except RecursionError:
-        raise InputError(
-            f"{source}: nested deeper than the limit of {limits.SCENARIO_DEPTH}"
-        ) from None
     except (YAMLError, ValueError, AssertionError, OverflowError) as error:
         raise InputError(_syntax_message(error, text, source)) from None
     if root is None:
@@ -75,6 +74,8 @@ def _syntax_message(error: Exception, text: str, source: str) -> str:
         cause += f" ({context}{f' from line {opened.line + 1}' if opened else ''})"
     if "'\\t'" in cause:
         cause = "a tab; YAML is indented with spaces"
+    if isinstance(error, MaxDepthExceededError):
+        return f"{source}:{line + 1}: {_TOO_DEEP}"
     return f"{source}:{line + 1}: not valid YAML: {cause}"
 
 
@@ -93,7 +94,7 @@ class _Reader:
             return 1, 0
         size, height = self.measured.get(id(node), (0, 0))
         if depth + height >= limits.SCENARIO_DEPTH:
-            self.fail(node, f"nested deeper than the limit of {limits.SCENARIO_DEPTH}")
+            self.fail(node, _TOO_DEEP)
         if not size:
             pairs = isinstance(node, MappingNode)
             children = [part for entry in node.value for part in entry] if pairs else node.value

@@ -211,5 +211,13 @@ def test_measured_requests_are_compared_in_their_own_unit():
 
 
 def test_a_stored_run_of_format_1_still_loads_and_replays(tmp_path):
+    """This also pins the digests, across versions and machines.
+
+    After a deliberate change of results: testbed run STORED --backend cpu --out STORED
+    """
     stored = testbed.load(shutil.copytree(STORED, tmp_path / "moved"))
-    assert differences(stored, testbed.run(stored.path / "scenario.yaml", "cpu")) == []
+    again = testbed.run(stored.path / "scenario.yaml", "cpu")
+    assert differences(stored, again) == []
+    assert stored.summary.keys() <= again.summary.keys()
+    for table in ("requests", "steps", "chunks"):
+        assert set(getattr(stored, table)) <= set(getattr(again, table))

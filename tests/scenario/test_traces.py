@@ -111,7 +111,7 @@ def test_every_format_is_detected_however_it_was_saved(read, name, text, save):
         "TIMESTAMP,ContextTokens,GeneratedTokens\n"
         + "".join(f"{1700000000 + ns // 10**9}.{ns % 10**9:09},{p},{o}\n" for ns, p, o in ROWS),
         json.dumps([json.loads(line) for line in MOONCAKE.splitlines()], indent=1),
-        pd.read_json(io.StringIO(MOONCAKE), lines=True, convert_dates=False).to_csv(),
+        pd.DataFrame(map(json.loads, MOONCAKE.splitlines())).to_csv(),
     ],
     ids=lambda _: "",
 )
@@ -171,6 +171,12 @@ def test_unknown_columns_can_be_mapped(read):
     assert rows_of(read(text, columns=columns, time_unit="s")) == ROWS
     with pytest.raises(InputError, match="time_unit"):
         read(text, columns=columns)
+
+
+def test_rows_of_one_time_keep_their_order_in_a_log_that_runs_either_way(read):
+    header, lines = VIDUR.partition("\n")[0], ["0,3,1", "0,1,1", "0,2,1", "1,4,1"]
+    for rows in (lines, lines[::-1], lines[3:] + lines[:2] + ["2,5,0", lines[2]]):
+        assert read("\n".join([header, *rows])).prompt_len.tolist() == [3, 1, 2, 4]
 
 
 def test_speed_scales_the_times(read):

@@ -6,6 +6,7 @@ quotients are used, with no fast-math, so every machine gets the same nanosecond
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ class Grid(NamedTuple):
 class Cost:
     """Prices steps in whole nanoseconds, at least 1 each.
 
-    Compiled code can call this module's `time_span` with `packed`.
+    `cost.time_span(...)` is this module's `time_span(cost.packed, ...)`.
     """
 
     def __init__(
@@ -66,24 +67,7 @@ class Cost:
         offsets = _HEAD + np.cumsum([0] + [len(values) + 1 for values in lists[:-1]])
         counted = [np.concatenate([[len(values)], values]) for values in lists]
         self.packed = np.concatenate([[read_ns, pair_ns], offsets, *counted])
-
-    def time_span(
-        self,
-        starts: NDArray[np.integer],
-        counts: NDArray[np.integer],
-        size: int,
-        max_steps: int,
-        now_ns: int,
-        until_ns: int,
-        ends_ns: NDArray[np.int64],
-    ) -> int:
-        """Price a span over `size` rows, write when each step ends, and return how many there are.
-
-        In the first step row i computes `counts[i]` tokens after its first `starts[i]`, and in
-        each later step one more. There is always one step,
-        and more up to `max_steps` while the next starts before `until_ns`.
-        """
-        return time_span(self.packed, starts, counts, size, max_steps, now_ns, until_ns, ends_ns)
+        self.time_span = partial(time_span, self.packed)
 
 
 @jit
@@ -162,6 +146,12 @@ def time_span(
     until_ns: int,
     ends_ns: NDArray[np.int64],
 ) -> int:
+    """Price a span over `size` rows, write when each step ends, and return how many there are.
+
+    In the first step row i computes `counts[i]` tokens after its first `starts[i]`, and in each
+    later step one more. There is always one step, and more up to `max_steps` while the next
+    starts before `until_ns`.
+    """
     decodes = decode_context = tokens = context = pairs = 0
     for row in range(size):
         start, count = starts[row], counts[row]  # Numba widens them to 64 bits in sums and products

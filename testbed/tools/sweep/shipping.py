@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from testbed.core.errors import InputError
 from testbed.scenario.read import named_paths, plain_copy
 from testbed.scenario.tables import frame_to_arrow
 from testbed.scenario.text import reading
@@ -48,6 +49,8 @@ class Luggage:
             inside = [name for name in _READ_FROM_FOLDERS if os.path.exists(path / name)]
             for name in inside or [""]:
                 with reading(path / name), (path / name).open("rb") as file:
+                    if not (path / name).is_file():
+                        raise InputError(f"{path / name}: a sweep needs a file, not a stream")
                     digest.update(hashlib.file_digest(file, "sha256").digest())
                     if self._travels:
                         contents[name] = (path / name).read_bytes()
