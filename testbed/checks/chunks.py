@@ -47,6 +47,13 @@ class ChunkChecks(Observer):
                 return "chunks_add_up", f"streamed the {name} {streamed!r}, not {result[name]!r}"
         if any(c.logprobs is not None and len(c.logprobs) != len(c.tokens) for c in chunks):
             return "chunks_add_up", "got a chunk whose logprobs and tokens are out of step"
+        times = [chunk.time_ns for chunk in chunks]
+        if times != sorted(times) or times[-1] != record.finish_ns:
+            return "chunks_on_time", f"got chunks at {times} ns, and ended at {record.finish_ns}"
+        if len(chunks) > 1 and times[0] != record.first_token_ns:
+            return "chunks_on_time", f"got a token at {times[0]} ns, not {record.first_token_ns}"
+        if chunks[-1].cached_local_tokens != record.cached_tokens:
+            return "chunks_add_up", f"was told of {chunks[-1].cached_local_tokens} cached tokens"
         options, sizes = job.settings.options, [len(chunk.tokens) for chunk in chunks]
         streams, interval = (
             options.stream and not job.search,

@@ -6,9 +6,11 @@ from itertools import count
 from typing import Any
 
 from testbed.checks.alone import RunAlone
+from testbed.checks.cache import CacheChecks
 from testbed.checks.chunks import ChunkChecks
 from testbed.checks.draws import DrawChecks
 from testbed.checks.journal import Journal
+from testbed.checks.leftovers import LeftoverChecks
 from testbed.checks.lifecycle import LifecycleChecks
 from testbed.checks.steps import StepChecks
 from testbed.checks.tokens import TokenChecks
@@ -39,11 +41,13 @@ def with_full_checks(
         LifecycleChecks(scenario, model, clock),
         TokenChecks(alone, scenario.pool.num_blocks * scenario.pool.block_size),
         ChunkChecks(scenario.streaming.interval),
+        LeftoverChecks(),
     ]
     replicas = count()
 
     def pool(*arguments: Any, **options: Any) -> WatchedPool:
-        return WatchedPool(parts["pool"](*arguments, **options), next(replicas), journal)
+        watched = parts["pool"](*arguments, **options)
+        return WatchedPool(watched, CacheChecks(scenario.pool), next(replicas), journal)
 
     def sampler(backend: str) -> Any:
         """The built-in one stays in its compiled loop, and has to equal the run alone."""

@@ -153,6 +153,8 @@ class LifecycleChecks(Observer):
             return "whole_group_ends", f"was aborted at {due_ns / 1e6:g} ms, but went on and {fate}"
         if now > entry.deadline_ns:
             return "timeout_on_time", f"was due to time out at {entry.deadline_ns / 1e6:g} ms"
+        if outcome == "timeout" and entry.attempts <= request.options.retries:
+            return "retries_are_bounded", f"{fate}, with a retry left"
         if outcome != "length" and not record.reason:
             return "ends_with_a_reason", f"{fate} without a reason"
         if record.cached_tokens != (hits := self._hits.get(job, 0)):

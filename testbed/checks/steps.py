@@ -18,6 +18,7 @@ class StepChecks(Observer):
         # A prefill fills at most the pool, a token a step, and a beam group recomputes each beam.
         self.patience = 1000 + 4 * scenario.pool.num_blocks * scenario.pool.block_size
         self._barren: Counter[int] = Counter()  # steps without a new token, by replica
+        self._draws: Counter[Job] = Counter()
         self._transfers: dict[Job, list[tuple[Any, list[int]]]] = {}
 
     def on_event(self, kind: str, subject: Any, detail: Any) -> None:
@@ -25,6 +26,7 @@ class StepChecks(Observer):
             self._check_owners(subject)
         elif kind == "end":
             self._barren.clear()
+            del self._draws[subject]
         elif kind == "transfer":
             sides = (subject.transfer.source, subject.transfer.target)
             self._transfers[subject] = [(e, b.tolist()) for e, b in zip(sides, detail, strict=True)]
@@ -46,6 +48,17 @@ class StepChecks(Observer):
                 if not engine.pool.seen.holds[block]:
                     detail = "the block is in a transfer, and has no hold"
                     raise InvariantError("held_until_transfer_ends", detail, job.id, block)
+        self._check_progress(engine, span, output)
+
+    def _check_progress(self, engine: Any, span: Span, output: Output) -> None:
+        """A job has so many tokens and a token takes so many steps: every run drains."""
+        drawn = span.slots[output.tokens[0, : len(span.slots)] >= 0].tolist()
+        for slot in drawn + [int(group.slots[0]) for group in span.beams]:
+            job = engine.scheduler.jobs[slot]
+            self._draws[job] += 1
+            if self._draws[job] > job.request.max_tokens:
+                detail = f"it has been given more than its {job.request.max_tokens} tokens"
+                raise InvariantError("makes_progress", detail, job.id)
         self._barren[engine.replica] += 1
         if span.beams or np.any(output.tokens >= 0):
             self._barren[engine.replica] = 0

@@ -10,6 +10,7 @@ from testbed.core.plan import FAILED, Output, Span
 from testbed.core.probe import Observer
 from testbed.core.records import SequenceRecord
 from testbed.engine.job import Job
+from testbed.serving.cluster import NO_REPLICA
 
 
 class TokenChecks(Observer):
@@ -19,17 +20,18 @@ class TokenChecks(Observer):
         self.alone, self.capacity = alone, capacity
         self._sampled: dict[Job, list[int]] = defaultdict(list)
         self._in_flight: dict[int, list[Job]] = {}  # by replica
-        self._poisoned: set[int] = set()  # groups
-        self._outage = False  # a replica or a transfer has failed, so errors need no other cause
+        self._poisoned: set[Job] = set()
+        self._let_down: set[int] = set()  # groups whose replica or transfer has failed
         self._beams: tuple[Job | None, list[Alone] | None] = None, None
 
     def on_span(self, engine: Any, span: Span, output: Output) -> None:
-        slots = [*span.slots.tolist(), *(child for child, _ in span.forks)]
+        parents = dict(span.forks)
+        slots = [*span.slots.tolist(), *parents]
         self._in_flight[engine.replica] = sampling = []
         for slot, token in zip(slots, output.tokens[0].tolist(), strict=True):
             job = engine.scheduler.jobs[slot]
-            if slot in span.poisoned:
-                self._poisoned.add(job.group)
+            if slot in span.poisoned or parents.get(slot) in span.poisoned:
+                self._poisoned.add(job)
                 if token >= 0:
                     detail = f"{name_of(job)} drew token {token} from logits with a NaN"
                     raise InvariantError("nan_row_fails", detail, job.id)
@@ -37,7 +39,12 @@ class TokenChecks(Observer):
                 self._sampled[job].append(token)
                 sampling.append(job)
             elif token == FAILED and not self.alone:
-                self._poisoned.add(job.group)
+                self._poisoned.add(job)
+        found = output.details.candidates if span.beams and output.details else ()
+        for group, candidates in zip(span.beams, found, strict=True):
+            job = engine.scheduler.jobs[int(group.slots[0])]
+            if job.slot in span.poisoned and len(candidates.tokens):
+                raise InvariantError("nan_row_fails", "a beam with a NaN went on", job.id)
 
     def on_event(self, kind: str, subject: Any, detail: Any) -> None:
         if kind == "commit":
@@ -49,8 +56,13 @@ class TokenChecks(Observer):
                 self._check_dispatched(subject, detail.tokens.tolist(), at_end=True)
             if self.alone and detail.outcome != "rejected":
                 self._compare(self.alone, subject, detail)
-        elif kind == "replica_died" or (kind == "transfer_end" and not detail):
-            self._outage = True
+        elif kind == "replica_died":
+            groups = subject.listener.groups
+            self._let_down |= {g for g in groups for j in groups[g].values() if j.engine is subject}
+        elif kind == "transfer_end" and not detail:
+            self._let_down.add(subject.group)
+        elif kind == "end" and detail == NO_REPLICA:
+            self._let_down.add(subject.group)
         if kind in ("end", "result") and subject.ended and subject.closed:
             self._sampled.pop(subject, None)
 
@@ -75,6 +87,8 @@ class TokenChecks(Observer):
                 return
             wanted = self._beam(alone, job, record.sample)
         elif job.settings.options.embedding and not complete:
+            if outcome == "error" and not self._excused(job, record):
+                raise InvariantError("error_has_a_cause", f"it ended with {record.reason}", job.id)
             return
         else:
             unexplained = outcome == "error" and not self._excused(job, record)
@@ -91,7 +105,7 @@ class TokenChecks(Observer):
         if job.settings.text:
             pairs.append(("text", extra.get("text"), wanted.text))
         pairs += [(name, extra.get(name), value) for name, value in wanted.columns().items()]
-        if job.settings.options.embedding:
+        if job.settings.options.embedding and job not in self._poisoned:
             vector = alone.model.embedding(job.request.prompt()).tolist()
             pairs.append(("embedding", extra.get("embedding"), vector))
         for what, got, expected in pairs:
@@ -104,7 +118,7 @@ class TokenChecks(Observer):
 
     def _cut_at_its_end(self, job: Job, wanted: Alone) -> bool:
         """A replica can crash between a step's last token and the end that it brings."""
-        return self._outage and wanted.outcome is not None
+        return job.group in self._let_down and wanted.outcome is not None
 
     def _beam(self, alone: RunAlone, job: Job, rank: int) -> Alone:
         if self._beams[0] is not job:
@@ -114,7 +128,7 @@ class TokenChecks(Observer):
 
     def _excused(self, job: Job, record: SequenceRecord) -> bool:
         """Whether something besides the request itself can have caused an error."""
-        if self._outage or job.group in self._poisoned or "raise_in_worker" in job.mishaps:
+        if job.group in self._let_down or job in self._poisoned or "raise_in_worker" in job.mishaps:
             return True
         if job.search:  # unshared and with a block each for their tails, they would not fit
             size = job.engine.pool.block_size

@@ -1,20 +1,24 @@
 """A pool behind a proxy that checks every update against snapshots and a ledger of its own."""
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from testbed.checks.cache import CacheChecks
 from testbed.checks.journal import Journal
 from testbed.core.errors import InvariantError
 from testbed.core.pool import PRUNE, Int32s, Int64s, OutOfBlocks, PoolSnapshot, SpanPool
 from testbed.pool import audit
 
+# An engine rarely asks for too much. So once this few blocks are to spare, an update is first
+# tried with just enough added that it must be refused.
+_NEARLY_FULL = 8
+
 
 class WatchedPool:
-    def __init__(self, pool: SpanPool, replica: int, journal: Journal) -> None:
-        self._pool, self._replica, self._journal = pool, replica, journal
+    def __init__(self, pool: SpanPool, cache: CacheChecks, replica: int, journal: Journal) -> None:
+        self._pool, self._cache, self._replica, self._journal = pool, cache, replica, journal
         self._size = pool.block_size
         self.seen: PoolSnapshot = pool.snapshot()  # after the last update
         self.held: Counter[int] = Counter()
@@ -23,54 +27,81 @@ class WatchedPool:
         return getattr(self._pool, name)
 
     def admit(self, seq: int, tokens: Int32s, salt: str | None, budget: int, spare: int = 0) -> int:
-        most = self._blocks(len(tokens)) + spare  # hits that are in use make it fewer
-        return self._open("admit", most, seq, tokens, salt, budget, spare)
+        hit = self._open("admit", spare, seq, tokens, salt, budget, spare)
+        self._follow("admit", [seq], (seq, tokens, salt, budget), hit)
+        return hit
 
     def match(self, seq: int, tokens: Int32s, salt: str | None = None) -> int:
-        return self._open("match", self._blocks(len(tokens)), seq, tokens, salt)
+        hit = self._open("match", 0, seq, tokens, salt)
+        self._follow("match", [seq], (seq, tokens, salt), hit)
+        return hit
 
-    def _open(self, action: str, most: int, seq: int, tokens: Int32s, *others: Any) -> int:
+    def _open(
+        self, action: str, spare: int, seq: int, tokens: Int32s, salt: str | None, *others: Any
+    ) -> int:
         self._journal.owners.pop((self._replica, seq), None)  # the scheduler names the new one
-        hit = self._update(action, [seq], lambda: most, seq, tokens, *others)
+        old, blocks = self.seen, self._blocks(len(tokens))
+        # Hits that are in use make it need fewer.
+        hit = int(self._update(action, [seq], blocks + spare, seq, tokens, salt, *others))
         if hit % self._size or not 0 <= hit < len(tokens):
             detail = f"{action} found {hit} of {len(tokens)} tokens, in blocks of {self._size}"
             raise InvariantError("hits_are_whole_blocks", detail)
-        return int(hit)
+        hits = list(self.seen.tables.get(seq, [])[: hit // self._size])
+        if blocks - sum(old.refcounts[block] > 0 for block in hits) > len(old.free_order):
+            detail = f"{action} let in {len(tokens)} tokens with {len(old.free_order)} blocks free"
+            raise InvariantError("oversized_update_is_refused", detail)
+        self._cache.opened(seq, salt, hits)
+        return hit
 
     def extend(self, seqs: Int32s, counts: Int32s) -> None:
-        self._extend("extend", seqs, counts)
+        slots, lengths = seqs.tolist(), self.seen.lengths
+        grown = zip((lengths[slot] for slot in slots), counts.tolist(), strict=True)
+        need = sum(self._blocks(had + more) - self._blocks(had) for had, more in grown)
+        if need and 0 <= (spare := len(self.seen.free_order) - need) < _NEARLY_FULL:
+            more = counts.copy()
+            more[-1] += (spare + 1) * self._size
+            self._overask("extend", slots, seqs, more)
+        self._update("extend", slots, need, seqs, counts)
+        self._follow("extend", slots, (seqs, counts))
 
     def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
-        if steps == 1 and not counts.any():  # it only fills in `usage`
-            return self._pool.extend_span(seqs, counts, steps, usage)
-        return int(self._extend("extend_span", seqs, counts, steps, usage))
-
-    def _extend(self, action: str, seqs: Int32s, counts: Int32s, *others: Any) -> Any:
-        old, slots = self.seen, seqs.tolist()
-
-        def need() -> int:
-            grown = zip((old.lengths[slot] for slot in slots), counts.tolist(), strict=True)
-            return sum(self._blocks(had + more) - self._blocks(had) for had, more in grown)
-
-        return self._update(action, slots, need, seqs, counts, *others)
+        """Steps come singly here, so this only reports the usage."""
+        if counts.any():
+            self.extend(seqs, counts)
+        self._pool.extend_span(seqs, np.zeros_like(counts), 1, usage)
+        free = np.asarray(self.seen.free_order, np.int64)
+        cached = int(np.asarray(self.seen.keyed)[free].sum())
+        found = [*usage[0].tolist(), self._pool.shared_blocks()]
+        shared = int((np.asarray(self.seen.refcounts) > 1).sum())
+        if found != (wanted := [self.num_blocks - len(free), cached, len(free) - cached, shared]):
+            detail = f"it reports {found} used, cached, free and shared blocks, but has {wanted}"
+            raise InvariantError("blocks_add_up", detail)
+        return 1
 
     def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
-        self._update("insert", [], None, seqs, counts, tokens)
+        self._insert("insert", seqs, counts, tokens)
 
     def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
-        self._update("insert_span", [], None, seqs, tokens, steps)
+        self._insert("insert_span", seqs, tokens, steps)
+
+    def _insert(self, action: str, *arguments: Any) -> None:
+        self._update(action, [], None, *arguments)
+        self._cache.repeat(action, arguments)
 
     def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
         old, parent_of = self.seen, dict(zip(seqs.tolist(), parents.tolist(), strict=True))
-
-        def need() -> int:
-            """The blocks that the result takes, less those in use now."""
-            origins = [seq for seq in old.tables if seq not in parent_of]
-            origins += [parent for parent in parent_of.values() if parent != PRUNE]
-            kept = {block for seq in origins for block in old.tables[seq]} | {*+self.held}
-            partial = [seq for seq in origins if old.lengths[seq] % self._size]
-            copies = len(partial) - len(set(partial))
-            return len(kept) + copies - int(np.count_nonzero(old.refcounts))
+        origins = [seq for seq in old.tables if seq not in parent_of]
+        origins += [parent for parent in parent_of.values() if parent != PRUNE]
+        kept = {block for seq in origins for block in old.tables[seq]} | {*+self.held}
+        partial = [seq for seq in origins if old.lengths[seq] % self._size]
+        need = len(kept) + len(partial) - len(set(partial)) - int(np.count_nonzero(old.refcounts))
+        forking = [parent for parent in parent_of.values() if parent in partial]
+        if forking and 0 <= (spare := len(old.free_order) - need) < _NEARLY_FULL:
+            unused = max([*old.tables, *parent_of]) + 1
+            rows = parent_of | dict.fromkeys(range(unused, unused + spare + 1), forking[0])
+            self._overask(
+                "reparent", [*parent_of], *np.array([[*rows], [*rows.values()]], np.int32)
+            )
 
         copies: Int32s = self._update("reparent", list(parent_of), need, seqs, parents)
         for seq, parent in parent_of.items():
@@ -81,6 +112,8 @@ class WatchedPool:
                 was = "pruned" if parent == PRUNE else f"made a copy of {old.tables[parent]}"
                 detail = f"slot {seq} was {was}, and its table is {table}"
                 raise self._broken("reparent_follows_parents", detail, seq)
+        self._cache.forked(parent_of, old, self.seen)
+        self._follow("reparent", list(parent_of), (seqs, parents))
         return copies
 
     def release(self, seqs: Int32s) -> None:
@@ -88,21 +121,41 @@ class WatchedPool:
         for seq in seqs.tolist():
             if table := self.seen.tables.get(seq):
                 raise self._broken("release_closes", f"a released table is still {table}", seq)
+        self._cache.repeat("release", (seqs,))
 
     def hold(self, blocks: Int32s) -> None:
         self.held.update(blocks.tolist())
         self._journal.note(f"a transfer took a hold on {blocks.tolist()}", (), blocks.tolist())
         self._update("hold", [], None, blocks)
+        self._cache.repeat("hold", (blocks,))
 
     def release_blocks(self, blocks: Int32s) -> None:
-        self.held.subtract(blocks.tolist())
         self._journal.note(f"a transfer dropped its hold on {blocks.tolist()}", (), blocks.tolist())
+        for block in Counter(blocks.tolist()) - self.held:
+            raise InvariantError("release_only_held", "nobody holds it any more", block=block)
+        self.held.subtract(blocks.tolist())
         self._update("release_blocks", [], None, blocks)
+        self._cache.repeat("release_blocks", (blocks,))
 
-    def _update(
-        self, action: str, slots: list[int], need: Callable[[], int] | None, *arguments: Any
-    ) -> Any:
-        """Carry out an update of `slots`, which must succeed if `need()` blocks are free."""
+    def _follow(
+        self, action: str, slots: list[int], arguments: tuple[Any, ...], hit: int | None = None
+    ) -> None:
+        self._cache.repeat(action, arguments, hit)
+        self._cache.compare(slots, self.seen)
+
+    def _overask(self, action: str, slots: list[int], *arguments: Int32s) -> None:
+        call = f"{action}({', '.join(str(each.tolist()) for each in arguments)})"
+        try:
+            self._update(action, slots, len(self.seen.free_order) + 1, *arguments)
+        except OutOfBlocks:
+            return
+        except InvariantError as error:
+            error.detail += f" (the checker tried {call}, which is one block too much)"
+            raise
+        raise self._broken("oversized_update_is_refused", f"{call} is a block short", slots[0])
+
+    def _update(self, action: str, slots: list[int], need: int | None, *arguments: Any) -> Any:
+        """Carry out an update of `slots`, which must succeed if `need` blocks are free."""
         old, first = self.seen, slots[0] if slots else -1
         try:
             result = getattr(self._pool, action)(*arguments)
@@ -111,9 +164,12 @@ class WatchedPool:
             if difference := old.difference(self.seen):
                 detail = f"{action} was refused, and changed the {difference}"
                 raise self._broken("refusal_changes_nothing", detail, first) from None
-            if need is None or need() <= len(old.free_order):
-                detail = f"{action} fits in {len(old.free_order)} free blocks, but {refusal}"
+            if need is None or need <= len(old.free_order):
+                detail = f"{action} fits, with {len(old.free_order)} blocks free, but {refusal}"
                 raise self._broken("fitting_update_succeeds", detail, first) from None
+            if action in ("extend", "reparent") and refusal.short != need - len(old.free_order):
+                detail = f"{action} needs {need} of {len(old.free_order)} blocks, but {refusal}"
+                raise self._broken("refusal_counts_blocks", detail, first) from None
             raise
         except ValueError as misuse:
             name = "release_only_held" if action.startswith("release") else "pool_accepts_update"
@@ -128,12 +184,10 @@ class WatchedPool:
 
     def _check(self, action: str, slots: list[int], old: PoolSnapshot, new: PoolSnapshot) -> None:
         audit(new, self._size)
-        self.held = Counter({block: count for block, count in self.held.items() if count})
+        self.held = +self.held
         for block in {*self.held, *np.flatnonzero(new.holds).tolist()}:
-            if new.holds[block] != self.held[block]:
-                detail = (
-                    f"it is held {self.held[block]} times, and the pool counts {new.holds[block]}"
-                )
+            if (counted := new.holds[block]) != self.held[block]:
+                detail = f"it is held {self.held[block]} times, and the pool counts {counted}"
                 raise InvariantError("holds_count_in_full", detail, block=block)
         for seq in (old.tables.keys() | new.tables.keys()).difference(slots):
             if old.tables.get(seq) != new.tables.get(seq):

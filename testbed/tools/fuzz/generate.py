@@ -14,9 +14,17 @@ from testbed.tools.fuzz.requests import STEP_MS, Requests
 # The features that meet in one part of the system. Most seeds dwell on one such theme.
 THEMES = (
     ("beams", "tiny_pool", "few_tokens"),
-    ("beams", "tiny_pool", "tiny_blocks", "stops"),
+    ("beams", "tiny_pool", "tiny_blocks", "stops", "crowd"),
     ("samples", "aborts", "tiny_pool", "shared_prefixes"),
-    ("tiny_pool", "tiny_blocks", "small_steps", "policies", "long_outputs"),
+    (
+        "tiny_pool",
+        "tiny_blocks",
+        "small_steps",
+        "policies",
+        "long_outputs",
+        "long_prompts",
+        "crowd",
+    ),
     ("shared_prefixes", "tiny_blocks", "salts", "weak_hash", "policies"),
     ("handoff", "outages", "aborts", "shared_prefixes", "retries"),
     ("id_reuse", "aborts", "timeouts", "batches", "delays", "samples"),
@@ -90,7 +98,8 @@ class _Scenario:
             return int(shared + self.rng.randint(1, rows) * -(-(rest + output) // block_size))
 
         if "tiny_pool" in self.on:  # about full with a few of the requests under way
-            chosen = self.rng.choices(requests, k=self.rng.choice([1, 1, 2, 3]))
+            few = self.rng.choice([2, 3] if "crowd" in self.on else [1, 1, 2])
+            chosen = self.rng.choices(requests, k=few)
             size = sum(blocks(each, self.rng.randint(1, each["max_tokens"])) for each in chosen)
         else:
             size = sum(blocks(each, each["max_tokens"]) for each in requests) + 2
@@ -107,7 +116,7 @@ class _Scenario:
         small = "small_steps" in self.on
         self.pick("scheduler.max_num_seqs", *((1, 2, 3, 4, 6, 8, 8) if small else (12, 24)))
         if small:
-            self.pick("scheduler.max_num_batched_tokens", 2, 4, 6, 9, 16, 32)
+            self.pick("scheduler.max_num_batched_tokens", 2, 3, 4, 4, 6, 9, 16, 32)
         if "policies" in self.on:
             self.pick("scheduler.policy", "fcfs", "priority", "sjf")
             self.pick("scheduler.preemption", "last_admitted", "lowest_priority", "lowest_priority")

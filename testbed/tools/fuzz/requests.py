@@ -17,7 +17,7 @@ class Requests:
         self, rng: random.Random, on: dict[str, float], base: Base, vocab: int, block_size: int
     ) -> None:
         self.rng, self.on, self.base, self.vocab = rng, on, base, vocab
-        self.reach = min(3 * block_size + 2, 200)  # of a prompt
+        self.reach = min((8 if "long_prompts" in on else 3) * block_size + 2, 200)  # of a prompt
         self.longest = 30 if "long_outputs" in on else 8  # of an output
         self.window_ms = rng.choice([0, 20, 60, 150])  # of the arrivals
         self.end_ms = self.window_ms + 6 * STEP_MS
@@ -29,7 +29,7 @@ class Requests:
 
     def make(self) -> list[Data]:
         requests: list[Data] = []
-        for letter in "abcdefgh"[: self.rng.randint(1, 8)]:
+        for letter in "abcdefgh"[: self.rng.randint(*((5, 8) if "crowd" in self.on else (1, 5)))]:
             request = {"id": letter, "at_ms": self.rng.randrange(0, self.window_ms + 1, 5)}
             if requests:
                 self._relate(request, self.rng.choice(requests))
@@ -39,7 +39,11 @@ class Requests:
     def _relate(self, request: Data, other: Data) -> None:
         if self.uses("id_reuse", 0.8):  # its id, one of its samples', or one that begins alike
             request["id"] = other["id"] + self.rng.choice(["", "", "", "", "_1", "_10"])
-            request["at_ms"] = other["at_ms"] + self.rng.randrange(0, 10 * STEP_MS, 5)
+            gap_ms = self.rng.choice([self._delay_ms(), STEP_MS * other["max_tokens"] + 15])
+            request["at_ms"] = other["at_ms"] + gap_ms
+            if self.rng.random() < 0.5:  # a timer of the first life that fires in the second
+                timer = self.rng.choice(["timeout_ms", "abort_after_ms"])
+                other[timer] = gap_ms + self.rng.choice([0, 5, 10])
         if self.uses("batches", 0.8):
             request["at_ms"], request["batch"] = other["at_ms"], other.setdefault("batch", "x")
 
