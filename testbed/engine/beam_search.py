@@ -41,7 +41,8 @@ class BeamSearch:
     def advance(self, candidates: Candidates) -> list[int]:
         """Take a step's best candidates. Returns each new beam's parent; none once it is over."""
         length = len(self.beams[0]) + 1
-        beams, parents, scores = [], [], []
+        beams: list[Beam] = []
+        parents, scores = [], []
         ranked = zip(*(column.tolist() for column in candidates), strict=True)
         for rank, (score, parent, token) in enumerate(ranked):
             stopped = token in self.end_tokens

@@ -18,10 +18,7 @@ SHORT = sorted(set(bundled_scenarios()) - {"storm", "beam-pressure", "chat"})
 
 @pytest.mark.parametrize("name", [*SHORT, "beam-pressure"])
 def test_a_bundled_scenario_shows_what_it_expects(name):
-    scenario = read_scenario(name)
-    if scenario.model.kind == "hf":
-        pytest.skip("needs a download")
-    assert scenario.expect and bundled_scenarios()[name].read_text().startswith("# ")
+    assert read_scenario(name).expect and bundled_scenarios()[name].read_text().startswith("# ")
     assert testbed.run(name, "cpu").summary["unmet"] == []
 
 
