@@ -8,15 +8,20 @@ typedef unsigned int u32;
 
 #define DEVICE __device__ __forceinline__
 
+// A kernel that fixes its block size gets shorter code.
+#ifndef THREADS
+#define THREADS blockDim.x
+#endif
+
 // Such loops are short, and unrolling them would only crowd the instruction cache.
-#define FOR_EACH_IN_BLOCK(i, n) _Pragma("unroll 1") for (int i = threadIdx.x; i < (n); i += blockDim.x)
+#define FOR_EACH_IN_BLOCK(i, n) _Pragma("unroll 1") for (int i = threadIdx.x; i < (n); i += THREADS)
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 DEVICE int lane_id() { return threadIdx.x % WARP; }
 DEVICE int warp_id() { return threadIdx.x / WARP; }
-DEVICE int warp_count() { return blockDim.x / WARP; }
+DEVICE int warp_count() { return THREADS / WARP; }
 
 template <class T> DEVICE T warp_broadcast(T value, int lane) {
   return __shfl_sync(ALL_LANES, value, lane, WARP);

@@ -113,15 +113,24 @@ DEVICE Cut cut_list(const Summaries& s, int n, const Scale& scale, const Setting
   return cut;
 }
 
-__device__ __noinline__ Cut cut_row(Row row, Scale scale, int top_k, float top_p, Limits limits) {
-  Summaries s(row.vocab);
-  Cut cut = {top_k ? search_row(row, scale, limits.floor, COUNT, top_k, 0) : 0, NO_TARGET};
-  if (top_p < 1) {
-    u64 mass = top_k ? total_tile_mass(s) : NO_TARGET;
-    cut.target = top_p_target(top_p, limits.row_mass ? limits.row_mass : mass);
-    if (mass >= cut.target) cut.cutoff = search_row(row, scale, limits.floor, MASS, cut.target, limits.row_mass);
+// Top-k, top-p and min-p in turn, each only if it keeps less than those before it.
+DEVICE Cut cut_row(const Row& row, const Summaries& s, const Scale& scale, const Settings& f, const Limits& limits) {
+  enum { TOP_K, TOP_P, MIN_P };
+  Cut cut = {0, NO_TARGET};
+#pragma unroll 1
+  for (int filter = f.top_k ? TOP_K : TOP_P; filter <= MIN_P; filter++) {
+    u32 floor = limits.floor;
+    u64 target = f.top_k;
+    if (filter == TOP_P) {
+      u64 mass = f.top_k ? total_tile_mass(s) : NO_TARGET - 1;
+      target = cut.target = limits.target(f, mass);
+      if (mass < target) continue;
+    } else if (filter == MIN_P) {
+      floor = max(floor, limits.likely), target = NO_TARGET;
+      if (cut.cutoff >= lowest_rank(floor)) continue;
+    }
+    bool by_mass = filter == TOP_P;
+    cut.cutoff = search_row(row, s, scale, floor, by_mass ? MASS : COUNT, target, by_mass ? limits.row_mass : 0);
   }
-  u32 floor = max(limits.floor, limits.likely);
-  if (cut.cutoff < lowest_rank(floor)) cut.cutoff = keep_from(row, s, scale, floor);
   return cut;
 }

@@ -19,12 +19,12 @@ DEVICE int list_best(const Row& row, const Summaries& s, const Scale& scale, u32
   if (n < TOO_MANY) return n;
 
   Workspace& w = workspace();
-  u64 cutoff = search_row(row, scale, floor, COUNT, wanted, 0);
-  __syncthreads();
+  u64 cutoff = search_row(row, s, scale, floor, COUNT, wanted, 0);
+  team_reclaim(), team_release();
   clear_census();
   __syncthreads();
   FOR_EACH_IN_BLOCK(token, row.vocab) {
-    if (rank_of(value_of(s.tile_best[token / TILE]), token) < cutoff) continue;
+    if (rank_of(value_of(s.tile_best()[token / TILE]), token) < cutoff) continue;
     u64 rank = rank_of(row.logit(token), token);
     if (rank >= cutoff) w.candidates[atomicAdd(&w.census.members, 1)] = rank;
   }
@@ -32,7 +32,7 @@ DEVICE int list_best(const Row& row, const Summaries& s, const Scale& scale, u32
   return w.census.members;
 }
 
-extern "C" __global__ void __launch_bounds__(1024) logprobs(
+extern "C" __global__ void __launch_bounds__(THREADS) logprobs(
     Logits logits, Patches edits, Parameters parameters, const int* tokens, const Kept* all_kept, Logprobs out) {
   int line = team_line();
   Row row = Row::open(logits, edits, line);
@@ -43,11 +43,12 @@ extern "C" __global__ void __launch_bounds__(1024) logprobs(
   bool scans = kept.total && (out.raw || out.top);
   clear_levels(), clear_census();
   if (scans) scan(row, s, scale, out.raw);
-  team_sync();
-  if (team_place()) return serve_leader(row, scale, true);
-
-  scale.best = value_of(scans ? gather_summaries(s, out.top) : kept.best_key);
+  scale.best = value_of(scans ? gather_scan(s, out.top) : kept.best_key);
   if (scans && out.raw) kept.total = block_sum(weigh_tiles(s, scale)), kept.cutoff = 0;
+  int n = scans && out.top ? list_best(row, s, scale, out.raw ? LOWEST_KEY : scale.weightless_floor(), out.top) : 0;
+  if (scans) team_reclaim();
+  if (team_place()) return;
+
   if (threadIdx.x == 0) {
     float value = kept.total ? logprob(row.logit(tokens[line]), scale.best, temperature, kept.total) : masked();
     out.drawn[line] = value;
@@ -56,8 +57,7 @@ extern "C" __global__ void __launch_bounds__(1024) logprobs(
   int* top_tokens = out.top_tokens + line * out.top;
   float* top_values = out.top_values + line * out.top;
   FOR_EACH_IN_BLOCK(i, out.top) top_tokens[i] = -1, top_values[i] = masked();
-  int n = scans && out.top ? list_best(row, s, scale, out.raw ? LOWEST_KEY : scale.weightless_floor(), out.top) : 0;
-  dismiss_team();
+  __syncthreads();
   const u64* ranks = workspace().candidates;
   auto shown = [&](u64 rank) { return rank >= kept.cutoff && (out.raw || scale.weight(value_at(rank))); };
   FOR_EACH_IN_BLOCK(i, n) {
@@ -68,5 +68,4 @@ extern "C" __global__ void __launch_bounds__(1024) logprobs(
     top_tokens[place] = token_at(ranks[i]);
     top_values[place] = logprob(value_at(ranks[i]), scale.best, temperature, kept.total);
   }
-  outlast_team(true);
 }

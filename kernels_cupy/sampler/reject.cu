@@ -22,7 +22,7 @@ DEVICE Live weigh_from(const Row& row, const Scale& scale, const Summaries& s, u
   return {cutoff, count, block_sum(mass)};
 }
 
-extern "C" __global__ void __launch_bounds__(1024) reject(
+extern "C" __global__ void __launch_bounds__(THREADS) reject(
     Logits logits, Patches edits, Parameters parameters, const Kept* all_kept, i64 max_rounds,
     int* tokens, int* rounds) {
   int line = blockIdx.x;

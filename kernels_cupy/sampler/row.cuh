@@ -42,9 +42,9 @@ struct Row {
   }
 
   DEVICE u32 fetch(int token) const {
-    i64 at = address + token * item_stride;
-    if (token >= vocab) return MASKED_WORD;
-    return DTYPE == FLOAT32 ? __ldg((const u32*)at) : __ldg((const unsigned short*)at);
+    i64 at = address + min(token, vocab - 1) * item_stride;
+    u32 word = DTYPE == FLOAT32 ? __ldg((const u32*)at) : __ldg((const unsigned short*)at);
+    return token < vocab ? word : MASKED_WORD;
   }
 
   // Turns N stored values, from token `first` on, into the logits that are sampled.
@@ -109,12 +109,11 @@ struct Row {
   static constexpr int LANE_STEP = WARP * PACK;
   DEVICE void load_tile(Packs& x, int tile) const { load(x, lane_start(tile), LANE_STEP); }
 
-  // Starts a warp's next tiles on their way from memory.
-  DEVICE void prefetch(int tile, int tiles) const {
+  // Starts a tile on its way from memory.
+  DEVICE void prefetch(int tile) const {
 #if __CUDA_ARCH__ >= 900
-    int bytes = min(vocab - tile * TILE, tiles * TILE) * ITEM_BYTES & ~15;
-    if (lane_id() == 0 && bytes > 0 && address && address % 16 == 0 && item_stride == ITEM_BYTES)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address + tile * TILE * ITEM_BYTES), "r"(bytes));
+    if (lane_id() == 0 && (tile + 1) * TILE <= vocab && address % 16 == 0 && item_stride == ITEM_BYTES)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address + tile * TILE * ITEM_BYTES), "n"(TILE * ITEM_BYTES));
 #endif
   }
 };

@@ -1,12 +1,12 @@
 // From logits to a token in one launch. A team of blocks takes each line.
 #include "filter.cuh"
 
-#ifndef PREFETCH
-#define PREFETCH (4 / ITEM_BYTES)
+#ifndef DELAY
+#define DELAY 0
 #endif
 
-// The leader's part, once the row is scanned and known to be sound.
-DEVICE Draw choose(const Row& row, const Summaries& s, const Scale& scale, const Settings& f, u64 u) {
+// Takes over once the row is scanned and known to be sound.
+DEVICE Draw choose(const Row& row, const Summaries& s, const Scale& scale, const Settings& f, const u64& u) {
   Cut cut = {0, NO_TARGET};
   u64 share = f.needs_row_mass() ? weigh_tiles(s, scale) : 0;
   if (f.filtered()) {
@@ -15,17 +15,13 @@ DEVICE Draw choose(const Row& row, const Summaries& s, const Scale& scale, const
     // Unless top-p needs the mass of all that top-k keeps, min-p can come first.
     if (f.top_p == 1 || limits.row_mass) limits.floor = max(limits.floor, limits.likely);
     int n = shortlist(row, s, scale, f, limits);
-    if (n == TOO_MANY) cut = cut_row(row, scale, f.top_k, f.top_p, limits);
-    dismiss_team();
     if (n <= FEW) return draw_from_few(n, scale, f, limits, u);
-    if (n < TOO_MANY) cut = cut_list(s, n, scale, f, limits);
-  } else {
-    dismiss_team();
+    cut = n < TOO_MANY ? cut_list(s, n, scale, f, limits) : cut_row(row, s, scale, f, limits);
   }
   if (f.greedy) {
     // The draw at u = 0 from the best logit's ties.
-    cut.cutoff = lowest_rank(key_of(scale.best)), u = 0;
-    FOR_EACH_IN_BLOCK(tile, s.tiles) s.tile_mass[tile] = s.tile_best[tile] == key_of(scale.best);
+    cut.cutoff = lowest_rank(key_of(scale.best));
+    FOR_EACH_IN_BLOCK(tile, s.tiles) s.tile_mass[tile] = s.tile_best()[tile] == key_of(scale.best);
   }
   __syncthreads();
   Draw drawn = draw_by_tiles(row, s, scale, cut.cutoff, u);
@@ -35,34 +31,36 @@ DEVICE Draw choose(const Row& row, const Summaries& s, const Scale& scale, const
 }
 
 // `ahead` is how many lines the GPU works on at a time. `ok` and `kept` may be null.
-extern "C" __global__ void __launch_bounds__(1024) sample(
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) sample(
     int* tokens, bool* ok, Kept* kept, Logits logits, Patches edits, Parameters parameters, i64 ahead) {
   int line = team_line();
   Summaries s(logits.vocab);
   Column column = Settings::column_of_lane(parameters);
-  if (!team_place()) clear_levels(), clear_census();
+  clear_levels(), clear_census();
   wait_for_previous_kernel();
+#if __CUDA_ARCH__ >= 700
+  if (DELAY && gridDim.x > ahead && line < ahead && 2 * line >= ahead) __nanosleep(DELAY);
+#endif
   Row row = Row::open(logits, edits, line);
-  row.prefetch(first_tile(), 1);
+  if (row.address) row.prefetch(first_tile());
   Settings f = Settings::read(parameters, column, line, row.vocab);
   Scale scale = Scale::at(f.temperature);
-  bool valid = f.valid && row.address;
-  if (valid) scan(row, s, scale, f.needs_row_mass());
-  // Blocks finish their scans together, and memory would stand idle until the next lines start.
-  if (line + ahead < gridDim.x && team_size() == 1) Row::open(logits, edits, line + ahead).prefetch(warp_id() * PREFETCH, PREFETCH);
-  team_arrive();
-  u64 u = f.uniform(parameters, line, 0);
-  team_wait();
-  if (team_place()) return serve_leader(row, scale, f.filtered());
+  // What is needed only after the scan waits in shared memory, and leaves it the registers.
+  Workspace& w = workspace();
+  if (threadIdx.x == THREADS - 1) w.settings = f, w.uniform = f.greedy ? 0 : f.uniform(parameters, line, 0);
 
-  u32 best = valid ? gather_summaries(s, f.filtered()) : 0;
   Draw drawn = {-1};
-  if (best >= LOWEST_KEY && best <= HIGHEST_KEY) drawn = choose(row, s, scale.beside(value_of(best)), f, u);
-  else dismiss_team();
-  if (threadIdx.x == 0) {
-    tokens[line] = drawn.token, drawn.kept.best_key = best;
+  if (row.address) {
+    scan(row, s, scale, f.needs_row_mass());
+    u32 best = gather_scan(s, f.filtered());
+    if (w.settings.valid && best >= LOWEST_KEY && best <= HIGHEST_KEY)
+      drawn = choose(row, s, scale.beside(value_of(best)), w.settings, w.uniform);
+    drawn.kept.best_key = best;
+  }
+  if (threadIdx.x == 0 && team_place() == 0) {
+    tokens[line] = drawn.token;
     if (ok) ok[line] = drawn.token >= 0;
     if (kept) kept[line] = drawn.kept;
   }
-  outlast_team(f.filtered());
+  if (row.address) team_reclaim();
 }

@@ -2,6 +2,9 @@
 #pragma once
 #include "select.cuh"
 
+#ifndef DEPTH
+#define DEPTH 0
+#endif
 constexpr int TOO_MANY = MAX_CANDIDATES + 1;
 
 // The best of the group whose four packs lie in neighbouring lanes. Lane l ends up with group
@@ -21,41 +24,48 @@ DEVICE void scan(const Row& row, const Summaries& s, const Scale& scale, bool wi
   for (int tile = first_tile(); tile < s.tiles; tile += tile_step()) {
     Packs x;
     row.load_tile(x, tile);
+    if (DEPTH) row.prefetch(tile + DEPTH * tile_step());
     float of_group = group_max(x);
     if (s.group_size == GROUP) group_best[tile * WARP] = of_group;
     u32 best = warp_max(key_of(of_group));
     u64 sum = with_sums && best >= LOWEST_KEY ? tile_sum(x, scale.beside(value_of(best))) : 0;
-    if (lane_id() == 0) s.tile_best[tile] = best, s.tile_mass[tile] = sum;
+    if (lane_id() == 0) s.found[tile] = {sum, best};
   }
 }
 
-// Brings the team's summaries to the leader. Returns the row's best key.
-DEVICE u32 gather_summaries(const Summaries& s, bool with_groups) {
-  if (team_size() > 1) {
-    FOR_EACH_IN_BLOCK(tile, s.tiles) {
-      u32 best = in_block(s.tile_best, owner_of(tile))[tile];
-      s.tile_mass[tile] = in_block(s.tile_mass, owner_of(tile))[tile], s.tile_best[tile] = best;
-    }
-#pragma unroll 2
-    for (int i = threadIdx.x; i < s.quads && with_groups && s.group_size == GROUP; i += blockDim.x)
-      s.group_best[i] = in_block(s.group_best, owner_of(i / 8))[i];
-    __syncthreads();
-  }
-  if (s.group_size == TILE) {
-    FOR_EACH_IN_BLOCK(i, 4 * s.quads)((float*)s.group_best)[i] = i < s.tiles ? value_of(s.tile_best[i]) : masked();
-    __syncthreads();
-  }
+// Reads the team's findings. Returns the best key among this thread's tiles.
+DEVICE u32 gather_tiles(const Summaries& s) {
   u32 best = 0;
-#pragma unroll 4
-  for (int tile = lane_id(); tile < s.tiles; tile += WARP) best = max(best, s.tile_best[tile]);
-  return warp_max(best);
+  FOR_EACH_IN_BLOCK(tile, s.tiles) {
+    Finding found = in_block(s.found, owner_of(tile))[tile];
+    s.tile_mass[tile] = found.mass, s.tile_best()[tile] = found.best, s.tile_members()[tile] = found.members;
+    best = max(best, found.best);
+  }
+  return best;
+}
+
+// Ends the scan's pass. Returns the row's best key.
+DEVICE u32 gather_scan(const Summaries& s, bool with_groups) {
+  team_publish();
+  u32 best = gather_tiles(s);
+  if (with_groups && s.group_size == TILE) {
+    FOR_EACH_IN_BLOCK(i, 4 * s.quads)((float*)s.group_best)[i] = i < s.tiles ? value_of(s.tile_best()[i]) : masked();
+  } else if (with_groups && team_size() > 1) {
+    FOR_EACH_IN_BLOCK(i, s.quads / 2) {
+      int owner = owner_of(i / 4);
+      float4 first = in_block(s.group_best, owner)[2 * i], second = in_block(s.group_best, owner)[2 * i + 1];
+      if (owner != team_place()) s.group_best[2 * i] = first, s.group_best[2 * i + 1] = second;
+    }
+  }
+  team_release();
+  return block_max(best);
 }
 
 // Turns the scan's tile sums into masses. Returns this thread's share of their total.
 DEVICE u64 weigh_tiles(const Summaries& s, const Scale& scale) {
   u64 share = 0;
   FOR_EACH_IN_BLOCK(tile, s.tiles)
-    share += s.tile_mass[tile] = scale.tile_mass(s.tile_mass[tile], value_of(s.tile_best[tile]));
+    share += s.tile_mass[tile] = scale.tile_mass(s.tile_mass[tile], value_of(s.tile_best()[tile]));
   return share;
 }
 
@@ -73,7 +83,7 @@ DEVICE void count_groups(const Summaries& s, const Scale& scale) {
 // A key that `wanted` groups reach, and so at least as many tokens; or else `floor`.
 DEVICE u32 floor_of_groups(const Summaries& s, const Scale& scale, u32 floor, int wanted) {
   if (wanted > 4 * s.quads) return floor;
-  int level = RunningSum<u32>(workspace().level_counts, LEVELS).exceeds(wanted - 1).index;
+  int level = RunningSum<u32, LEVELS>([](int i) { return workspace().level_counts[i]; }).exceeds(wanted - 1).index;
   return key_under_level(scale, level, 0.01f, floor);
 }
 
@@ -127,7 +137,7 @@ DEVICE int list_candidates(const Row& row, const Summaries& s, u32 floor) {
   __syncthreads();
   int live = w.live_count;
   if (live > MAX_LIVE_GROUPS) return TOO_MANY;
-  if (4 * live <= blockDim.x) list_from_groups<1>(row, s, live, least);
+  if (4 * live <= THREADS) list_from_groups<1>(row, s, live, least);
   else list_from_groups<4>(row, s, live, least);
   __syncthreads();
   return min(w.census.members, u32(TOO_MANY));

@@ -36,6 +36,10 @@ struct Bins {
   }
 };
 
+DEVICE RunningSum<u64, BINS> running_sum_of_bins() {
+  return RunningSum<u64, BINS>([](int i) { return workspace().bins[i]; });
+}
+
 // The rank at which the `n` candidates, with keys from `low` to `high`, reach `target`. They must.
 DEVICE u64 select_rank(int n, By by, u64 target, const Scale& scale, u32 low, u32 high) {
   Workspace& w = workspace();
@@ -44,7 +48,7 @@ DEVICE u64 select_rank(int n, By by, u64 target, const Scale& scale, u32 low, u3
   while (true) {
     FOR_EACH_IN_BLOCK(i, BINS) w.bins[i] = 0;
     __syncthreads();
-    clear_census();
+    if (threadIdx.x == 0) w.finalists = {0, 0, ~0u, 0};
     FOR_EACH_IN_BLOCK(i, n) {
       u64 rank = w.candidates[i];
       if (rank < bins.low || rank > bins.high) continue;
@@ -52,19 +56,19 @@ DEVICE u64 select_rank(int n, By by, u64 target, const Scale& scale, u32 low, u3
       else atomic_add_wide(w.bins + bins.of(rank), scale.weight(value_at(rank)));
     }
     __syncthreads();
-    Crossing found = RunningSum<u64>(w.bins, BINS).exceeds(target - 1);
+    Crossing found = running_sum_of_bins().exceeds(target - 1);
     bins = bins.within(found.index), target -= found.before;
     FOR_EACH_IN_BLOCK(i, n) {
       u64 rank = w.candidates[i];
       if (rank < bins.low || rank > bins.high) continue;
-      u32 slot = atomicAdd(&w.census.members, 1);
-      atomicMin(&w.census.lowest, rank >> TOKEN_BITS), atomicMax(&w.census.highest, rank >> TOKEN_BITS);
+      u32 slot = atomicAdd(&w.finalists.members, 1);
+      atomicMin(&w.finalists.lowest, rank >> TOKEN_BITS), atomicMax(&w.finalists.highest, rank >> TOKEN_BITS);
       if (slot < FEW) w.few_ranks[slot] = rank, w.few_measures[slot] = measure_of(by, scale, value_at(rank));
     }
     __syncthreads();
-    finalists = w.census.members;
+    finalists = w.finalists.members;
     if (finalists <= FEW) break;
-    bins = {max(bins.low, lowest_rank(w.census.lowest)), min(bins.high, lowest_rank(w.census.highest) | LAST_TOKEN)};
+    bins = {max(bins.low, lowest_rank(w.finalists.lowest)), min(bins.high, lowest_rank(w.finalists.highest) | LAST_TOKEN)};
   }
   // Four lanes add up what comes before each finalist.
 #pragma unroll 1

@@ -1,8 +1,13 @@
 // The blocks that share a row: a cluster, or one block on a GPU without clusters.
-// A block writes only its own shared memory, and others read it after a barrier. That needs no
-// device-wide fence, which would cost more than a thousand cycles.
+//
+// Each block makes a pass over its own tiles, and then reads what all of them found. So all hold the
+// same facts and take the same turns, with no leader to wait for. A pass goes:
+//   team_reclaim(), write to own shared memory, team_publish(), read the others', team_release().
+// Blocks write only their own memory, since remote writes need a fence of a thousand cycles.
 #pragma once
 #include "../warp.cuh"
+
+constexpr int MAX_TEAM = 16;
 
 #if __CUDA_ARCH__ >= 900 || HAS_CLUSTERS
 DEVICE int team_size() { return __clusterSizeInBlocks(); }
@@ -10,29 +15,32 @@ DEVICE int team_place() { return __clusterRelativeBlockRank(); }
 template <class T> DEVICE const T* in_block(const T* mine, int place) {
   return (const T*)__cluster_map_shared_rank(mine, place);
 }
-DEVICE void team_arrive() {
+DEVICE void team_publish() {
   __syncthreads();
   if (team_size() == 1) return;
 #ifdef __CUDA_ARCH__
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 #endif
-  __cluster_barrier_arrive_relaxed();
+  __cluster_barrier_arrive_relaxed(), __cluster_barrier_wait();
 }
-DEVICE void team_wait() {
+DEVICE void team_release() {
+  __syncthreads();
+  if (team_size() > 1) __cluster_barrier_arrive_relaxed();
+}
+// Waits until nobody reads this block's memory. It must also come before the block exits.
+DEVICE void team_reclaim() {
   if (team_size() > 1) __cluster_barrier_wait();
 }
 #else
 DEVICE int team_size() { return 1; }
 DEVICE int team_place() { return 0; }
 template <class T> DEVICE const T* in_block(const T* mine, int) { return mine; }
-DEVICE void team_arrive() { __syncthreads(); }
-DEVICE void team_wait() {}
+DEVICE void team_publish() { __syncthreads(); }
+DEVICE void team_release() { __syncthreads(); }
+DEVICE void team_reclaim() {}
 #endif
 
-DEVICE void team_sync() { team_arrive(), team_wait(); }
-
-// Teams and blocks are powers of two.
-DEVICE int divide_by_power(int n, int power_of_two) { return n >> (__ffs(power_of_two) - 1); }
+DEVICE int divide_by_power(int n, int power_of_two) { return n >> (31 - __clz(power_of_two)); }
 DEVICE int team_line() { return divide_by_power(blockIdx.x, team_size()); }
 
 // Tiles are dealt to the blocks in turn, and then to their warps.

@@ -10,15 +10,8 @@ constexpr int MAX_LIVE_GROUPS = 2048;
 constexpr int FEW = 128;                    // tokens, of which all pairs can be compared
 constexpr int MAX_GROUPED_VOCAB = 1 << 19;  // past it, a group is a whole tile
 
-// What the first block of a team, its leader, asks of all.
-struct Order {
-  enum Kind { DISMISS, COUNT_LEVELS, COUNT_BINS, WEIGH_BINS, SPLIT } kind;
-  u32 low, high;  // a band of keys
-  float best;
-};
-
 // What lies above a band of keys, and in it.
-struct Census {
+struct __align__(16) Census {
   u32 above, members, lowest, highest;
 };
 
@@ -30,39 +23,47 @@ struct Crossing {
 struct Workspace {
   u32 level_counts[LEVELS];
   u64 bins[BINS];
-  u64 candidates[MAX_CANDIDATES];  // ranks; at other times, any long list of sums
+  u64 candidates[MAX_CANDIDATES];  // ranks
   u64 few_ranks[FEW], few_measures[FEW];
   unsigned short live_groups[MAX_LIVE_GROUPS];
   unsigned char by_token[FEW];
-  Order order;
-  Census census;
+  Census census, finalists;
   Crossing crossing;
-  u64 chosen;
-  u32 live_count, padding;
+  Settings settings;
+  u64 uniform, chosen;
+  u32 live_count;
 };
-static_assert(sizeof(Workspace) == 51392, "testbed/backends/gpu_sampling.py must know this size");
+constexpr int WORKSPACE_BYTES = 51456;  // as in testbed/backends/gpu_sampling.py
+static_assert(sizeof(Workspace) <= WORKSPACE_BYTES);
 
 DEVICE Workspace& workspace() {
   extern __shared__ __align__(16) char dynamic_shared[];
   return *(Workspace*)dynamic_shared;
 }
 
-// The part of shared memory that grows with the vocabulary. A tile's entries are first written in
-// the block that owns it.
+// What a pass found in a tile.
+struct __align__(16) Finding {
+  u64 mass;
+  u32 best, members;
+};
+
+// The part of shared memory that grows with the vocabulary.
 struct Summaries {
   int tiles, group_size, quads;
   float4* group_best;  // four groups' maxima in each of `quads`
+  Finding* found;      // of this block's own tiles
   u64* tile_mass;
-  u32 *tile_best, *tile_members;
 
   DEVICE explicit Summaries(int vocab) : tiles(tiles_in(vocab)) {
     bool grouped = vocab <= MAX_GROUPED_VOCAB;
     group_size = grouped ? GROUP : TILE, quads = grouped ? tiles * 8 : (tiles + 3) / 4;
-    group_best = (float4*)(&workspace() + 1);
+    found = (Finding*)((char*)&workspace() + WORKSPACE_BYTES);
+    group_best = (float4*)(found + tiles);
     tile_mass = (u64*)(group_best + quads);
-    tile_best = (u32*)(tile_mass + tiles);
-    tile_members = tile_best + tiles;
   }
+  // The rest of every tile's finding, once the team's have been gathered.
+  DEVICE u32* tile_best() const { return (u32*)(tile_mass + tiles); }
+  DEVICE u32* tile_members() const { return tile_best() + tiles; }
 };
 
 DEVICE void clear_levels() { FOR_EACH_IN_BLOCK(i, LEVELS / 4)((uint4*)workspace().level_counts)[i] = {}; }
@@ -78,34 +79,37 @@ DEVICE void atomic_add_wide(u64* sum, u64 value) {
   if (high) atomicAdd(words + 1, high);
 }
 
-// The running sum of an array in shared memory, of which each thread takes a stretch.
-template <class T> struct RunningSum {
-  const T* items;
-  int first, end;
-  T mine = 0, of_warp, before_warp, total;
+// The running sum of `item(i)` for i under SIZE. Each thread holds a stretch of it in registers.
+template <class T, int SIZE> struct RunningSum {
+  static constexpr int STRETCH = (SIZE + THREADS - 1) / THREADS;
+  T through[STRETCH], before, total;
 
-  DEVICE RunningSum(const T* items, int n) : items(items) {
-    int stretch = divide_by_power(n + blockDim.x - 1, blockDim.x);
-    first = threadIdx.x * stretch, end = min(first + stretch, n);
-#pragma unroll 1
-    for (int i = first; i < end; i++) mine += items[i];
-    of_warp = warp_sum(mine);
-    T of_each = of_each_warp(of_warp, T(0));
-    total = warp_sum(of_each), before_warp = warp_sum(lane_id() < warp_id() ? of_each : T(0));
+  template <class Item> DEVICE explicit RunningSum(Item item) {
+#pragma unroll
+    for (int j = 0; j < STRETCH; j++) {
+      int i = threadIdx.x * STRETCH + j;
+      through[j] = SIZE >= THREADS || i < SIZE ? item(i) : 0;
+    }
+#pragma unroll
+    for (int j = 1; j < STRETCH; j++) through[j] += through[j - 1];
+    before = block_exclusive_sum(through[STRETCH - 1], total);
   }
 
-  // Where the sum first exceeds `target`, which is less than the total. Only one warp searches.
+  // Where the sum first exceeds `target`, which is less than the total.
   DEVICE Crossing exceeds(T target) const {
-    if (target - before_warp < of_warp) {
-      T before = before_warp + warp_inclusive_sum(mine) - mine;
-      if (target - before < mine) {
-        int i = first;
-#pragma unroll 1
-        for (; i + 1 < end && before + items[i] <= target; i++) before += items[i];
-        workspace().crossing = {before, i};
-      }
+    T left = target - before;
+    if (left < through[STRETCH - 1]) {
+      Crossing found = {before, int(threadIdx.x) * STRETCH};
+#pragma unroll
+      for (int j = 0; j < STRETCH - 1; j++)
+        if (through[j] <= left) found = {before + through[j], found.index + 1};
+      workspace().crossing = found;
     }
     __syncthreads();
     return workspace().crossing;
   }
 };
+
+template <class T> DEVICE RunningSum<T, MAX_VOCAB / TILE> running_sum_of_tiles(const Summaries& s, const T* items) {
+  return RunningSum<T, MAX_VOCAB / TILE>([&](int i) { return i < s.tiles ? items[i] : 0; });
+}

@@ -3,7 +3,7 @@
 import functools
 import secrets
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,26 +26,31 @@ DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2}
 _NO_PATCHES = (0, 0, 0, *NO_MATRIX)
 # As in the kernels.
 _TILE, _SPAN, _PACK, _WARP = 1024, 256, 8, 32
-_WORKSPACE_BYTES, _KEPT_BYTES, _MAX_GROUPED_VOCAB = 51392, 32, 1 << 19
+_WORKSPACE_BYTES, _KEPT_BYTES, _MAX_GROUPED_VOCAB = 51456, 32, 1 << 19
+
+
+class Team(NamedTuple):
+    """How a row is shared out. Only speed depends on it."""
+
+    blocks: int  # a power of two, like `threads`
+    threads: int
+    resident: int  # blocks a multiprocessor, which caps a thread's registers
 
 
 @functools.lru_cache(maxsize=4096)
-def team_shape(gpu: Gpu, lines: int, vocab: int) -> tuple[int, int]:
-    """The blocks that share a row and their threads, both powers of two. Only speed depends on it.
-
-    Few rows are split until they fill the GPU, since their time is all latency.
-    """
+def team_for(gpu: Gpu, lines: int, vocab: int) -> Team:
+    """Few rows are split until they fill the GPU, since their time is all latency."""
     tiles = -(-vocab // _TILE)
     blocks = 1
     while 2 * blocks <= min(gpu.max_cluster, tiles // 2, gpu.multiprocessors // max(lines, 1)):
         blocks *= 2
-    return blocks, min(512 if tiles > 4 else 128, gpu.max_block)
+    return Team(blocks, min(512, gpu.max_block), 1 if lines <= gpu.multiprocessors else 2)
 
 
 def shared_bytes(gpu: Gpu, vocab: int) -> int:
     tiles = -(-vocab // _TILE)
     quads = tiles * 8 if vocab <= _MAX_GROUPED_VOCAB else -(-tiles // 4)
-    needed = _WORKSPACE_BYTES + 16 * (tiles + quads)
+    needed = _WORKSPACE_BYTES + 32 * tiles + 16 * quads
     if needed + 1024 > gpu.max_shared:
         raise BackendError(
             f"a vocabulary of {vocab:,} needs {needed // 1024 + 2} KiB of shared memory, and this "
@@ -58,8 +63,10 @@ def _lines_at_once(gpu: Gpu) -> int:
     return 2 * gpu.multiprocessors
 
 
-def _kernel(gpu: Gpu, name: str, dtype: str, from_probs: bool, edited: bool) -> Kernel:
+def _kernel(gpu: Gpu, name: str, team: Team, dtype: str, from_probs: bool, edited: bool) -> Kernel:
     constants = {"DTYPE": DTYPES[dtype], "FROM_PROBS": int(from_probs), "EDITED": int(edited)}
+    constants["THREADS"] = team.threads if name == "sample" else min(512, gpu.max_block)
+    constants["RESIDENT"] = team.resident if name == "sample" else 1
     return gpu.kernel(f"sampler.{name}", name, **constants)
 
 
@@ -80,7 +87,8 @@ class PreparedCall:
         self._layout = (*strides, call.logits.shape[0], call.vocab, *indices)
         self._parameters = packer.parameters(call)
         self._needs_seed = call.seed is None and call.uniforms is None
-        self._blocks, self._threads = team_shape(gpu, call.rows, call.vocab)
+        self._team = team_for(gpu, call.rows, call.vocab)
+        self._blocks, self._threads = self._team.blocks, min(512, gpu.max_block)
         self._shared = shared_bytes(gpu, call.vocab)
         self._sample = self._kernel("sample")
         self._has_sequel = bool(call.logprobs or call.max_rounds)
@@ -113,7 +121,7 @@ class PreparedCall:
         if self._has_sequel or self._needs_seed or call.edits is not None:
             return self.sample
         launch = self._sample.bind_rest(
-            4, call.rows * self._blocks, self._threads,
+            4, call.rows * self._blocks, self._team.threads,
             self._layout, _NO_PATCHES, self._parameters, _lines_at_once(self._gpu),
             shared=self._shared, cluster=self._blocks, overlap=True,
         )  # fmt: skip
@@ -134,7 +142,7 @@ class PreparedCall:
         kept = self._scratch(rows * _KEPT_BYTES, held)
         held += self._draw(row, kept, stream)
         out = library.empty((rows, vocab), "float32")
-        warps = min(256, self._gpu.max_block) // _WARP
+        warps = self._threads // _WARP
         grid = -(-rows * -(-vocab // _TILE) // warps)
         arguments = (*row, kept, rows, library.address(out))
         self._kernel("probs")(grid, warps * _WARP, *arguments, stream=stream)
@@ -143,7 +151,7 @@ class PreparedCall:
     def _kernel(self, name: str, raw: bool = False) -> Kernel:
         call = self._call
         edited = call.edits is not None and not raw
-        return _kernel(self._gpu, name, call.dtype, call.from_probs, edited)
+        return _kernel(self._gpu, name, self._team, call.dtype, call.from_probs, edited)
 
     def _scratch(self, nbytes: int, held: list[Any]) -> int:
         held.append(self._library.empty(nbytes, "uint8"))
@@ -176,7 +184,7 @@ class PreparedCall:
         library, rows = self._library, self._call.rows
         tokens, ok = library.empty(rows, "int32"), library.empty(rows, "bool")
         self._sample.bind(
-            rows * self._blocks, self._threads,
+            rows * self._blocks, self._team.threads,
             (library.address(tokens), library.address(ok), kept), *row, _lines_at_once(self._gpu),
             shared=self._shared, stream=stream, cluster=self._blocks, overlap=True,
         )()  # fmt: skip
@@ -251,8 +259,8 @@ class GpuSampler:
             return strided(address, 8 if name == "seed" else 4, stride)
 
         gpu = get_gpu(self.name)
-        blocks, threads = team_shape(gpu, rows, vocab)
-        return _kernel(gpu, "sample", "float32", False, False).bind(
+        blocks, threads, _ = team = team_for(gpu, rows, vocab)
+        return _kernel(gpu, "sample", team, "float32", False, False).bind(
             rows * blocks, threads,
             (tokens, 0, 0),
             (logits, 4 * vocab, 4, rows, vocab), column("indices") if "indices" in columns else ABSENT,
