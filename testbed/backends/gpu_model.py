@@ -27,6 +27,7 @@ _PARAMETERS = {
     for name in ("temperature", "top_k", "top_p", "min_p", "seed", "position")
 }
 _LOGITS_A_THREAD = 16
+_MOST_STEPS_A_GRAPH = 16
 
 
 class _Staging:
@@ -46,7 +47,7 @@ class _Launches:
     decode: Launch
     fill_logits: Launch
     sample: Launch | None = None
-    graphs: list[Launch] = field(default_factory=list)  # the first step, and any later one
+    graphs: dict[tuple[int, bool], Launch] = field(default_factory=dict)
 
 
 class GpuModel:
@@ -66,27 +67,27 @@ class GpuModel:
     def run_steps(self, batch: Batch, steps: int) -> Ints:
         size = len(batch.rows)
         if (steps + 1) * size > len(self.output.host):
-            self.output = _Staging(self.gpu, 2 * (steps + 1) * size)
+            self.output = _Staging(self.gpu, 8 * (steps + 1) * size)
             self._launches.clear()
         if batch.padded:
             self._device_pool.stage()
         else:
             self._device_pool.flush()
         launches = self._upload(batch)
-        decode, fill_logits = launches.decode, launches.fill_logits
-        sample = launches.sample = launches.sample or self._bind_sampler(size)
+        launches.sample = launches.sample or self._bind_sampler(size)
         if batch.padded:
-            first, later = launches.graphs = launches.graphs or self._capture(launches, sample)
-            first()
-            for _ in range(1, steps):
-                later()
+            self._graph(launches, 1, with_pool=True)()
         else:
-            write = launches.prefill if len(batch.chunks) else decode
-            for _ in range(steps):
-                write()
-                fill_logits()
-                sample()
-                write = decode
+            (launches.prefill if len(batch.chunks) else launches.decode)()
+            launches.fill_logits()
+            launches.sample()
+        # The host takes longer to launch a step than the device to run it, so later steps go as
+        # graphs whether padded or not. Powers of two keep their number small.
+        left = steps - 1
+        while left:
+            run = min(1 << left.bit_length() - 1, _MOST_STEPS_A_GRAPH)
+            self._graph(launches, run)()
+            left -= run
         self._span = steps, size
         return self.read_span(self.output.host, self.output.host_address, self.stream)
 
@@ -196,17 +197,19 @@ class GpuModel:
             **{name: (rows + offset, ROW.itemsize) for name, offset in _PARAMETERS.items()},
         )
 
-    def _capture(self, launches: _Launches, sample: Launch) -> list[Launch]:
-        def later() -> None:
-            launches.decode()
-            launches.fill_logits()
-            sample()
+    def _graph(self, launches: _Launches, steps: int, with_pool: bool = False) -> Launch:
+        def enqueue() -> None:
+            assert launches.sample
+            if with_pool:
+                self._device_pool.launch()
+            for _ in range(steps):
+                launches.decode()
+                launches.fill_logits()
+                launches.sample()
 
-        def first() -> None:
-            self._device_pool.launch()
-            later()
-
-        return [self.gpu.capture(self.stream, step) for step in (first, later)]
+        if (steps, with_pool) not in launches.graphs:
+            launches.graphs[steps, with_pool] = self.gpu.capture(self.stream, enqueue)
+        return launches.graphs[steps, with_pool]
 
     def _kernel(self, name: str, grid: int, block: int, *arguments: Any, **options: Any) -> Launch:
         kernel = self.gpu.kernel("model", name)
