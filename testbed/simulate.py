@@ -9,7 +9,7 @@ from typing import Any
 
 from testbed.build import build
 from testbed.results.expect import unmet
-from testbed.results.recorder import RunRecorder
+from testbed.results.recorder import Rows, RunRecorder
 from testbed.results.run import Run
 from testbed.results.summary import FORMAT_VERSION, trace_notes
 from testbed.scenario.schema import Scenario
@@ -39,11 +39,12 @@ def simulate(
 
             folder = stack.enter_context(RunFolder(out))
 
-        def sink(name: str, table: Any) -> None:
-            if name in kept:
-                tables[name].append(table)
+        def sink(name: str, rows: Rows) -> None:
             if folder:
-                folder.add(name, table)
+                folder.add(name, rows())
+            if name in kept:
+                # Steps are compact as they are, but other records take far less room in Arrow.
+                tables[name].append(rows if name == "steps" else rows())
 
         started = time.perf_counter()
         workload = Workload(scenario)

@@ -1,6 +1,7 @@
 """The tables of a run folder, from records."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -41,11 +42,11 @@ def _numbers(values: NDArray[Any]) -> pa.Array:
 
 
 def _offsets(items: Sequence[Any]) -> NDArray[np.int32]:
-    return np.cumsum([0, *map(len, items)], dtype=np.int32)
+    return np.fromiter(accumulate(map(len, items), initial=0), np.int32, len(items) + 1)
 
 
 def _texts(values: Sequence[str]) -> pa.Array:
-    encoded = [value.encode(errors="replace") for value in values]
+    encoded = [value.encode("utf-8", "replace") for value in values]
     buffers = [None, pa.py_buffer(_offsets(encoded)), pa.py_buffer(b"".join(encoded))]
     return pa.Array.from_buffers(pa.string(), len(values), buffers)
 
@@ -64,9 +65,9 @@ def steps_table(replica: int, first_step: int, steps: NDArray[np.int64]) -> pa.T
 
 
 def requests_table(records: Sequence[SequenceRecord]) -> pa.Table:
-    fields: dict[str, list[Any]] = {
-        name: [record[at] for record in records] for at, name in enumerate(SequenceRecord._fields)
-    }
+    names = SequenceRecord._fields
+    by_field = zip(*records, strict=True) if records else [()] * len(names)
+    fields: dict[str, Any] = dict(zip(names, by_field, strict=True))
 
     def whole(name: str) -> pa.Array:
         return _numbers(np.array(fields[name], np.int64))

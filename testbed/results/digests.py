@@ -2,11 +2,14 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from testbed.core.records import SequenceRecord
+
+_TOKEN = np.dtype("<i4")
 
 
 class Digests:
@@ -19,12 +22,13 @@ class Digests:
     def add_steps(self, replica: int, steps: NDArray[np.int64]) -> None:
         self._replicas[replica].update(np.ascontiguousarray(steps, "<i8").data)
 
-    def add_sequence(self, record: SequenceRecord) -> None:
+    def add_sequences(self, records: Iterable[SequenceRecord]) -> None:
         # Each hash covers the sequence's place in the order of id, submission and sample, so their
         # sum stands for the sorted list without holding it.
-        place = f"{record.id!a} {record.submission} {record.sample} ".encode()
-        digest = hashlib.sha256(place + record.tokens.astype("<i4", copy=False).tobytes()).digest()
-        self._token_sum += int.from_bytes(digest)
+        for record in records:
+            place = f"{record.id!a} {record.submission} {record.sample} ".encode()
+            tokens = record.tokens.astype(_TOKEN, copy=False).tobytes()
+            self._token_sum += int.from_bytes(hashlib.sha256(place + tokens).digest())
 
     def token_digest(self) -> str:
         return hashlib.sha256(str(self._token_sum).encode()).hexdigest()[:32]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from testbed.core.records import STEP_COLUMNS, ChunkRecord, SequenceRecord
 from testbed.results.digests import Digests
 from testbed.results.summary import Tally
 
-Sink = Callable[[str, Any], None]  # takes a table's name and its next rows, as an Arrow table
+Rows = Callable[[], Any]  # makes an Arrow table, so that rows that nobody reads cost less
+Sink = Callable[[str, Rows], None]  # takes a table's name and its next rows
 
 _BATCH_ROWS = 16_384
 _BATCH_TOKENS = 4_000_000
@@ -34,7 +36,6 @@ class RunRecorder:
             self._send_steps(replica, steps)
 
     def add_sequence(self, record: SequenceRecord, /) -> None:
-        self.digests.add_sequence(record)
         self._sequences.append(record)
         self._tokens += len(record.tokens)
         if len(self._sequences) >= _BATCH_ROWS or self._tokens >= _BATCH_TOKENS:
@@ -58,20 +59,21 @@ class RunRecorder:
         if self._sink:
             from testbed.results.arrow import steps_table
 
-            self._sink("steps", steps_table(replica, self._steps[replica], steps.copy("F")))
+            self._sink("steps", partial(steps_table, replica, self._steps[replica], steps.copy()))
         self._steps[replica] += len(steps)
 
     def _flush_sequences(self) -> None:
+        self.digests.add_sequences(self._sequences)
         self.tally.add(self._sequences)
         if self._sink:
             from testbed.results.arrow import requests_table
 
-            self._sink("requests", requests_table(self._sequences))
+            self._sink("requests", partial(requests_table, self._sequences))
         self._sequences, self._tokens = [], 0
 
     def _flush_chunks(self) -> None:
         if self._sink and self._chunks:
             from testbed.results.arrow import chunks_table
 
-            self._sink("chunks", chunks_table(self._chunks))
+            self._sink("chunks", partial(chunks_table, self._chunks))
         self._chunks = []

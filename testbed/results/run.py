@@ -105,7 +105,8 @@ class Run:
         import pyarrow.parquet as pq
 
         if self.path is None:
-            table = pa.concat_tables((self._tables or {})[name])
+            parts = (self._tables or {})[name]
+            table = pa.concat_tables(part() if callable(part) else part for part in parts)
         else:
             path = self.path / f"{name}.parquet"
             try:

@@ -140,16 +140,17 @@ class Table:
         while not names[-1]:
             names = names[:-1]
         reader = _reader(chain(head[skipped + 1 :], lines), delimiter, strict=True)
-        rows = self._csv_rows(reader, skipped + 1, names)
-        while batch := list(islice(rows, _BATCH_ROWS)):
-            columns = {role: [row[at] for _, row in batch] for role, at in positions.items()}
-            numbers = [number for number, _ in batch]
+        for numbers, cells in self._csv_cells(reader, skipped + 1, names):
+            columns = {role: cells[at :: len(names)] for role, at in positions.items()}
             yield Batch(self.label, ":", numbers, header, columns, delimiter)
 
-    def _csv_rows(
+    def _csv_cells(
         self, reader: Any, offset: int, names: list[str]
-    ) -> Iterator[tuple[int, list[str]]]:
+    ) -> Iterator[tuple[list[int], list[str]]]:
+        """Batches of line numbers, with their rows' cells in one flat list."""
         width, number = len(names), offset
+        numbers: list[int] = []
+        cells: list[str] = []
         try:
             for row in reader:
                 number = reader.line_num + offset
@@ -163,9 +164,16 @@ class Table:
                         raise InputError(
                             f"{self.label}:{number}: {len(row)} cells, but the header has {width}"
                         )
-                yield number, row
+                    del row[width:]
+                numbers.append(number)
+                cells += row
+                if len(numbers) == _BATCH_ROWS:
+                    yield numbers, cells
+                    numbers, cells = [], []
         except csv.Error as error:
             raise InputError(f"{self.label}:{number + 1}: a quote is misplaced: {error}") from None
+        if numbers:
+            yield numbers, cells
 
     def _json_lines(self, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
         for number, line in lines:

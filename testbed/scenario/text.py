@@ -85,13 +85,14 @@ def read_lines(path: Path) -> Iterator[str]:
     """The lines of a file that may be too large to hold."""
     longest, left = limits.TRACE_LINE_BYTES, limits.TRACE_BYTES
     with _open_text(path, left) as file:
-        while line := file.readline(longest):
-            left -= len(line)
+        while text := file.read(min(2**16, longest)):
+            rest = file.readline(longest)
+            left -= len(text) + len(rest)
             if left < 0:
                 raise _too_large(path, limits.TRACE_BYTES)
-            if len(line) == longest:
+            if len(rest) == longest:
                 raise InputError(f"{path}: a line is over the limit of {longest // 2**20} MiB")
-            yield line
+            yield from io.StringIO(text + rest)
 
 
 def nearest(name: object, known: Iterable[str]) -> str:

@@ -16,6 +16,8 @@ def tokens_outside(scenario: Scenario, vocab_size: int) -> Iterator[tuple[Place,
 
 def _token_lists(scenario: Scenario) -> Iterator[tuple[Place, Iterable[int]]]:
     yield from _in_sampling((), scenario.sampling)
+    yield ("thinking", "start_token"), [scenario.thinking.start_token or 0]
+    yield ("thinking", "end_tokens"), scenario.thinking.end_tokens or ()
     for place, options in scenario.workload.all_options():
         yield from _in_sampling(place, options.sampling)
         yield (*place, "stop_token_ids"), options.stop_token_ids

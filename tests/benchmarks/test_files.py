@@ -43,7 +43,7 @@ def test_reading_and_recording(record, data, tmp_path, name):
 
     def record_to_disk():
         with RunFolder(tmp_path / "run") as folder:
-            folder.commit(scenario, record_all(folder.add))
+            folder.commit(scenario, record_all(lambda name, rows: folder.add(name, rows())))
 
     stages = {
         "read": lambda: Workload(scenario),

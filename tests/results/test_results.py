@@ -85,9 +85,8 @@ def test_the_token_digest_ignores_the_order_of_ending_and_nothing_else():
         digests = Digests()
         for name, submission, sample, tokens in sequences:
             times = (0,) * 7
-            digests.add_sequence(
-                SequenceRecord(name, submission, sample, "", "", *times, np.int32(tokens))
-            )
+            record = SequenceRecord(name, submission, sample, "", "", *times, np.int32(tokens))
+            digests.add_sequences([record])
         return digests.token_digest()
 
     a, b = ("a", 0, 0, [1, 2]), ("b", 0, 0, [3])
