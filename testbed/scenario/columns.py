@@ -15,7 +15,7 @@ from testbed.scenario.tables import Batch
 
 Integers = NDArray[np.int64]
 
-NS_PER = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+NS_PER = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1, "days": 86_400 * 10**9}
 UNIT_NAMES = {unit: unit for unit in NS_PER} | {
     **dict.fromkeys(("sec", "secs", "seconds"), "s"),
     **dict.fromkeys(("msec", "millis", "milliseconds"), "ms"),
@@ -181,10 +181,11 @@ class TimeColumn(NumberColumn):
 
     def _likely_unit(self, batch: Batch, first: Decimal) -> str:
         """A time since 1970 that falls in 2001 to 2096 shows its unit by its size."""
-        by_size = [unit for unit, ns in NS_PER.items() if 10**18 <= first * ns < 4 * 10**18]
+        by_size = [x for x in ("s", "ms", "us", "ns") if 10**18 <= first * NS_PER[x] < 4 * 10**18]
         unit = by_size[0] if by_size else self.usual_unit
         if unit is None or (unit, self.usual_unit) == ("s", "ms"):
-            batch.fail(0, self.role, "has no clear unit; set `time_unit` to s, ms, us or ns")
+            units = "s, ms, us or ns, or to days for a spreadsheet's date numbers"
+            batch.fail(0, self.role, f"has no clear unit; set `time_unit` to {units}")
         return unit
 
     def _checked(self, batch: Batch, times: list[int]) -> Integers:

@@ -250,7 +250,7 @@ class Trace(ManyRequests):
     """Prompt tokens for each hash id; by default 512, or 16 in Bailian traces."""
     columns: TraceColumns = Field(default_factory=TraceColumns)
     """Names of columns that are not recognised."""
-    time_unit: Literal["s", "ms", "us", "ns"] | None = None
+    time_unit: Literal["s", "ms", "us", "ns", "days"] | None = None
     """The unit of times that are plain numbers; by default the format's."""
     date_order: Literal["dmy", "mdy"] | None = None
     """How to read a date such as 01/02/2024."""

@@ -179,6 +179,13 @@ def test_rows_of_one_time_keep_their_order_in_a_log_that_runs_either_way(read):
         assert read("\n".join([header, *rows])).prompt_len.tolist() == [3, 1, 2, 4]
 
 
+def test_a_spreadsheets_date_numbers_need_their_unit(read):
+    text = "TIMESTAMP,ContextTokens,GeneratedTokens\n45246.5,1,1\n45246.75,1,1\n"
+    with pytest.raises(InputError, match=r":2: .*days"):
+        read(text)
+    assert read(text, time_unit="days").arrival_ns[1] == 6 * 3600 * 10**9
+
+
 def test_speed_scales_the_times(read):
     assert read(VIDUR, speed=2).arrival_ns.tolist() == [ns // 2 for ns, *_ in ROWS]
 
