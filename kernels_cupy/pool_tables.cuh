@@ -47,12 +47,14 @@ DEVICE i64 outgrown(const Pool& pool, int seq, i64 blocks) {
   return blocks > capacity || capacity == 0 ? extent(blocks) : 0;
 }
 
-DEVICE void move_outgrown(const Pool& pool, const int* rows, const int* counts, int size, int steps) {
+DEVICE void relocate(const Pool& pool, const int* rows, const int* counts, int size, int steps) {
   i64 top = pool.counters[ARENA_TOP];
   for (int first = 0; first < size; first += blockDim.x) {
     int row = first + threadIdx.x, seq = row < size ? rows[row] : 0;
     i64 length = pool.lengths[seq], from = pool.starts[seq], total;
-    i64 wanted = row < size ? outgrown(pool, seq, blocks_for(pool, length + counts[row] + steps - 1)) : 0;
+    i64 wanted = 0;
+    if (row < size)
+      wanted = outgrown(pool, seq, blocks_for(pool, length + counts[row] + steps - 1));
     i64 to = top + block_exclusive_sum(wanted, total);
     copy_each(pool.tables, to, pool.tables, from, wanted ? blocks_for(pool, length) : 0);
     if (wanted) {
@@ -74,7 +76,7 @@ DEVICE void extend(const Pool& pool, const int* rows, const int* counts, int siz
   }
   needed = block_sum(needed), wanted = block_sum(wanted);
   if (!check_room(pool, needed, wanted)) return;
-  if (wanted) move_outgrown(pool, rows, counts, size, steps);
+  if (wanted) relocate(pool, rows, counts, size, steps);
   take(pool, needed);
   for (i64 done = 0, first = 0; done < needed; first += blockDim.x) {
     i64 step = (first + threadIdx.x) / size, row = first + threadIdx.x - step * size;

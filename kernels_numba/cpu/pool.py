@@ -3,7 +3,7 @@
 import numpy as np
 
 from kernels_numba.cpu.pool_blocks import check_room, drop, reference, take
-from kernels_numba.cpu.pool_state import Array, State, fail, helper, kernel
+from kernels_numba.cpu.pool_state import Array, State, fail, helper, kernel, state_of
 from kernels_numba.cpu.prefix import is_open
 from kernels_numba.pool_layout import (
     ALREADY_OPEN,
@@ -83,8 +83,9 @@ def _check_rows(counters: Array, seqs: Array, rows: Array) -> int:
 
 
 @kernel
-def attach(pool: State, seq: int, hits: int, length: int, salt: int, spare: int) -> int:
+def attach(handle: Array, seq: int, hits: int, length: int, salt: int, spare: int) -> int:
     """Open a sequence on the `hits` blocks that `lookup` left in TAKEN, if `length` tokens fit."""
+    pool = state_of(handle)
     counters, seqs, found = pool.counters, pool.seqs, pool.blocks[TAKEN, :hits]
     if seq < 0 or seq >= seqs.shape[1]:
         return fail(counters, NEGATIVE if seq < 0 else NEEDS_SEQS, seq)
@@ -138,8 +139,9 @@ def _count_steps(
 
 
 @kernel
-def extend(pool: State, rows: Array, counts: Array, steps: int, usage: Array) -> int:
+def extend(handle: Array, rows: Array, counts: Array, steps: int, usage: Array) -> int:
     """Add `counts`, then a token a row in each further step that fits; return the steps done."""
+    pool = state_of(handle)
     counters, seqs, tables, size = pool.counters, pool.seqs, pool.tables, pool.counters[BLOCK_SIZE]
     if len(counts) != len(rows):
         return fail(counters, WRONG_SHAPE, len(rows))
@@ -186,7 +188,8 @@ def extend(pool: State, rows: Array, counts: Array, steps: int, usage: Array) ->
 
 
 @kernel
-def release(pool: State, rows: Array) -> int:
+def release(handle: Array, rows: Array) -> int:
+    pool = state_of(handle)
     counters, seqs = pool.counters, pool.seqs
     for seq in rows:
         if not is_open(seqs, seq):
@@ -246,12 +249,13 @@ def _count_dying(pool: State, rows: Array) -> int:
 
 
 @kernel
-def relink(pool: State, rows: Array, parents: Array, work: Array) -> int:
+def relink(handle: Array, rows: Array, parents: Array, work: Array) -> int:
     """The beam update, all but its copies, for which it guarantees room.
 
     Returns how many rows still point at a parent's partial tail, and lists them in `work[-1]` for
     `copy_tails`. The rest of `work`, int64 [SEQ_FIELDS + 1, at least rows], is scratch.
     """
+    pool = state_of(handle)
     counters, seqs, tables, size = pool.counters, pool.seqs, pool.tables, pool.counters[BLOCK_SIZE]
     if len(parents) != len(rows):
         return fail(counters, WRONG_SHAPE, len(rows))
@@ -291,8 +295,9 @@ def relink(pool: State, rows: Array, parents: Array, work: Array) -> int:
 
 
 @kernel
-def copy_tails(pool: State, work: Array, copies: Array) -> int:
+def copy_tails(handle: Array, work: Array, copies: Array) -> int:
     """Give the rows that `relink` listed tails of their own, and note (source, target) for each."""
+    pool = state_of(handle)
     status = check_room(pool.counters, len(copies))
     if status:
         return status
@@ -309,8 +314,9 @@ def copy_tails(pool: State, work: Array, copies: Array) -> int:
 
 
 @kernel
-def repack(pool: State, arena: Array) -> None:
+def repack(handle: Array, arena: Array) -> None:
     """Move every table to the front of a new arena, in the order of the sequences."""
+    pool = state_of(handle)
     counters, seqs = pool.counters, pool.seqs
     counters[ARENA_TOP] = 0
     for seq in range(seqs.shape[1]):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernels_numba.cpu.pool_state import Array, State, fail, helper, kernel
+from kernels_numba.cpu.pool_state import Array, State, fail, helper, kernel, state_of
 from kernels_numba.cpu.prefix import forget
 from kernels_numba.pool_layout import (
     BLANKS,
@@ -118,8 +118,9 @@ def _check_ids(counters: Array, blocks: Array, limit: int) -> int:
 
 
 @kernel
-def allocate(pool: State, out: Array) -> int:
+def allocate(handle: Array, out: Array) -> int:
     """Fill `out` with blocks that belong to no sequence, each with one hold."""
+    pool = state_of(handle)
     status = check_room(pool.counters, len(out))
     if status:
         return status
@@ -131,7 +132,8 @@ def allocate(pool: State, out: Array) -> int:
 
 
 @kernel
-def hold(pool: State, blocks: Array) -> int:
+def hold(handle: Array, blocks: Array) -> int:
+    pool = state_of(handle)
     status = _check_ids(pool.counters, blocks, pool.blocks.shape[1])
     if status:
         return status
@@ -145,7 +147,8 @@ def hold(pool: State, blocks: Array) -> int:
 
 
 @kernel
-def release_blocks(pool: State, blocks: Array) -> int:
+def release_blocks(handle: Array, blocks: Array) -> int:
+    pool = state_of(handle)
     holds = pool.blocks[HOLDS]
     status = _check_ids(pool.counters, blocks, len(holds))
     if status:
@@ -162,8 +165,9 @@ def release_blocks(pool: State, blocks: Array) -> int:
 
 
 @kernel
-def evict(pool: State, victims: Array) -> None:
+def evict(handle: Array, victims: Array) -> None:
     """Make distinct cached blocks blank. They go to the head of the free order, the first first."""
+    pool = state_of(handle)
     reference(pool, victims)
     for block in victims:
         pool.blocks[KEYED, block] = 0

@@ -7,7 +7,7 @@ A bucket is a ring, oldest first, and keeps every block of a key.
 
 import numpy as np
 
-from kernels_numba.cpu.pool_state import Array, State, fail, helper, kernel
+from kernels_numba.cpu.pool_state import Array, State, fail, helper, kernel, state_of
 from kernels_numba.pool_layout import (
     BLOCK_SIZE,
     CAPACITY,
@@ -96,8 +96,9 @@ def _copy(target: Array, source: Array, count: int) -> None:
 
 
 @kernel
-def lookup(pool: State, tokens: Array, salt: int) -> int:
+def lookup(handle: Array, tokens: Array, salt: int) -> int:
     """List the blocks that hit in TAKEN, and return their number. The last token never hits."""
+    pool = state_of(handle)
     entries, buckets, stored = pool.entries, pool.buckets, pool.tokens
     probe, size = len(stored) - 1, stored.shape[1]  # a spare row, for the block that is looked for
     if size == 0:
@@ -128,7 +129,7 @@ def _store(pool: State, seq: int, tokens: Array) -> None:
         if not keyed[block]:  # else a fork that shares the block came first
             _copy(stored[block, offset:], tokens[done:], count)
             if offset + count == size:
-                _remember(entries, buckets, stored, block, parent)
+                _remember(entries, buckets, stored, np.int64(block), parent)
                 entries[block, DEPTH], keyed[block] = depth, 1
                 pool.blocks[TAKEN, pool.counters[LISTED_BLOCKS]] = block
                 pool.counters[LISTED_BLOCKS] += 1
@@ -142,7 +143,8 @@ def is_open(seqs: Array, seq: int) -> bool:
 
 
 @kernel
-def insert(pool: State, rows: Array, counts: Array, tokens: Array) -> int:
+def insert(handle: Array, rows: Array, counts: Array, tokens: Array) -> int:
+    pool = state_of(handle)
     counters, seqs, total = pool.counters, pool.seqs, 0
     counters[LISTED_BLOCKS] = 0
     if len(counts) != len(rows):
@@ -167,8 +169,9 @@ def insert(pool: State, rows: Array, counts: Array, tokens: Array) -> int:
 
 
 @kernel
-def insert_span(pool: State, rows: Array, tokens: Array, steps: int) -> int:
+def insert_span(handle: Array, rows: Array, tokens: Array, steps: int) -> int:
     """Key the full blocks of `tokens[seq]`, as `steps` inserts after single steps would have."""
+    pool = state_of(handle)
     seqs, size = pool.seqs, pool.counters[BLOCK_SIZE]
     pool.counters[LISTED_BLOCKS] = 0
     for seq in rows:
@@ -191,8 +194,9 @@ def insert_span(pool: State, rows: Array, tokens: Array, steps: int) -> int:
 
 
 @kernel
-def forget_all(pool: State, blocks: Array) -> None:
+def forget_all(handle: Array, blocks: Array) -> None:
     """Drop the keys of blocks that a pool on a GPU has handed out."""
+    pool = state_of(handle)
     for block in blocks:
         if pool.blocks[KEYED, block]:
             pool.blocks[KEYED, block] = 0

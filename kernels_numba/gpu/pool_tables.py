@@ -92,7 +92,7 @@ def _outgrown(pool: Pool, seq: int, blocks: int) -> int:
 
 
 @device
-def _move_outgrown(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> None:
+def _relocate(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> None:
     counters, tables = view(pool.counters, int64), view(pool.tables, int32)
     top = counters[at.ARENA_TOP]
     for first in range(0, size, cuda.blockDim.x):
@@ -125,7 +125,7 @@ def extend(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> Non
     if not check_room(pool, needed, wanted):
         return
     if wanted:
-        _move_outgrown(pool, rows, counts, size, steps)
+        _relocate(pool, rows, counts, size, steps)
     take(pool, needed)
     while done < needed:
         step = (first + cuda.threadIdx.x) // size

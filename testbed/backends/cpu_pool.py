@@ -9,7 +9,7 @@ import numpy as np
 
 from kernels_numba import pool_layout as layout
 from kernels_numba.cpu import pool, pool_blocks, prefix
-from kernels_numba.cpu.pool_state import State
+from kernels_numba.cpu.pool_state import State, handle_of
 from testbed.backends import pool_host
 from testbed.core.pool import Int32s, Int64s, PoolSnapshot
 
@@ -30,11 +30,11 @@ class CpuPool:
         self._work = np.zeros((layout.SEQ_FIELDS + 1, 0), np.int64)
 
     def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
-        return prefix.lookup(self.state, tokens, self._salts[salt]) * self.block_size
+        return prefix.lookup(self._handle, tokens, self._salts[salt]) * self.block_size
 
     def match(self, seq: int, tokens: Int32s, salt: str | None = None, spare: int = 0) -> int:
         number = self._salts[salt]
-        hits = prefix.lookup(self.state, tokens, number)
+        hits = prefix.lookup(self._handle, tokens, number)
         self._call(pool.attach, seq, hits, len(tokens), number, spare)
         return hits * self.block_size
 
@@ -50,16 +50,16 @@ class CpuPool:
         self.extend_span(seqs, counts, 1, self._usage)
 
     def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
-        while (done := pool.extend(self.state, seqs, counts, steps, usage)) < 0:
+        while (done := pool.extend(self._handle, seqs, counts, steps, usage)) < 0:
             self._recover(done)
         return done
 
     def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
-        if status := prefix.insert(self.state, seqs, counts, tokens):
+        if status := prefix.insert(self._handle, seqs, counts, tokens):
             self._recover(status)
 
     def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
-        if status := prefix.insert_span(self.state, seqs, tokens, steps):
+        if status := prefix.insert_span(self._handle, seqs, tokens, steps):
             self._recover(status)
 
     def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
@@ -79,13 +79,13 @@ class CpuPool:
         return copies
 
     def release(self, seqs: Int32s) -> None:
-        if status := pool.release(self.state, seqs):
+        if status := pool.release(self._handle, seqs):
             self._recover(status)
 
     def allocate(self, count: int) -> Int32s:
         """Blocks that belong to no sequence, each with one hold."""
         blocks = np.empty(count, np.int32)
-        while status := pool_blocks.allocate(self.state, blocks):
+        while status := pool_blocks.allocate(self._handle, blocks):
             self._recover(status)
         return blocks
 
@@ -93,7 +93,7 @@ class CpuPool:
         self._call(pool_blocks.hold, blocks)
 
     def release_blocks(self, blocks: Int32s) -> None:
-        if status := pool_blocks.release_blocks(self.state, blocks):
+        if status := pool_blocks.release_blocks(self._handle, blocks):
             self._recover(status)
 
     def usage(self) -> tuple[int, int, int]:
@@ -110,7 +110,7 @@ class CpuPool:
         return pool_host.snapshot_of(self.state)
 
     def _call(self, kernel: Callable[..., int], *arguments: Any) -> int:
-        while (result := kernel(self.state, *arguments)) < 0:
+        while (result := kernel(self._handle, *arguments)) < 0:
             self._recover(result)
         return result
 
@@ -126,11 +126,11 @@ class CpuPool:
 
     def _repack(self, size: int) -> None:
         arena = np.zeros(size, np.int32)
-        pool.repack(self.state, arena)
+        pool.repack(self._handle, arena)
         self._adopt(self.state._replace(tables=arena))
 
     def _adopt(self, state: State) -> None:
-        self.state = state
+        self.state, self._handle = state, handle_of(state)
         self.tables: Int32s = state.tables
         self.starts: Int64s = state.seqs[layout.START]
         self._counters = state.counters.data  # reads as Python integers, and quickly

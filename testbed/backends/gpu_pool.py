@@ -9,6 +9,7 @@ import numpy as np
 
 from kernels_numba import pool_layout as layout
 from kernels_numba.cpu import prefix
+from kernels_numba.cpu.pool_state import handle_of
 from testbed.backends import pool_host
 from testbed.backends.gpu import Gpu
 from testbed.backends.pool_device import DevicePool
@@ -35,7 +36,7 @@ class GpuPool:
         self.device = DevicePool(gpu, self._host)
 
     def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
-        return prefix.lookup(self._host, tokens, self._salts[salt]) * self.block_size
+        return prefix.lookup(handle_of(self._host), tokens, self._salts[salt]) * self.block_size
 
     def match(self, seq: int, tokens: Int32s, salt: str | None = None) -> int:
         self._admit_rows(np.array([seq], np.int32))
@@ -54,7 +55,7 @@ class GpuPool:
 
     def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
         self._read_tables()
-        if status := prefix.insert(self._host, seqs, counts, tokens):
+        if status := prefix.insert(handle_of(self._host), seqs, counts, tokens):
             raise pool_host.error_for(status, int(self._host.counters[layout.DETAIL]))
         keyed = self._host.blocks[layout.TAKEN, : self._host.counters[layout.LISTED_BLOCKS]]
         self.device.on_blocks(layout.KEY, keyed)
@@ -116,7 +117,7 @@ class GpuPool:
 
     def _taken(self, count: int) -> Int32s:
         blocks = self.device.read_list(layout.TAKEN, count)
-        prefix.forget_all(self._host, blocks)
+        prefix.forget_all(handle_of(self._host), blocks)
         return blocks
 
     def _on_blocks(self, operation: int, blocks: Int32s) -> None:

@@ -85,5 +85,5 @@ class PolicyPool(CpuPool):
         return int(block)
 
     def _evict(self, victims: Int32s) -> None:
-        pool_blocks.evict(self.state, victims)
+        pool_blocks.evict(self._handle, victims)
         self._hits[victims] = 0

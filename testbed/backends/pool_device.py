@@ -15,6 +15,7 @@ from testbed.core.pool import Int32s, Int64s
 _QUEUE_WORDS = 1 << 18  # the queue is flushed when it is this long
 _WIDE_ROWS = 128  # from here on, a launch for each phase beats one thread block for all
 _WIDE_BLOCK = 128
+_SMALL_BLOCK = 256  # idle warps still run every scan, so short commands get fewer
 _UPDATE = (layout.SHARE, layout.COUNT_DYING, layout.JUDGE_UPDATE, layout.SETTLE)
 
 
@@ -42,6 +43,7 @@ class DevicePool:
         self._commands = gpu.zeros(2 * _QUEUE_WORDS, np.int32, stream)
         self._pending = array("i")
         self._cuts: list[tuple[int, int]] = []  # (word, rows or 0) where further launches begin
+        self._largest = 0  # of the queued commands
         self._bind()
 
     @property
@@ -101,15 +103,16 @@ class DevicePool:
 
     def upload(self) -> list[Callable[[], None]]:
         """Move the queue to the device, and return the launches that carry it out."""
-        words, cuts = self._pending, self._cuts
-        self._pending, self._cuts = array("i"), []
+        words, cuts, largest = self._pending, self._cuts, self._largest
+        self._pending, self._cuts, self._largest = array("i"), [], 0
         words.append(layout.END)
         if len(words) > self._commands.shape[0]:
             self.gpu.synchronize(self._stream)
             self._commands = self.gpu.empty(2 * len(words), np.int32)
             self._bind()
         self.gpu.copy(self._commands.address, words.buffer_info()[0], 4 * len(words), self._stream)
-        return [self.launch, *(self._launcher(*c) for c in cuts if words[c[0]] != layout.END)]
+        first = self.launch if largest <= _SMALL_BLOCK else self._launch_large
+        return [first, *(self._launcher(*c) for c in cuts if words[c[0]] != layout.END)]
 
     def read_counters(self) -> Int64s:
         self.flush()
@@ -146,6 +149,7 @@ class DevicePool:
     ) -> None:
         if len(self._pending) > _QUEUE_WORDS:
             self.flush()
+        self._largest = max(self._largest, size)
         self._pending.extend((operation, size, len(numbers) + size * len(lists)))
         for words in lists:
             self._pending.frombytes(words.astype(np.int32, copy=False).tobytes())
@@ -187,7 +191,9 @@ class DevicePool:
             self._seqs.shape[1],
             self._tables.shape[0] // 2,
         )
-        self.launch = self._launcher(0, 0)
+        self._launch_large = self._launcher(0, 0)
+        block, first = min(_SMALL_BLOCK, self.gpu.max_block), self._commands.address
+        self.launch = self._kernel.bind(1, block, self._pool, first, stream=self._stream)
         self.generation += 1
 
 

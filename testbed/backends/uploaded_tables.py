@@ -7,13 +7,12 @@ from collections.abc import Callable
 import numpy as np
 
 from testbed.backends.gpu import Gpu
-from testbed.core.pool import Int32s, Int64s
 
 
 class UploadedTables:
     """Stands where a `DevicePool` would, and copies the tables in place of running commands."""
 
-    def __init__(self, gpu: Gpu, read: Callable[[], tuple[Int32s, Int64s]]) -> None:
+    def __init__(self, gpu: Gpu, read: Callable[[], tuple[np.ndarray, ...]]) -> None:
         self.gpu, self._read = gpu, read
         self.stream = self.generation = 0
         self._arrays = [gpu.zeros(1024, np.int32), gpu.zeros(1024, np.int64)]

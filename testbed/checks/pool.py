@@ -13,9 +13,9 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 from testbed.backends import BACKENDS, resolve
-from testbed.checks.pool_referee import Referee
+from testbed.checks.pool_history import Example, History
 from testbed.checks.vllm_pool import VllmPool
-from testbed.core.errors import InputError, InvariantError
+from testbed.core.errors import InputError
 from testbed.core.plugins import load_plugin
 from testbed.core.pool import PRUNE, Pool
 from testbed.pool import BlockPool
@@ -23,22 +23,8 @@ from testbed.pool.plugin import require_pool
 
 _SEQUENCES = 5
 _PICK = st.integers(0, _SEQUENCES - 1)  # taken modulo what is there, so that steps shrink apart
+_SALT = st.sampled_from([None, None, "s"])
 _TOKENS = st.lists(st.sampled_from([0, 0, 0, 1]), max_size=7)  # prefixes should often be equal
-
-
-@dataclass(frozen=True)
-class Example:
-    """Operations on a new pool, and what the last of them showed."""
-
-    num_blocks: int
-    block_size: int
-    operations: tuple[str, ...]
-    message: str
-    invariant: str | None = None
-
-    def __str__(self) -> str:
-        made = f"pool = Pool({self.num_blocks}, {self.block_size})"
-        return "\n    ".join([self.message, made, *self.operations])
 
 
 @dataclass
@@ -59,7 +45,7 @@ class PoolReport:
         lines = [f"ok    {part}" for part in self.passed]
         lines += [f"FAIL  {part}: {example}" for part, example in self.failures.items()]
         if self.departure is not None:
-            lines.append(f"note  another convention than the default policy: {self.departure}")
+            lines.append(f"note  another convention: {self.departure}")
         elif self.passed:
             lines.append("note  the same block ids and cache hits as the default policy")
         return "\n".join([*lines, f"{self.operations:,} operations, {self.refusals:,} refused"])
@@ -68,7 +54,7 @@ class PoolReport:
 def check_pool(
     pool_class: Callable[[int, int], Pool],
     *,
-    examples: int = 200,
+    examples: int = 500,
     steps: int = 30,
     seed: int = 0,
     misuse: bool = True,
@@ -85,25 +71,16 @@ def check_pool(
     report = PoolReport()
     parts = {"valid use": (_ValidUse, examples), "misuse": (_Misuse, -(-examples // 4))}
     for part, (kind, count) in list(parts.items())[: 1 + misuse]:
-        failures: list[Example] = []
-        settings = hypothesis.settings(
-            max_examples=count,
-            stateful_step_count=steps,
-            database=None,
-            deadline=None,
-            derandomize=False,
-            report_multiple_bugs=False,
-            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
-            suppress_health_check=list(hypothesis.HealthCheck),
-            verbosity=hypothesis.Verbosity.quiet,
-        )
-        machine = _bound(kind, pool_class, report, failures, strict)
-        with contextlib.suppress(_Failed, hypothesis.errors.Flaky):
-            stateful.run_state_machine_as_test(hypothesis.seed(seed)(machine), settings=settings)
-        if failures:
-            report.failures[part] = min(reversed(failures), key=lambda e: len(e.operations))
+        histories = _explore(kind, partial(History, pool_class, strict=strict), count, steps, seed)
+        report.operations += sum(len(history.steps) for history in histories)
+        report.refusals += sum(history.referee.refusals for history in histories)
+        if failure := _smallest([history for history in histories if history.failure]):
+            report.failures[part] = failure
             break  # misuse would only find the same again
         report.passed.append(part)
+        report.departure = report.departure or _smallest(
+            [history for history in histories if history.referee.departure]
+        )
     return report
 
 
@@ -122,39 +99,63 @@ def find_pool(name: str) -> Callable[[int, int], Pool]:
     return VllmPool if name == "vllm" else load_plugin(name)
 
 
+def _explore(
+    kind: type[_ValidUse], begin: Callable[[int, int], History], count: int, steps: int, seed: int
+) -> list[History]:
+    histories: list[History] = []
+    settings = hypothesis.settings(
+        max_examples=count,
+        stateful_step_count=steps,
+        database=None,
+        deadline=None,
+        derandomize=False,
+        report_multiple_bugs=False,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    machine: Any = hypothesis.seed(seed)(lambda: kind(begin, histories))
+    with contextlib.suppress(_Failed, hypothesis.errors.Flaky):
+        stateful.run_state_machine_as_test(machine, settings=settings)
+    return histories
+
+
+def _smallest(histories: list[History]) -> Example | None:
+    shortest = min(reversed(histories), key=lambda history: len(history.steps), default=None)
+    return shortest.smallest() if shortest else None
+
+
 class _Failed(Exception):
-    """An example has been added to the failures."""
-
-
-def _bound(kind: type[_ValidUse], *arguments: Any) -> Callable[[], _ValidUse]:
-    return lambda: kind(*arguments)
+    """The history has its failure."""
 
 
 class _ValidUse(stateful.RuleBasedStateMachine):
-    def __init__(
-        self,
-        pool_class: Callable[[int, int], Pool],
-        report: PoolReport,
-        failures: list[Example],
-        strict: bool,
-    ) -> None:
+    def __init__(self, begin: Callable[[int, int], History], histories: list[History]) -> None:
         super().__init__()
-        self._pool_class, self._report, self._failures = pool_class, report, failures
-        self._strict = strict
+        self._begin, self._histories = begin, histories
         self._held: list[list[int]] = []
-        self._referee: Referee
-        self._playing = False
+        self._written: list[list[int]] = []
 
-    @stateful.initialize(num_blocks=st.integers(1, 10), block_size=st.sampled_from([2, 1, 3]))
+    @stateful.initialize(
+        num_blocks=st.sampled_from(range(1, 11)), block_size=st.sampled_from([2, 1, 3])
+    )
     def create(self, num_blocks: int, block_size: int) -> None:
-        self._referee = Referee(self._pool_class(num_blocks, block_size), num_blocks, block_size)
-        self._playing = True
+        self._history = self._begin(num_blocks, block_size)
+        self._referee = self._history.referee
+        self._histories.append(self._history)
 
-    @stateful.rule(prompt=_TOKENS, salt=st.sampled_from([None, None, None, "s"]))
+    @stateful.rule(prompt=_TOKENS, salt=_SALT)
     def admit(self, prompt: list[int], salt: str | None) -> None:
         seq = self._closed()
         if seq < _SEQUENCES and (hit := self._play("match", seq, [*prompt, 0], salt)) is not None:
             self._write({seq: [*prompt, 0][hit:]})
+
+    @stateful.rule(pick=_PICK, skip=st.sampled_from([0, 0, 1]), salt=_SALT)
+    def admit_again(self, pick: int, skip: int, salt: str | None) -> None:
+        """Ask for what was written before, perhaps without its first block."""
+        if self._written:
+            tokens = self._written[-1 - pick % len(self._written)]
+            self.admit(tokens[skip * self._referee.block_size :], salt)
 
     @stateful.rule(
         rows=st.dictionaries(_PICK, _TOKENS.map(lambda t: t[:4]), min_size=1, max_size=3)
@@ -179,6 +180,15 @@ class _ValidUse(stateful.RuleBasedStateMachine):
         if self._referee.seqs:
             self._play("release", list(dict.fromkeys(map(self._open, picks))))
 
+    @stateful.rule(pick=_PICK, parents=st.lists(_PICK, min_size=2, max_size=_SEQUENCES))
+    def update_beams_when_full(self, pick: int, parents: list[int]) -> None:
+        """One sequence takes every free block first, and ends in a partial one if it can."""
+        referee = self._referee
+        length = referee.seqs[pick].length if pick in referee.seqs else 0
+        room = len(referee.state.free_order) * referee.block_size + -length % referee.block_size
+        self._write({pick: [0] * max(room - (referee.block_size > 1), 0)})
+        self.update_beams(dict(enumerate(parents)))
+
     @stateful.rule(pick=_PICK, times=st.integers(1, 2))
     def hold(self, pick: int, times: int) -> None:
         if self._referee.seqs and (table := self._referee.state.tables[self._open(pick)]):
@@ -192,18 +202,17 @@ class _ValidUse(stateful.RuleBasedStateMachine):
 
     def teardown(self) -> None:
         """With nothing left to explain a reference, the audit demands that every block be free."""
-        if not self._playing:
+        if not hasattr(self, "_history") or self._history.failure:
             return
         if self._referee.seqs:
             self._play("release", list(self._referee.seqs))
         while self._held:
             self._play("release_blocks", self._held.pop())
-        self._report.operations += len(self._referee.log)
-        self._report.refusals += self._referee.refusals
 
     def _write(self, rows: dict[int, list[int]]) -> None:
         if self._play("extend", {seq: len(tokens) for seq, tokens in rows.items()}):
             self._play("insert", rows)
+            self._written += [list(self._referee.seqs[seq].written[1:]) for seq in rows]
 
     def _open(self, pick: int) -> int:
         return sorted(self._referee.seqs)[pick % len(self._referee.seqs)]
@@ -211,27 +220,11 @@ class _ValidUse(stateful.RuleBasedStateMachine):
     def _closed(self) -> int:
         return min(set(range(_SEQUENCES + 1)) - self._referee.seqs.keys())
 
-    def _play(self, operation: str, *arguments: Any) -> Any:
-        referee, known = self._referee, self._referee.departure
-        try:
-            result = getattr(referee, operation)(*arguments)
-            if self._strict and referee.departure:
-                raise InvariantError("default_policy", referee.departure)
-        except Exception as error:
-            broke = error.invariant if isinstance(error, InvariantError) else None
-            message = str(error) if broke else f"it raised {type(error).__name__}: {error}"
-            self._failures.append(self._example(message, broke))
-            self._playing = False
-            raise _Failed from None
-        if referee.departure and not known:
-            shortest = self._report.departure
-            if shortest is None or len(referee.log) < len(shortest.operations):
-                self._report.departure = self._example(referee.departure, None)
+    def _play(self, *step: Any) -> Any:
+        result = self._history.play(step)
+        if self._history.failure:
+            raise _Failed
         return result
-
-    def _example(self, message: str, invariant: str | None) -> Example:
-        referee = self._referee
-        return Example(referee.num_blocks, referee.block_size, (*referee.log,), message, invariant)
 
 
 class _Misuse(_ValidUse):

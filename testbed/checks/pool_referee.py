@@ -25,6 +25,10 @@ class _Sequence:
     written: Prefix = (None,)
     length: int = 0
 
+    @property
+    def unwritten(self) -> int:
+        return self.length - len(self.written) + 1
+
 
 class Referee:
     def __init__(self, pool: Pool, num_blocks: int, block_size: int) -> None:
@@ -67,6 +71,9 @@ class Referee:
             return False
         self.seqs |= new
         self._judge()
+        for seq in counts:  # what a new block held for its last owner is nobody's now
+            for block in self.state.tables[seq][self._blocks_for(old[seq].length) :]:
+                self._kv.pop(block, None)
         return True
 
     def insert(self, tokens: dict[int, list[int]]) -> None:
@@ -181,7 +188,7 @@ class Referee:
         audit(state, self.block_size)
         self._read_kv(state)
         if self.departure is None and (change := state.difference(self._default.snapshot())):
-            self.departure = f"{change} by default"
+            self.departure = f"{change} under the default policy"
 
     def _read_kv(self, state: PoolSnapshot) -> None:
         for seq, sequence in self.seqs.items():

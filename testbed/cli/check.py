@@ -1,5 +1,6 @@
 """`testbed check`."""
 
+import tempfile
 from typing import Annotated
 
 import typer
@@ -58,7 +59,7 @@ def pool(
         str,
         typer.Argument(metavar="MODULE:NAME", help="Yours, or one of cpu, numba-cuda, cupy, vllm."),
     ],
-    examples: Annotated[int, typer.Option(min=1, help="Random histories to try.")] = 200,
+    examples: Annotated[int, typer.Option(min=1, help="Random histories to try.")] = 500,
     steps: Annotated[int, typer.Option(min=1, max=1000, help="The most steps in each.")] = 30,
     seed: Annotated[int, typer.Option(min=0, help="Of the histories.")] = 0,
     misuse: Annotated[
@@ -69,11 +70,18 @@ def pool(
     ] = False,
 ) -> None:
     """Test a block pool, and show the shortest sequence of operations that breaks it."""
-    from testbed.checks.pool import check_pool, find_pool
+    # Hypothesis would otherwise leave a folder in the working directory.
+    with tempfile.TemporaryDirectory() as scratch:
+        from hypothesis.configuration import set_hypothesis_home_dir
 
-    report = check_pool(
-        find_pool(name), examples=examples, steps=steps, seed=seed, misuse=misuse, strict=strict
-    )
+        from testbed.checks.pool import check_pool, find_pool
+
+        set_hypothesis_home_dir(scratch)
+        try:
+            options = {"examples": examples, "steps": steps, "seed": seed}
+            report = check_pool(find_pool(name), **options, misuse=misuse, strict=strict)
+        finally:
+            set_hypothesis_home_dir(None)
     say(*str(report).splitlines())
     if not report.ok:
         raise typer.Exit(1)

@@ -121,8 +121,11 @@ class SpanPool(Pool, Protocol):
     An update may replace either array and move any table: read the attributes again after it.
     """
 
-    tables: Int32s
-    starts: Int64s
+    @property
+    def tables(self) -> Int32s: ...
+
+    @property
+    def starts(self) -> Int64s: ...
 
     def admit(self, seq: int, tokens: Int32s, salt: str | None, budget: int, spare: int = 0) -> int:
         """`match`, then `extend` and `insert` up to `budget` more tokens; return the tokens hit.

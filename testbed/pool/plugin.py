@@ -48,7 +48,7 @@ class PluginPool:
         self._lengths: dict[int, int] = {}
         self._inserted: dict[int, int] = {}
         self._flat: tuple[Int32s, Int64s] | None = None
-        self._snapshot: PoolSnapshot | None = None
+        self._snapshot: PoolSnapshot | None = None  # kept while it gives the right counts
         if gpu is not None:
             from testbed.backends.uploaded_tables import UploadedTables
 
@@ -89,7 +89,9 @@ class PluginPool:
         for seq, count in zip(seqs.tolist(), counts.tolist(), strict=True):
             self._lengths[seq] = self._lengths.get(seq, 0) + count
             self._inserted.setdefault(seq, 0)
-        self._changed(seqs.tolist())
+            table = self._tables.get(seq)
+            if table is None or len(table) != self._blocks_for(self._lengths[seq]):
+                self._changed([seq])
 
     def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
         self.extend(seqs, counts)
@@ -101,7 +103,6 @@ class PluginPool:
             self._pool.insert(seqs, counts, tokens)
         for seq, count in zip(seqs.tolist(), counts.tolist(), strict=True):
             self._inserted[seq] += count
-        self._snapshot = None
 
     def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
         if rows := [tokens[seq, self._inserted[seq] : self._lengths[seq]] for seq in seqs.tolist()]:

@@ -1,10 +1,16 @@
 """`check_pool` passes sound pools, whatever their conventions, and shrinks what it finds."""
 
+import importlib.util
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 from testbed import InputError
-from testbed.checks.pool import assert_pool, check_pool
+from testbed.checks.pool import assert_pool, check_pool, find_pool
+from testbed.checks.pool_referee import Referee
 from testbed.pool import OutOfBlocks, PlainPool
 from testbed.pool.plain import PlainBlocks
 
@@ -66,14 +72,14 @@ class Trusting(PlainPool):
         (over(SaltIgnored), {"right_kv"}, 4),
         (over(KeyOfOneBlock), {"right_kv"}, 4),
         (over(RepeatsCountOnce), {"refcounts"}, 6),
-        (CopiesForgotten, {"right_kv"}, 4),
+        (CopiesForgotten, {"right_kv"}, 3),
         (ExtendsRowByRow, {"refusal_changes_nothing", "refusal_counts_blocks"}, 1),
         (NeverFills, {"fitting_update_succeeds"}, 1),
         (Trusting, {"misuse_is_an_error"}, 1),
     ],
 )
 def test_a_wrong_pool_fails_with_a_short_history(pool, invariants, most_operations):
-    (example,) = check_pool(pool, examples=60).failures.values()
+    (example,) = check_pool(pool, steps=12).failures.values()
     assert example.invariant in invariants
     assert len(example.operations) <= most_operations, example
 
@@ -82,8 +88,20 @@ def test_another_policy_is_noted_and_fails_only_on_request():
     report = check_pool(over(LastInFirstOut), examples=20)
     assert report.ok
     assert "another convention" in str(report)
-    with pytest.raises(AssertionError, match="default_policy"):
+    with pytest.raises(AssertionError, match="under the default policy"):
         assert_pool(over(LastInFirstOut), examples=20, strict=True)
+
+
+def test_a_held_tail_may_be_filled_over_the_kv_of_its_last_owner():
+    referee = Referee(PlainPool(1, 2), 1, 2)
+    for tokens in ([5, 6], [7]):
+        referee.release(list(referee.seqs))
+        referee.extend({0: len(tokens)})
+        referee.insert({0: tokens})
+    referee.hold([0])
+    referee.extend({0: 1})
+    referee.insert({0: [8]})
+    assert referee.state.refcounts.tolist() == [2]
 
 
 def test_misuse_can_be_left_out():
@@ -95,7 +113,7 @@ def test_a_crash_is_a_failure_with_its_history():
         def hold(self, blocks):
             raise KeyError("boom")
 
-    text = str(check_pool(Crashes))
+    text = str(check_pool(Crashes, examples=20, steps=8))
     assert "KeyError" in text
     assert "pool.hold([0])" in text
 
@@ -104,3 +122,29 @@ def test_a_crash_is_a_failure_with_its_history():
 def test_something_that_is_no_pool_is_bad_input(wrong, words):
     with pytest.raises(InputError, match=words):
         check_pool(wrong)
+
+
+def test_the_command_reports_by_its_exit_status_and_leaves_no_files(tmp_path, pytestconfig):
+    (tmp_path / "mine.py").write_text(
+        "from testbed.pool import PlainPool\n"
+        "class Leaky(PlainPool):\n"
+        "    def release(self, seqs):\n"
+        "        [self.seqs.pop(seq) for seq in seqs]\n"
+    )
+    environment = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}
+    for name, status, words in [
+        ("mine:PlainPool", 0, "ok    misuse"),
+        ("mine:Leaky", 1, "invariant refcounts broke"),
+        ("mine:Missing", 2, "has no Missing"),
+    ]:
+        command = [sys.executable, "-B", "-m", "testbed", "check", "pool", name, "--examples", "9"]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert (done.returncode, words in done.stdout + done.stderr) == (status, True), done
+    assert os.listdir(tmp_path) == ["mine.py"]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vllm")
+def test_vllm_gives_the_block_ids_and_hits_of_the_default_policy():
+    assert_pool(find_pool("vllm"), examples=50, misuse=False, strict=True)

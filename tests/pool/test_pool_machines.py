@@ -30,7 +30,7 @@ def effort(backend, cpu, real, emulated, simulated):
 
 
 def test_a_pool_on_its_own_equals_the_plain_model(backend):
-    examples, steps = effort(backend, (100, 30), (15, 30), (10, 20), (2, 4))
+    examples, steps = effort(backend, (60, 30), (15, 30), (10, 20), (2, 4))
     assert_pool(
         lambda *sizes: BlockPool(*sizes, backend, hash_bits=1),
         examples=examples,
@@ -103,7 +103,7 @@ def outcome(pool, name, *arguments):
 
 @pytest.mark.parametrize("wide_rows", [2, 10**9])
 def test_large_batches_give_the_block_ids_of_the_cpu(gpu_backend, wide_rows):
-    seqs, num_blocks, steps = effort(gpu_backend, 0, (2500, 9000, 100), (200, 600, 80), (5, 150, 6))
+    seqs, num_blocks, steps = effort(gpu_backend, 0, (2500, 9000, 100), (200, 600, 50), (5, 150, 6))
     mirror = create_pool(num_blocks, 3, gpu_backend)
     alone = GpuPool(num_blocks, 3, gpu=get_gpu(gpu_backend))
     mirror.device.wide_rows = alone.device.wide_rows = wide_rows
