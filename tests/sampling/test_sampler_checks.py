@@ -45,6 +45,14 @@ def test_conventions_and_rounding_are_told_from_faults():
         assert_sampler(plain_float32, only=["ties"], strict=True)
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(6e-6, "rounding"), (2e-3, "FAILED")])
+def test_a_cut_may_move_by_rounding_and_no_more(error, verdict):
+    def imprecise(logits, top_p=1.0, seed=None):
+        return ours(logits, top_p=np.minimum(np.add(top_p, error), 1), seed=seed)
+
+    assert verdicts(imprecise, only=["kept set"]) == {"kept set": verdict}
+
+
 def test_a_declared_convention_is_binding():
     def joint(logits, **parameters):
         return ours(logits, filter_order="joint", **parameters)

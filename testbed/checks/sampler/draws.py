@@ -63,6 +63,7 @@ def kept_set(probe: Probe) -> Outcome:
         if probe.dtype == "float32":  # where exp overflows, or underflows, unless it is shifted
             examples += [probe.example(ROW + shift, **filters) for shift in (-1000, 1000)]
     examples += _mixed_batches(probe)
+    examples += [probe.example(ROW, top_p=p) for p in _near_cuts()]
     examples = [each for each in examples if probe.accepts(each.parameters)]
     rounded = [
         each
@@ -72,8 +73,14 @@ def kept_set(probe: Probe) -> Outcome:
     if probe.orders[0] != "top_k_first":
         return Outcome(CONVENTION, f"its filter order is {probe.orders[0]!r}")
     if rounded:
-        return Outcome(ROUNDING, "a cut within 1e-5 of a token fell the other way", rounded[0])
+        return Outcome(ROUNDING, "a cut within rounding of a token fell the other way", rounded[0])
     return Outcome(PASSED, f"{len(examples)} inputs")
+
+
+def _near_cuts() -> list[float]:
+    """Values of top-p just short of the mass of the best five tokens, and just past it."""
+    mass = np.sort(expected(Example(ROW[None], {}), "top_k_first")[0])[-5:].sum()
+    return [round(float(mass + gap), 7) for gap in (-1e-3, 1e-3, -3e-6, 3e-6)]
 
 
 def _mixed_batches(probe: Probe) -> list[Example]:

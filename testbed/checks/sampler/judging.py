@@ -17,8 +17,8 @@ from testbed.sampling.outside import FILTER_ORDERS
 Test = Callable[[np.ndarray, np.ndarray], Mismatch | None]
 
 _SHRINK_S = 8.0
-# How far float32 sums may move a top-p or min-p cut.
-_ROUNDING = 1e-5
+# How far sums in the logits' own type may move a top-p or min-p cut.
+_ROUNDING = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 
 def expected(example: Example, order: str, nudge: float = 0.0) -> np.ndarray:
@@ -53,7 +53,7 @@ def _explain(
     example: Example, tokens: np.ndarray, orders: list[str], test: Test
 ) -> tuple[list[str], bool]:
     """Which of `orders` explain the tokens, and whether that takes a rounded cut."""
-    for nudges in [0.0], [-_ROUNDING, _ROUNDING]:
+    for nudges in [0.0], [-_ROUNDING[example.dtype], _ROUNDING[example.dtype]]:
         fitting = [
             order
             for order in orders
