@@ -26,8 +26,6 @@ def latency(runs: Runs) -> Figure:
             _draw(whole, tail, each[key], line)
         style.title(whole, heading)
         whole.tick_params(labelbottom=True)
-        for panel in (whole, tail):
-            panel.set_xlabel("ms")
         values = np.concatenate([each[key] for each in times])
         if not len(values):
             style.nothing(whole, "no completed sequence has it")
@@ -36,8 +34,10 @@ def latency(runs: Runs) -> Figure:
         style.logarithmic_if_wide(tail, "x", values.min(), values.max())
         if tail.get_xscale() == "linear":
             tail.set_xlim(0, 1.05 * values.max() or 1)
+        for panel in (whole, tail):
+            panel.set_xlabel("ms" if tail.get_xscale() == "linear" else "ms, log scale")
 
-    panels[0].set(ylabel="share of sequences at most this slow", ylim=(0, 1.02))
+    panels[0].set(ylabel="sequences within this time", ylim=(0, 1.02))
     panels[0].yaxis.set_major_formatter("{x:.0%}")
     nines = max(2, len(str(max(len(each["e2e_ms"]) for each in times) - 1)))
     marks = [0.5, *(10.0**-power for power in range(1, nines + 1))]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -13,8 +14,8 @@ from testbed.results.run import Run
 from testbed.results.sources import OneRun, Runs, as_run, as_runs
 
 _ACTIVITY = {
-    "Throughput": "output tokens / s",
-    "Queue": "waiting",
+    "Throughput": "sampled tokens / s",
+    "Queue": "waiting requests",
     "Batch size": "running sequences",
     "Work in a step": "tokens",
 }
@@ -65,22 +66,26 @@ def pool(run: OneRun, *, replica: int | None = None) -> Figure:
     edges = intervals.edges / style.time_unit(intervals.edges[-1])[0]
     used, peak = intervals.level(steps["used_blocks"])
     shared, _ = intervals.level(steps["shared_blocks"])
-    # Only steps are recorded. Between two of them the cache holds at least what either one saw.
-    keyed = steps["cached_blocks"].to_numpy()
-    following = np.where(np.roll(intervals.opens, -1), 0, np.roll(keyed, -1))
-    cached, _ = intervals.level(keyed, np.maximum(keyed, following))
+    caches = run.scenario.get("pool", {}).get("prefix_cache", True)
+    cached, _ = intervals.level(
+        steps["cached_blocks"], _cached_when_idle(steps) if caches else None
+    )
     size = steps.loc[intervals.opens, ["used_blocks", "cached_blocks", "free_blocks"]].sum().sum()
 
     layers: dict[str, tuple[Any, str]] = {
         "free": (np.full(len(used), size), style.PALE),
-        "cached: unused, can be hit": (used + cached, "#9fd8c4"),
-        "used by one": (used, style.BLUE),
-        "shared by several": (shared, style.ORANGE),
+        "cached": (used + cached, "#9fd8c4"),
+        "used, not shared": (used, style.BLUE),
+        "shared": (shared, style.ORANGE),
     }
-    picture, (whole, in_use, preempted) = style.canvas(6, 3, sharex=True, height_ratios=[5, 4, 2])
+    heights = [5, 4, 2] if 0 < peak.max() < size / 2 else [6, 2]  # a roomy pool needs a close-up
+    picture, panels = style.canvas(
+        0.55 * sum(heights), len(heights), sharex=True, height_ratios=heights
+    )
+    whole, in_use, preempted = panels[0], panels[-2], panels[-1]
     entries = []
     for at, (name, (top, colour)) in enumerate(layers.items()):
-        for panel in (whole, in_use) if at >= 2 else (whole,):
+        for panel in panels[:-1] if at >= 2 else panels[:1]:
             area = panel.stairs(top, edges, fill=True, color=colour)
         entries.append((area, name))
     outline = in_use.stairs(peak, edges, baseline=None, color=style.INK, linewidth=0.8)
@@ -89,15 +94,20 @@ def pool(run: OneRun, *, replica: int | None = None) -> Figure:
     if not preemptions.any():
         style.nothing(preempted, "none")
 
+    _label(in_use, "Blocks in use, enlarged", "blocks")
     replicas = intervals.opens.sum()
     heading = f"The pool: {size:,.0f} blocks" + (f" on {replicas} replicas" if replicas > 1 else "")
     _label(whole, heading if size else "The pool: no step ran", "blocks")
     whole.set_ylim(0, max(size, 1))
-    _label(in_use, "Blocks in use, enlarged", "blocks")
     _label(preempted, "Preemptions", "in an interval")
     _label_time(preempted, intervals)
     style.legend(picture, [*entries[::-1], (outline, "peak in use")])
     return picture
+
+
+def _cached_when_idle(steps: pd.DataFrame) -> pd.Series:
+    """Only steps are recorded. After one, sequences leave all but their last blocks cached."""
+    return steps["cached_blocks"] + (steps["used_blocks"] - steps["running"]).clip(lower=0)
 
 
 def _intervals(run: Run, replica: int | None, end_ms: float) -> Intervals:

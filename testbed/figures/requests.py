@@ -83,7 +83,7 @@ def _bars(panel: Axes, chosen: pd.DataFrame) -> Entries:
     rows = np.arange(len(chosen))
     phases = {
         "until the first token": (arrival, first_token, style.ORANGE),
-        "from there to the end": (first_token, finish, style.BLUE),
+        "until the end": (first_token, finish, style.BLUE),
     }
     for start, end, colour in phases.values():
         panel.hlines(rows, start, end, colour, linewidth=7)

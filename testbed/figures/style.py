@@ -66,8 +66,9 @@ def canvas(height: float, rows: int = 1, columns: int = 1, **options: Any) -> tu
 
 
 def line_styles() -> Iterator[dict[str, str]]:
-    pairs = itertools.cycle(itertools.product(_DASHES, COLOURS))
-    return ({"color": colour, "linestyle": dashes} for dashes, colour in pairs)
+    """Neighbours differ in their dashes too, so that a line shows under an equal one."""
+    pairs = zip(itertools.cycle(COLOURS), itertools.cycle(_DASHES))
+    return ({"color": colour, "linestyle": dashes} for colour, dashes in pairs)
 
 
 def literal(text: object, most: int = 40) -> str:

@@ -88,13 +88,18 @@ def sweep(
             shift = 0.0
             if not _numeric(along):  # nothing lies between two names
                 line, shift = line | {"linestyle": ""}, 0.5 * ((at + 0.5) / len(lines) - 0.5)
-            marker = "os^"[at // len(style.COLOURS) % 3]
             spread = (high - values)[rows].fillna(0).abs()
-            options: Any = {"marker": marker, "markersize": 4, "elinewidth": 0.9, **line}
+            options: Any = {
+                "marker": "osD"[at % 3],
+                "ms": 5,
+                "mfc": "none",
+                "elinewidth": 0.9,
+                **line,
+            }
             entries[setting] = panel.errorbar(places[rows] + shift, values[rows], spread, **options)
         style.title(panel, heading)
         panel.set(xlabel=style.literal(x or ""), ylabel=unit)
-        _mark_values(panel, along, places)
+        _mark_values(panel, along, places, table["seeds"] > 0)
         style.logarithmic_if_wide(panel, "y", values.min() if unit == "ms" else 0, values.max())
         if panel.get_yscale() == "linear":
             top = np.fmax(values, high).fillna(0).max()
@@ -142,10 +147,10 @@ def _numeric(values: pd.Series) -> bool:
     return values.dtype.kind in "iuf"
 
 
-def _mark_values(panel: Axes, along: pd.Series, places: pd.Series) -> None:
+def _mark_values(panel: Axes, along: pd.Series, places: pd.Series, finished: pd.Series) -> None:
     if _numeric(along):
         panel.locator_params("x", nbins=4, integer=along.dtype.kind != "f")
-        style.logarithmic_if_wide(panel, "x", along.min(), along.max())
+        style.logarithmic_if_wide(panel, "x", along[finished].min(), along[finished].max())
         return
     stride = math.ceil(along.nunique() / _MOST_TICKS)
     labels = [style.literal(value, 24) for value in along.unique()[::stride]]

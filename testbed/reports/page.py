@@ -15,11 +15,11 @@ from testbed.figures.summaries import HEADLINE, METRICS
 from testbed.reports.target import checked_target
 from testbed.results import sources
 from testbed.results.atomic import write_file
-from testbed.results.diff import _indexed
+from testbed.results.diff import settings
 from testbed.results.display import figure, sequence_name, shortened
 from testbed.results.markup import Html, preformatted, table, tag
 from testbed.results.run import Run
-from testbed.results.summary import COMPLETED, flatten
+from testbed.results.summary import COMPLETED
 from testbed.results.summary_html import summaries_html, summary_html
 from testbed.scenario.yaml_io import dump_yaml
 
@@ -34,8 +34,8 @@ _MOST_LISTED = 50
 _CAPTIONS = {
     "Latency": "Completed sequences only. The lower row stretches the tail; a dot is the slowest.",
     "Throughput, queue and batch size": "Summed over replicas; work in a step is one replica's.",
-    "The pool": "Means over each interval. The pool is recorded at steps, and drawn as unused "
-    "while a replica is idle.",
+    "The pool": "Means over each interval. Shared blocks have several references; cached ones have "
+    "none, but can be hit. While a replica is idle, they are estimated from its last step.",
     "Request timelines": "The wait for the first token covers the queue and the prompt. Numbers "
     "in brackets are a request's further samples.",
     "Headline figures": "Latencies are those of the completed sequences.",
@@ -96,7 +96,7 @@ def _run(run: Run) -> Iterator[Html]:
 
 def _comparison(runs: Mapping[str, Run]) -> Iterator[Html]:
     yield tag("h3", "What differs in their scenarios")
-    each = [flatten(_indexed(run.scenario)) for run in runs.values()]
+    each = [settings(run) for run in runs.values()]
     keys = dict.fromkeys(key for one in each for key in one)
     differing = [key for key in keys if not _all_equal([one.get(key) for one in each])]
     rows = [

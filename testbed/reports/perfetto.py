@@ -60,10 +60,10 @@ def to_perfetto(
 def _events(steps: pd.DataFrame, requests: pd.DataFrame) -> Iterator[Event]:
     for replica in sorted(steps["replica"].unique().tolist()):
         track = _FIRST_REPLICA + replica
-        yield _name("process", track, track, f"replica {replica}")
+        yield _name("process", track, track, f"replica {replica}, track")  # Perfetto adds the id
         yield _name("thread", track, track, "steps")
         yield from _steps(track, steps[steps["replica"] == replica])
-    yield _name("process", _REQUESTS, _REQUESTS, "requests")
+    yield _name("process", _REQUESTS, _REQUESTS, "requests, track")
     yield from _requests(requests)
 
 

@@ -53,7 +53,11 @@ def compare_benchmarks(results: Results, baseline: Results, tolerance: float = 0
     if not tolerance >= 0:
         raise InputError(f"tolerance should be a share of 0 or more, not {tolerance}")
     keys = ["benchmark", "case", "subject", "unit"]
-    new, old = (_keyed(each, keys) for each in (results, baseline))
+    new, old = (_with_case_and_hardware(as_table(each)) for each in (results, baseline))
+    # Where the baseline has a case from several machines, the one from this machine counts.
+    alike = old["hardware"].isin(new["hardware"])
+    old = old[alike | ~alike.groupby([old[key] for key in keys]).transform("any")]
+    new, old = _indexed(new, keys), _indexed(old, keys)
     order = new.index.append(old.index).unique()
     new, old = new.reindex(order), old.reindex(order)
     table = pd.DataFrame({"baseline": old["value"], "value": new["value"]}).reset_index()
@@ -129,12 +133,15 @@ def _read(path: Path) -> pd.DataFrame:
     if (bad := values.isna() | table[list(MEASURE)].isna().any(axis=1)).any():
         line = int(bad.argmax()) + 2
         raise InputError(f"{path}:{line}: needs a benchmark, a subject, a number and its unit")
-    return table.assign(value=values.astype(float), gpu=table["gpu"].fillna("").astype(str))
+    return table.assign(value=values.astype(float), gpu=table["gpu"].astype(object).fillna(""))
 
 
-def _keyed(results: Results, keys: list[str]) -> pd.DataFrame:
-    table = as_table(results).reset_index(drop=True)
-    table = table.assign(case=case_names(table), hardware=table["cpu"] + table["gpu"])
+def _with_case_and_hardware(table: pd.DataFrame) -> pd.DataFrame:
+    table = table.reset_index(drop=True)
+    return table.assign(case=case_names(table), hardware=table["cpu"] + table["gpu"])
+
+
+def _indexed(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     twice = table[table.duplicated(keys)]
     if len(twice):
         name = " ".join(twice.iloc[0][keys[:3]])

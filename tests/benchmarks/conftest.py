@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from testbed import InputError
+
 ROWS = pytest.StashKey[dict]()
 LIBRARIES = (
     *("numpy", "numba", "numba_cuda", "cupy"),
@@ -50,20 +52,23 @@ def pytest_terminal_summary(terminalreporter, config):
         "software": software(),
         "date": datetime.date.today().isoformat(),
     }
-    path = Path(
-        config.getoption("--benchmark-out", None) or config.rootpath / "runs/benchmarks.csv"
-    )
+    path = Path(config.getoption("--benchmark-out") or config.rootpath / "runs/benchmarks.csv")
     lines = [*filter(None, context.values()), *tables(rows.values())]
     terminalreporter.section("benchmarks")
     terminalreporter.write_line("\n".join(lines))
 
-    baseline = config.getoption("--benchmark-baseline", None)
-    earlier = baseline and benchmarks.load_benchmarks(baseline)  # it may be the file we replace
-    benchmarks.save_benchmarks((row | context for row in rows.values()), path)
-    terminalreporter.write_line(f"\nSaved in {path}")
-    if baseline:
-        terminalreporter.section(f"against {baseline}")
-        terminalreporter.write_line(changes(benchmarks.compare_benchmarks(path, earlier)))
+    baseline = config.getoption("--benchmark-baseline")
+    try:
+        try:
+            earlier = baseline and benchmarks.load_benchmarks(baseline)  # `path` may be this file
+        finally:
+            benchmarks.save_benchmarks((row | context for row in rows.values()), path)
+            terminalreporter.write_line(f"\nSaved in {path}")
+        if baseline:
+            terminalreporter.section(f"against {baseline}")
+            terminalreporter.write_line(changes(benchmarks.compare_benchmarks(path, earlier)))
+    except InputError as error:
+        pytest.exit(str(error), returncode=pytest.ExitCode.USAGE_ERROR)
 
 
 def tables(rows):
