@@ -64,7 +64,9 @@ def markdown() -> str:
         for key, field in section["properties"].items():
             if name not in _SHARED or key not in shared:
                 default = "required" if key in section.get("required", ()) else _default(field)
-                meaning = " ".join(field.get("description", "").split()).replace("|", "\\|")
+                inner = sections.get(field.get("$ref", "").rpartition("/")[2], {})
+                about = field.get("description") or inner.get("description") or "Selects this kind."
+                meaning = " ".join(about.split()).replace("|", "\\|")
                 lines.append(f"| `{key}` | {_type(field, linked)} | {default} | {meaning} |")
         queue += [each for each in dict.fromkeys(linked) if each not in queue]
     return "\n".join(lines) + "\n"
