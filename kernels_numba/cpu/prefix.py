@@ -3,6 +3,9 @@
 The hash only picks a bucket. Each distinct prefix has a serial number, its *node*, and a block
 matches when its parent's node and all of its own tokens are equal. So no collision gives a hit.
 A bucket is a ring, oldest first, and keeps every block of a key.
+
+Most prefixes go on in only one way. So the first block after a node is filed under that node, not
+under a hash: it needs no search for a twin, and a long prompt fills buckets that lie side by side.
 """
 
 import numpy as np
@@ -27,7 +30,8 @@ from kernels_numba.pool_layout import (
 )
 
 NODE, PARENT, HASH, NEXT, PREVIOUS, DEPTH = range(6)
-ENTRY_FIELDS = 6
+ONLY_LEAF = 6  # no other block has had this node, and none has followed it
+ENTRY_FIELDS = 7
 # The last row of `entries` is no block's: its NODE is the newest node, and its HASH masks hashes.
 HEADER = -1
 
@@ -60,6 +64,14 @@ def _oldest(entries: Array, buckets: Array, tokens: Array, row: int, parent: int
 
 
 @helper
+def _find(entries: Array, buckets: Array, tokens: Array, row: int, parent: int) -> tuple[int, int]:
+    """`_oldest` under either key, and the hashed key."""
+    key = _hash(parent, tokens, row, entries[HEADER, HASH])
+    block = _oldest(entries, buckets, tokens, row, parent, parent & entries[HEADER, HASH])
+    return _oldest(entries, buckets, tokens, row, parent, key) if block == NONE else block, key
+
+
+@helper
 def forget(entries: Array, buckets: Array, block: int) -> None:
     bucket = entries[block, HASH] & (len(buckets) - 1)
     before, after = entries[block, PREVIOUS], entries[block, NEXT]
@@ -72,11 +84,21 @@ def forget(entries: Array, buckets: Array, block: int) -> None:
 
 
 @helper
-def _remember(entries: Array, buckets: Array, tokens: Array, block: int, parent: int) -> None:
-    key = _hash(parent, tokens, block, entries[HEADER, HASH])
-    twin = _oldest(entries, buckets, tokens, block, parent, key)
+def _remember(
+    entries: Array, buckets: Array, tokens: Array, block: int, before: int, salt: int
+) -> None:
+    """File a full block that follows the block `before`, or NONE."""
+    parent = -salt if before == NONE else entries[before, NODE]
+    if before != NONE and entries[before, ONLY_LEAF]:
+        entries[before, ONLY_LEAF] = 0
+        twin, key = NONE, parent & entries[HEADER, HASH]
+    else:
+        twin, key = _find(entries, buckets, tokens, block, parent)
+    entries[block, ONLY_LEAF] = twin == NONE
     if twin == NONE:
         entries[HEADER, NODE] += 1
+    else:
+        entries[twin, ONLY_LEAF] = 0
     entries[block, NODE] = entries[HEADER if twin == NONE else twin, NODE]
     entries[block, PARENT], entries[block, HASH] = parent, key
     bucket = key & (len(buckets) - 1)
@@ -92,7 +114,7 @@ def _remember(entries: Array, buckets: Array, tokens: Array, block: int, parent:
 @helper
 def _copy(target: Array, source: Array, count: int) -> None:
     for i in range(count):
-        target[i] = source[i]
+        target[np.uint64(i)] = source[np.uint64(i)]
 
 
 @kernel
@@ -106,8 +128,7 @@ def lookup(handle: Array, tokens: Array, salt: int) -> int:
     parent, hits = -salt, 0
     while (hits + 1) * size < len(tokens):
         _copy(stored[probe], tokens[hits * size :], size)
-        key = _hash(parent, stored, probe, entries[HEADER, HASH])
-        block = _oldest(entries, buckets, stored, probe, parent, key)
+        block = _find(entries, buckets, stored, probe, parent)[0]
         if block == NONE:
             break
         pool.blocks[TAKEN, hits] = block
@@ -122,18 +143,17 @@ def _store(pool: State, seq: int, tokens: Array) -> None:
     entries, buckets, stored, keyed = pool.entries, pool.buckets, pool.tokens, pool.blocks[KEYED]
     table, size = pool.tables[pool.seqs[START, seq] :], stored.shape[1]
     depth, offset = divmod(pool.seqs[STORED, seq], size)
-    parent = entries[table[depth - 1], NODE] if depth else -pool.seqs[SALT, seq]
-    done = 0
+    before, done = np.int64(table[depth - 1]) if depth else NONE, 0
     while done < len(tokens):
-        block, count = table[depth], min(size - offset, len(tokens) - done)
+        block, count = np.int64(table[depth]), min(size - offset, len(tokens) - done)
         if not keyed[block]:  # else a fork that shares the block came first
             _copy(stored[block, offset:], tokens[done:], count)
             if offset + count == size:
-                _remember(entries, buckets, stored, np.int64(block), parent)
+                _remember(entries, buckets, stored, block, before, pool.seqs[SALT, seq])
                 entries[block, DEPTH], keyed[block] = depth, 1
                 pool.blocks[TAKEN, pool.counters[LISTED_BLOCKS]] = block
                 pool.counters[LISTED_BLOCKS] += 1
-        parent, depth, offset, done = entries[block, NODE], depth + 1, 0, done + count
+        before, depth, offset, done = block, depth + 1, 0, done + count
     pool.seqs[STORED, seq] += done
 
 

@@ -21,6 +21,7 @@ from testbed.core.pool import PRUNE, Pool
 from testbed.pool import BlockPool
 from testbed.pool.plugin import require_pool
 
+_PHASES = (hypothesis.Phase.generate, hypothesis.Phase.shrink)
 _SEQUENCES = 5
 _PICK = st.integers(0, _SEQUENCES - 1)  # taken modulo what is there, so that steps shrink apart
 _SALT = st.sampled_from([None, None, "s"])
@@ -110,7 +111,7 @@ def _explore(
         deadline=None,
         derandomize=False,
         report_multiple_bugs=False,
-        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        phases=_PHASES,
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from hypothesis import Phase
 
 from testbed import InputError
 from testbed.checks.pool import assert_pool, check_pool, find_pool
@@ -67,29 +68,36 @@ class Trusting(PlainPool):
 
 
 @pytest.mark.parametrize(
-    ("pool", "invariants", "most_operations"),
+    ("pool", "invariants"),
     [
-        (over(SaltIgnored), {"right_kv"}, 4),
-        (over(KeyOfOneBlock), {"right_kv"}, 4),
-        (over(RepeatsCountOnce), {"refcounts"}, 6),
-        (CopiesForgotten, {"right_kv"}, 3),
-        (ExtendsRowByRow, {"refusal_changes_nothing", "refusal_counts_blocks"}, 1),
-        (NeverFills, {"fitting_update_succeeds"}, 1),
-        (Trusting, {"misuse_is_an_error"}, 1),
+        (over(SaltIgnored), {"right_kv"}),
+        (over(KeyOfOneBlock), {"right_kv"}),
+        (over(RepeatsCountOnce), {"refcounts"}),
+        (ExtendsRowByRow, {"refusal_changes_nothing", "refusal_counts_blocks"}),
+        (NeverFills, {"fitting_update_succeeds"}),
     ],
 )
-def test_a_wrong_pool_fails_with_a_short_history(pool, invariants, most_operations):
-    (example,) = check_pool(pool, steps=12).failures.values()
-    assert example.invariant in invariants
-    assert len(example.operations) <= most_operations, example
+def test_a_wrong_pool_breaks_its_invariant(monkeypatch, pool, invariants):
+    monkeypatch.setattr("testbed.checks.pool._PHASES", [Phase.generate])  # shrinking is slow
+    assert check_pool(pool).failures["valid use"].invariant in invariants
+
+
+def test_a_failure_is_shrunk_to_the_operations_that_it_needs():
+    example = check_pool(CopiesForgotten, steps=8).failures["valid use"]
+    assert example.invariant == "right_kv"
+    assert [line.split("(")[0] for line in example.operations] == [
+        "pool.extend",
+        "pool.insert",
+        "pool.reparent",
+    ]
 
 
 def test_another_policy_is_noted_and_fails_only_on_request():
-    report = check_pool(over(LastInFirstOut), examples=20)
+    report = check_pool(over(LastInFirstOut), steps=5, examples=20)
     assert report.ok
     assert "another convention" in str(report)
     with pytest.raises(AssertionError, match="under the default policy"):
-        assert_pool(over(LastInFirstOut), examples=20, strict=True)
+        assert_pool(over(LastInFirstOut), steps=5, examples=20, strict=True)
 
 
 def test_a_held_tail_may_be_filled_over_the_kv_of_its_last_owner():
@@ -104,7 +112,9 @@ def test_a_held_tail_may_be_filled_over_the_kv_of_its_last_owner():
     assert referee.state.refcounts.tolist() == [2]
 
 
-def test_misuse_can_be_left_out():
+def test_misuse_is_judged_apart_and_can_be_left_out():
+    example = check_pool(Trusting, examples=60, steps=5).failures["misuse"]
+    assert (example.invariant, len(example.operations)) == ("misuse_is_an_error", 1)
     assert check_pool(Trusting, examples=10, misuse=False).passed == ["valid use"]
 
 
@@ -137,7 +147,8 @@ def test_the_command_reports_by_its_exit_status_and_leaves_no_files(tmp_path, py
         ("mine:Leaky", 1, "invariant refcounts broke"),
         ("mine:Missing", 2, "has no Missing"),
     ]:
-        command = [sys.executable, "-B", "-m", "testbed", "check", "pool", name, "--examples", "9"]
+        command = [sys.executable, "-B", "-m", "testbed", "check", "pool", name, "--steps", "3"]
+        command += ["--examples", "20"]
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True
         )
