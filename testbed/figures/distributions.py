@@ -1,5 +1,7 @@
 """How latencies are distributed."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -61,7 +63,7 @@ def _sorted_latencies(run: Run) -> dict[str, Floats]:
     return {key: np.sort(values[~np.isnan(values)]) for key, values in times.items()}
 
 
-def _draw(whole: Axes, tail: Axes, values: Floats, line: dict[str, str]) -> None:
+def _draw(whole: Axes, tail: Axes, values: Floats, line: dict[str, Any]) -> None:
     """A few hundred ranks are enough, if they come closer together toward the slowest."""
     if not (count := len(values)):
         return

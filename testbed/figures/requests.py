@@ -1,6 +1,7 @@
 """What happened to single requests."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -98,7 +99,7 @@ def _bars(panel: Axes, chosen: pd.DataFrame) -> Entries:
         remarks = [str(row.outcome)] if failed[at] else []
         remarks += [f"preempted {row.preemptions}x"] if row.preemptions else []
         if remarks:
-            place = {"xytext": (6, 0), "textcoords": "offset points", "va": "center"}
+            place: Any = {"xytext": (6, 0), "textcoords": "offset points", "va": "center"}
             panel.annotate(", ".join(remarks), (finish[at], at), fontsize=7.5, **place)
     return [(Patch(color=colour), name) for name, (*_, colour) in phases.items()]
 
@@ -111,7 +112,7 @@ def _overview(panel: Axes, requests: pd.DataFrame, chosen: pd.DataFrame) -> Entr
     )
     done = requests["outcome"].isin(COMPLETED)
     size = float(np.clip(120 / len(requests) ** 0.5, 1, 4))
-    dots = {"linestyle": "", "markeredgewidth": 0, "alpha": 0.6, "rasterized": True}
+    dots: Any = {"linestyle": "", "markeredgewidth": 0, "alpha": 0.6, "rasterized": True}
     panel.plot(arrival[done], finish[done], "o", color=style.BLUE, markersize=size, **dots)
     panel.plot(arrival, first_token, "o", color=style.ORANGE, markersize=size, **dots)
     cross = float(np.clip(120 / max((~done).sum(), 1) ** 0.5, 1, 5))
@@ -127,6 +128,8 @@ def _overview(panel: Axes, requests: pd.DataFrame, chosen: pd.DataFrame) -> Entr
             style.plain_ticks(panel.yaxis)
         else:
             style.logarithmic_if_wide(panel, "y", positive.min(), positive.max())
+    else:
+        panel.set_ylim(-0.05, 1)
     style.title(panel, f"All {len(requests):,} sequences: first token and end")
     panel.set(xlabel=f"arrival ({unit})", ylabel="ms after arrival")
     for at in chosen["arrival_ms"].agg(["min", "max"]):

@@ -21,7 +21,6 @@ _FILTERS = {
     "plain": "no filter",
 }
 _USUAL = {"device": "gpu", "vocab": 128_256, "dtype": "bfloat16", "shape": "zipf"}
-_UNIT = "µs a call, log scale"
 
 Looks = dict[str, dict[str, Any]]
 
@@ -43,7 +42,7 @@ def samplers(results: Results, **case: Any) -> Figure:
         (_dots if one_size else _curves)(panel, table[table["filter"] == name], looks)
         style.title(panel, _FILTERS.get(name, style.literal(name)))
     if not one_size:
-        panels[0].set_ylabel(_UNIT)
+        panels[0].set_ylabel("µs a call, log scale")
         style.legend(picture, [(Line2D([], [], **look), look["label"]) for look in looks.values()])
 
     first = table.iloc[0]
@@ -96,12 +95,13 @@ def _curves(panel: Axes, table: pd.DataFrame, looks: Looks) -> None:
 
 
 def _dots(panel: Axes, table: pd.DataFrame, looks: Looks) -> None:
-    for subject, time in zip(table["subject"], table["value"], strict=True):
-        row = list(looks).index(subject)
+    scale, unit = (1e3, "ms") if table["device"].iloc[0] == "cpu" else (1, "µs")
+    for subject, microseconds in zip(table["subject"], table["value"], strict=True):
+        row, time = list(looks).index(subject), microseconds / scale
         panel.semilogx(time, row, "o", color=looks[subject]["color"])
-        place = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
+        place: Any = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
         panel.annotate(figure(time), (time, row), fontsize=8, **place)
     panel.set_yticks(range(len(looks)), [look["label"] for look in looks.values()])
-    panel.set(xlabel=_UNIT, xmargin=0.25, ylim=(len(looks) - 0.6, -0.8))
+    panel.set(xlabel=f"{unit} a call, log scale", xmargin=0.25, ylim=(len(looks) - 0.6, -0.8))
     panel.locator_params("x", numticks=4)
     style.plain_ticks(panel.xaxis)

@@ -65,7 +65,7 @@ def canvas(height: float, rows: int = 1, columns: int = 1, **options: Any) -> tu
     return picture, panels
 
 
-def line_styles() -> Iterator[dict[str, str]]:
+def line_styles() -> Iterator[dict[str, Any]]:
     """Neighbours differ in their dashes too, so that a line shows under an equal one."""
     pairs = zip(itertools.cycle(COLOURS), itertools.cycle(_DASHES))
     return ({"color": colour, "linestyle": dashes} for colour, dashes in pairs)

@@ -102,8 +102,8 @@ def sweep(
         _mark_values(panel, along, places, table["seeds"] > 0)
         style.logarithmic_if_wide(panel, "y", values.min() if unit == "ms" else 0, values.max())
         if panel.get_yscale() == "linear":
-            top = np.fmax(values, high).fillna(0).max()
-            panel.set_ylim(-0.03 * top, 1.08 * (min(top, 100) if "%" in unit else top) or 1)
+            top = min(np.fmax(values, high).fillna(0).max() or 1, 100 if "%" in unit else math.inf)
+            panel.set_ylim(-0.04 * top, 1.08 * top)
         if values.isna().all():
             style.nothing(panel, "no point has it")
 

@@ -6,16 +6,17 @@ import platform
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from testbed.core.errors import InputError
 from testbed.results.atomic import write_file
+from testbed.results.display import to_csv
 from testbed.scenario.text import read_text
 
-Results = pd.DataFrame | str | os.PathLike[str]
+Results: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 
 # Every other column is a parameter of the case, and is empty where a benchmark has no such one.
 MEASURE = ("benchmark", "subject", "value", "unit")
@@ -24,9 +25,9 @@ _FILE_BYTES = 2**26
 
 
 def save_benchmarks(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
-    table = pd.DataFrame(list(rows), dtype=object)  # so that whole numbers beside gaps stay whole
+    table = pd.DataFrame(list(rows), dtype=object).fillna("")  # NaN would make floats of a column
     columns = [*MEASURE, *_parameters(table), *CONTEXT]
-    write_file(path, table[columns].to_csv(index=False))
+    write_file(path, to_csv(table[columns]))
 
 
 def load_benchmarks(*paths: str | os.PathLike[str]) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Numbers and users' text as people read them, in the terminal, in figures and in HTML."""
+"""Numbers and users' text as people read them, in the terminal, figures, HTML and CSV."""
 
 from typing import Any
 
@@ -26,3 +26,13 @@ def sequence_name(row: Any) -> str:
     """For a row of the requests table: the caller's id, and what tells its sequences apart."""
     name = f"{row.id} [{row.sample}]" if row.sample else row.id
     return f"{name} (use {row.submission + 1})" if row.submission else name
+
+
+def to_csv(table: Any, **options: Any) -> str:
+    """A DataFrame's CSV. Text that a spreadsheet would run as a formula gets an apostrophe."""
+
+    def inert(cell: Any) -> Any:
+        risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{cell}" if risky else cell
+
+    return table.map(inert).rename(columns=inert).to_csv(index=False, **options)

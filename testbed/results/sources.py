@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 import pyarrow as pa
@@ -16,7 +16,7 @@ from testbed.scenario.text import reading
 Folder = str | os.PathLike[str]
 OneRun = Run | Folder
 Runs = OneRun | Iterable[OneRun] | Mapping[Any, OneRun]
-Sweep = pd.DataFrame | Folder
+Sweep: TypeAlias = pd.DataFrame | Folder
 
 
 def as_run(run: OneRun) -> Run:
