@@ -97,7 +97,7 @@ struct Cut {
 
 DEVICE Cut cut_list(const Summaries& s, int n, const Scale& scale, const Settings& f, const Limits& limits) {
   Cut cut = {lowest_rank(limits.floor), NO_TARGET};
-  FOR_EACH_IN_BLOCK(tile, s.tiles) s.tile_mass[tile] = 0;
+  FOR_EACH_TILE(tile, s) s.tile_mass[tile] = 0;
 #pragma unroll 1
   for (By by = COUNT; by <= MASS; by = By(by + 1)) {
     if (by == COUNT ? !f.top_k || n <= f.top_k : f.top_p == 1) continue;

@@ -21,6 +21,7 @@ DEVICE int list_best(const Row& row, const Summaries& s, const Scale& scale, u32
   Workspace& w = workspace();
   u64 cutoff = search_row(row, s, scale, floor, COUNT, wanted, 0);
   team_reclaim(), team_release();
+  __syncthreads();
   clear_census();
   __syncthreads();
   FOR_EACH_IN_BLOCK(token, row.vocab) {
@@ -42,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) logprobs(
   Scale scale = Scale::at(temperature);
   bool scans = kept.total && (out.raw || out.top);
   clear_levels(), clear_census();
-  if (scans) scan(row, s, scale, out.raw);
+  if (scans) scan(row, s, scale, out.raw, fetch_own_tile(row, s, s.first_tile()));
   scale.best = value_of(scans ? gather_scan(s, out.top) : kept.best_key);
   if (scans && out.raw) kept.total = block_sum(weigh_tiles(s, scale)), kept.cutoff = 0;
   int n = scans && out.top ? list_best(row, s, scale, out.raw ? LOWEST_KEY : scale.weightless_floor(), out.top) : 0;

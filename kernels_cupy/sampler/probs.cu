@@ -14,7 +14,7 @@ extern "C" __global__ void probs(
   double share = 1;
   if (kept.total && !kept.cutoff) {
     Packs x;
-    row.load_tile(x, tile);
+    row.load(x, InTile{tile});
     float most = masked();
     u64 sum = 0;
 #pragma unroll

@@ -6,11 +6,37 @@ constexpr int FLOAT32 = 0, FLOAT16 = 1, BFLOAT16 = 2;
 constexpr int ITEM_BYTES = DTYPE == FLOAT32 ? 4 : 2;
 constexpr u32 MASKED_WORD = FROM_PROBS ? 0 : DTYPE == FLOAT32 ? 0xff800000u : DTYPE == FLOAT16 ? 0xfc00fc00u : 0xff80ff80u;
 
-// A lane reads four packs at a time: a whole group, or its share of its warp's tile.
+// A warp reads a tile at a time, four packs in each lane.
 constexpr int PACK = 8, GROUP = 4 * PACK, TILE = WARP * GROUP;
 typedef float Packs[4][PACK];
 
+// N packs as they lie in memory.
+constexpr int PACK_WORDS = PACK * ITEM_BYTES / 4, PER_WORD = 4 / ITEM_BYTES;
+template <int N> struct __align__(16) Stored {
+  u32 words[N][PACK_WORDS];
+};
+
+// Where a lane's packs of a tile start.
+struct InTile {
+  int tile;
+  DEVICE int operator()(int p) const { return tile * TILE + (p * WARP + lane_id()) * PACK; }
+};
+
 DEVICE int tiles_in(int vocab) { return (vocab + TILE - 1) / TILE; }
+
+#ifndef NOALLOC
+#define NOALLOC 0
+#endif
+template <bool ONCE> DEVICE uint4 load_16_bytes(const uint4* at) {
+#if __CUDA_ARCH__ >= 700
+  uint4 v;
+  if (ONCE) {
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(at));
+    return v;
+  }
+#endif
+  return __ldg(at);
+}
 
 struct Row {
   i64 address, item_stride;  // no address: the index was out of range
@@ -79,46 +105,57 @@ struct Row {
     return x[0];
   }
 
-  // N packs, from token `first` on and `step` tokens apart. All their loads go out together.
-  template <int N> DEVICE void load(float (&x)[N][PACK], int first, int step) const {
-    bool whole_packs = vocab % PACK == 0 || first + (N - 1) * step + PACK <= vocab;
-    if (item_stride == ITEM_BYTES && address % 16 == 0 && whole_packs) {
-      constexpr int VECTORS = ITEM_BYTES / 2, PER_WORD = 4 / ITEM_BYTES;
-      uint4 raw[N][VECTORS];
+  // N packs, of which pack p starts at token `start(p)`. All their loads go out together.
+  template <int N, bool ONCE = false, class Start> DEVICE Stored<N> fetch_packs(Start start) const {
+    Stored<N> stored;
+    if (item_stride == ITEM_BYTES && address % 16 == 0 && vocab % PACK == 0) {
 #pragma unroll
       for (int p = 0; p < N; p++)
 #pragma unroll
-        for (int v = 0; v < VECTORS; v++) {
-          raw[p][v] = {MASKED_WORD, MASKED_WORD, MASKED_WORD, MASKED_WORD};
-          const uint4* at = (const uint4*)(address + i64(first) * ITEM_BYTES) + p * step / PACK * VECTORS;
-          if (first + p * step < vocab) raw[p][v] = __ldg(at + v);
+        for (int v = 0; v < PACK_WORDS / 4; v++) {
+          uint4 four = {MASKED_WORD, MASKED_WORD, MASKED_WORD, MASKED_WORD};
+          if (start(p) < vocab) four = load_16_bytes<ONCE && ITEM_BYTES == 2>((const uint4*)(address + i64(start(p)) * ITEM_BYTES) + v);
+          ((uint4*)stored.words[p])[v] = four;
         }
-#pragma unroll
-      for (int p = 0; p < N; p++)
-#pragma unroll
-        for (int i = 0; i < PACK; i++) x[p][i] = widen(((const u32*)raw[p])[i / PER_WORD], i % PER_WORD);
     } else {
 #pragma unroll
-      for (int i = 0; i < N * PACK; i++) x[i / PACK][i % PACK] = widen(fetch(first + i / PACK * step + i % PACK), 0);
-    }
+      for (int p = 0; p < N; p++)
 #pragma unroll
-    for (int p = 0; p < N; p++) finish(x[p], first + p * step);
+        for (int i = 0; i < PACK_WORDS; i++) {
+          int token = start(p) + i * PER_WORD;
+          stored.words[p][i] = PER_WORD == 1 ? fetch(token) : (fetch(token) & 0xffff) | fetch(token + 1) << 16;
+        }
+    }
+    return stored;
   }
 
-  DEVICE static int lane_start(int tile) { return tile * TILE + lane_id() * PACK; }
-  static constexpr int LANE_STEP = WARP * PACK;
-  DEVICE void load_tile(Packs& x, int tile) const { load(x, lane_start(tile), LANE_STEP); }
+  template <int N, class Start> DEVICE void unpack(float (&x)[N][PACK], const Stored<N>& stored, Start start) const {
+#pragma unroll
+    for (int p = 0; p < N; p++) {
+#pragma unroll
+      for (int i = 0; i < PACK; i++) x[p][i] = widen(stored.words[p][i / PER_WORD], i % PER_WORD);
+      finish(x[p], start(p));
+    }
+  }
 
-  // Starts a tile on its way from memory.
-  DEVICE void prefetch(int tile) const {
-#if __CUDA_ARCH__ >= 900
-    if (lane_id() == 0 && (tile + 1) * TILE <= vocab && address % 16 == 0 && item_stride == ITEM_BYTES)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address + tile * TILE * ITEM_BYTES), "n"(TILE * ITEM_BYTES));
-#endif
+  template <int N, class Start> DEVICE void load(float (&x)[N][PACK], Start start) const {
+    unpack(x, fetch_packs<N>(start), start);
   }
 };
 
-DEVICE float pack_max(const float (&x)[PACK]) {
+// The best of a pack. Unedited 16-bit logits are compared two at a time, as they are stored.
+DEVICE float pack_max(const u32 (&words)[PACK_WORDS], const float (&x)[PACK]) {
+#if __CUDA_ARCH__ >= 800 && !EDITED && !FROM_PROBS
+  if (DTYPE != FLOAT32) {
+    auto pair_max = [](u32 a, u32 b) {
+      if (DTYPE == FLOAT16) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+      else asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+      return a;
+    };
+    u32 pair = pair_max(pair_max(words[0], words[1]), pair_max(words[2], words[3]));
+    return max_or_nan(Row::widen(pair, 0), Row::widen(pair, 1));
+  }
+#endif
   return max_or_nan(max_or_nan(max_or_nan(x[0], x[1]), max_or_nan(x[2], x[3])),
                     max_or_nan(max_or_nan(x[4], x[5]), max_or_nan(x[6], x[7])));
 }

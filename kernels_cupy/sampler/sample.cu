@@ -5,28 +5,46 @@
 #define DELAY 0
 #endif
 
+DEVICE Draw draw_from_cut(const Row& row, const Summaries& s, const Scale& scale, const Cut& cut) {
+  Draw drawn = draw_by_tiles(row, s, scale, cut.cutoff, workspace().uniform);
+  drawn.kept.target = cut.target;
+  return drawn;
+}
+
+// Where registers are short this stays a call, so that the other paths do not spill for its sake.
+#if RESIDENT == 1
+DEVICE
+#else
+__device__ __noinline__
+#endif
+Draw sweep_and_draw(Row row, Scale scale, Limits limits) {
+  Summaries s(row.vocab);
+  return draw_from_cut(row, s, scale, cut_row(row, s, scale, workspace().settings, limits));
+}
+
 // Takes over once the row is scanned and known to be sound.
-DEVICE Draw choose(const Row& row, const Summaries& s, const Scale& scale, const Settings& f, const u64& u) {
+DEVICE Draw choose(const Row& row, const Summaries& s, const Scale& scale, bool filtered, bool needs_row_mass) {
+  const Settings& f = workspace().settings;
   Cut cut = {0, NO_TARGET};
-  u64 share = f.needs_row_mass() ? weigh_tiles(s, scale) : 0;
-  if (f.filtered()) {
+  u64 share = needs_row_mass ? weigh_tiles(s, scale) : 0;
+  if (filtered) {
     Limits limits = {scale.weightless_floor(), min_p_floor(f.min_p, scale.best, f.temperature), 0};
-    if (f.needs_row_mass()) limits.row_mass = block_sum(share);
+    if (needs_row_mass) limits.row_mass = block_sum(share);
     // Unless top-p needs the mass of all that top-k keeps, min-p can come first.
     if (f.top_p == 1 || limits.row_mass) limits.floor = max(limits.floor, limits.likely);
     int n = shortlist(row, s, scale, f, limits);
-    if (n <= FEW) return draw_from_few(n, scale, f, limits, u);
-    cut = n < TOO_MANY ? cut_list(s, n, scale, f, limits) : cut_row(row, s, scale, f, limits);
+    if (n <= FEW) return draw_from_few(n, scale, f, limits, workspace().uniform);
+    if (n == TOO_MANY) return sweep_and_draw(row, scale, limits);
+    cut = cut_list(s, n, scale, f, limits);
   }
-  if (f.greedy) {
-    // The draw at u = 0 from the best logit's ties.
+  // Greedy is the draw at u = 0 from the best logit's ties.
+  bool greedy = !filtered && !needs_row_mass;
+  if (greedy) {
     cut.cutoff = lowest_rank(key_of(scale.best));
-    FOR_EACH_IN_BLOCK(tile, s.tiles) s.tile_mass[tile] = s.tile_best()[tile] == key_of(scale.best);
+    FOR_EACH_TILE(tile, s) s.tile_mass[tile] = s.tile_best()[tile] == key_of(scale.best);
   }
-  __syncthreads();
-  Draw drawn = draw_by_tiles(row, s, scale, cut.cutoff, u);
-  if (f.greedy) drawn.kept = {rank_of(scale.best, drawn.token), ONE};
-  drawn.kept.target = cut.target;
+  Draw drawn = draw_from_cut(row, s, scale, cut);
+  if (greedy) drawn.kept = {rank_of(scale.best, drawn.token), ONE};
   return drawn;
 }
 
@@ -42,7 +60,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) sample(
   if (DELAY && gridDim.x > ahead && line < ahead && 2 * line >= ahead) __nanosleep(DELAY);
 #endif
   Row row = Row::open(logits, edits, line);
-  if (row.address) row.prefetch(first_tile());
+  Stored<4> first_tile;
+  if (row.address) first_tile = fetch_own_tile(row, s, s.first_tile());
   Settings f = Settings::read(parameters, column, line, row.vocab);
   Scale scale = Scale::at(f.temperature);
   // What is needed only after the scan waits in shared memory, and leaves it the registers.
@@ -51,10 +70,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) sample(
 
   Draw drawn = {-1};
   if (row.address) {
-    scan(row, s, scale, f.needs_row_mass());
+    scan(row, s, scale, f.needs_row_mass(), first_tile);
     u32 best = gather_scan(s, f.filtered());
     if (w.settings.valid && best >= LOWEST_KEY && best <= HIGHEST_KEY)
-      drawn = choose(row, s, scale.beside(value_of(best)), w.settings, w.uniform);
+      drawn = choose(row, s, scale.beside(value_of(best)), f.filtered(), f.needs_row_mass());
     drawn.kept.best_key = best;
   }
   if (threadIdx.x == 0 && team_place() == 0) {

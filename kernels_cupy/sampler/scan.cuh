@@ -2,69 +2,80 @@
 #pragma once
 #include "select.cuh"
 
-#ifndef DEPTH
-#define DEPTH 0
-#endif
 constexpr int TOO_MANY = MAX_CANDIDATES + 1;
 
 // The best of the group whose four packs lie in neighbouring lanes. Lane l ends up with group
 // (l % 4) * 8 + l / 4 of the tile.
-DEVICE float group_max(const Packs& x) {
+DEVICE float group_max(const Stored<4>& stored, const Packs& x) {
+  auto of_pack = [&](int p) { return pack_max(stored.words[p], x[p]); };
   auto trade = [](float a, float b, int bit) {
     bool upper = lane_id() & bit;
     return max_or_nan(upper ? b : a, __shfl_xor_sync(ALL_LANES, upper ? a : b, bit, WARP));
   };
-  return trade(trade(pack_max(x[0]), pack_max(x[1]), 1), trade(pack_max(x[2]), pack_max(x[3]), 1), 2);
+  return trade(trade(of_pack(0), of_pack(1), 1), trade(of_pack(2), of_pack(3), 1), 2);
 }
 
-// Finds the best of each group and tile, and if asked each tile's sum.
-DEVICE void scan(const Row& row, const Summaries& s, const Scale& scale, bool with_sums) {
+DEVICE Stored<4> fetch_own_tile(const Row& row, const Summaries& s, int tile) {
+  Stored<4> stored;
+  if (tile < s.own_end) stored = row.fetch_packs<4, NOALLOC>(InTile{tile});
+  return stored;
+}
+
+// Finds the best of each group and tile, and if asked each tile's sum. `next` is the warp's first
+// tile. Where registers allow, a tile is fetched before the one ahead of it is worked on.
+DEVICE void scan(const Row& row, const Summaries& s, const Scale& scale, bool with_sums, Stored<4> next) {
+  constexpr bool FETCH_EARLY = RESIDENT == 1;
   float* group_best = (float*)s.group_best + lane_id() % 4 * 8 + lane_id() / 4;
-#pragma unroll 1
-  for (int tile = first_tile(); tile < s.tiles; tile += tile_step()) {
+  FOR_EACH_OWN_TILE(tile, s) {
+    Stored<4> stored = next;
+    if (FETCH_EARLY) next = fetch_own_tile(row, s, tile + warp_count());
     Packs x;
-    row.load_tile(x, tile);
-    if (DEPTH) row.prefetch(tile + DEPTH * tile_step());
-    float of_group = group_max(x);
-    if (s.group_size == GROUP) group_best[tile * WARP] = of_group;
+    row.unpack(x, stored, InTile{tile});
+    float of_group = group_max(stored, x);
+    if (!LARGE) group_best[tile * WARP] = of_group;
     u32 best = warp_max(key_of(of_group));
     u64 sum = with_sums && best >= LOWEST_KEY ? tile_sum(x, scale.beside(value_of(best))) : 0;
     if (lane_id() == 0) s.found[tile] = {sum, best};
+    if (!FETCH_EARLY) next = fetch_own_tile(row, s, tile + warp_count());
   }
 }
 
 // Reads the team's findings. Returns the best key among this thread's tiles.
 DEVICE u32 gather_tiles(const Summaries& s) {
   u32 best = 0;
-  FOR_EACH_IN_BLOCK(tile, s.tiles) {
-    Finding found = in_block(s.found, owner_of(tile))[tile];
+  FOR_EACH_TILE(tile, s) {
+    Finding found = team_size() > 1 ? in_block(s.found, s.owner_of(tile))[tile] : s.found[tile];
     s.tile_mass[tile] = found.mass, s.tile_best()[tile] = found.best, s.tile_members()[tile] = found.members;
     best = max(best, found.best);
   }
   return best;
 }
 
-// Ends the scan's pass. Returns the row's best key.
+// Ends the scan's pass. Returns the row's best key. Only a filter needs the groups, or more than the
+// first block: without `with_groups`, the others are done and get 0.
 DEVICE u32 gather_scan(const Summaries& s, bool with_groups) {
   team_publish();
-  u32 best = gather_tiles(s);
-  if (with_groups && s.group_size == TILE) {
+  u32 best = with_groups || team_place() == 0 ? gather_tiles(s) : 0;
+  if (with_groups && LARGE) {
+    __syncthreads();
     FOR_EACH_IN_BLOCK(i, 4 * s.quads)((float*)s.group_best)[i] = i < s.tiles ? value_of(s.tile_best()[i]) : masked();
   } else if (with_groups && team_size() > 1) {
     FOR_EACH_IN_BLOCK(i, s.quads / 2) {
-      int owner = owner_of(i / 4);
-      float4 first = in_block(s.group_best, owner)[2 * i], second = in_block(s.group_best, owner)[2 * i + 1];
-      if (owner != team_place()) s.group_best[2 * i] = first, s.group_best[2 * i + 1] = second;
+      int j = i + s.quads / 2, owner_i = s.owner_of(i / 8), owner_j = s.owner_of(j / 8);
+      float4 at_i = in_block(s.group_best, owner_i)[i], at_j = in_block(s.group_best, owner_j)[j];
+      if (owner_i != team_place()) s.group_best[i] = at_i;
+      if (owner_j != team_place()) s.group_best[j] = at_j;
     }
   }
+  best = block_max(best);
   team_release();
-  return block_max(best);
+  return best;
 }
 
 // Turns the scan's tile sums into masses. Returns this thread's share of their total.
 DEVICE u64 weigh_tiles(const Summaries& s, const Scale& scale) {
   u64 share = 0;
-  FOR_EACH_IN_BLOCK(tile, s.tiles)
+  FOR_EACH_TILE(tile, s)
     share += s.tile_mass[tile] = scale.tile_mass(s.tile_mass[tile], value_of(s.tile_best()[tile]));
   return share;
 }
@@ -87,34 +98,39 @@ DEVICE u32 floor_of_groups(const Summaries& s, const Scale& scale, u32 floor, in
   return key_under_level(scale, level, 0.01f, floor);
 }
 
-// Lists the tokens whose bits are set in `members`, out of packs `step` tokens apart, and shows
-// `seen` their logits. False if there was no room.
-template <class Seen> DEVICE bool add_candidates(const Row& row, u32 members, int first, int step, Seen seen) {
+// Lists the tokens whose bits are set in `members`, out of the packs at `start(p)`, and shows `seen`
+// their logits. False if there was no room.
+template <class Start, class Seen> DEVICE bool add_candidates(const Row& row, u32 members, Start start, Seen seen) {
   if (!members) return true;
   Workspace& w = workspace();
   u32 slot = atomicAdd(&w.census.members, __popc(members));
   if (slot + __popc(members) > MAX_CANDIDATES) return false;
 #pragma unroll 1
   for (; members; members &= members - 1) {
-    u32 bit = __ffs(members) - 1, token = first + bit / PACK * step + bit % PACK;
+    u32 bit = __ffs(members) - 1, token = start(bit / PACK) + bit % PACK;
     float x = row.logit(token);
     w.candidates[slot++] = rank_of(x, token), seen(x);
   }
   return true;
 }
 
-// Reads the live groups again, N packs a thread.
+// Reads the live groups again, N packs a thread at a time. Neighbouring lanes share a group.
 template <int N> DEVICE void list_from_groups(const Row& row, const Summaries& s, int live, float floor) {
-  int pieces = s.group_size / (N * PACK);
-  FOR_EACH_IN_BLOCK(i, live * pieces) {
-    int first = workspace().live_groups[divide_by_power(i, pieces)] * s.group_size + (i & (pieces - 1)) * N * PACK;
+  constexpr u32 PER_GROUP = GROUP_SIZE / PACK;
+  int packs = live * PER_GROUP;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < packs; first += N * THREADS) {
+    auto start = [&](int p) {
+      int i = first + p * THREADS, group = workspace().live_groups[min(i, packs - 1) / PER_GROUP];
+      return i < packs ? group * GROUP_SIZE + i % PER_GROUP * PACK : MAX_VOCAB;
+    };
     float x[N][PACK];
-    row.load(x, first, PACK);
+    row.load(x, start);
     u32 members = 0;
 #pragma unroll
     for (int j = 0; j < N * PACK; j++)
       if (x[j / PACK][j % PACK] >= floor) members |= 1u << j;
-    add_candidates(row, members, first, PACK, [](float) {});
+    add_candidates(row, members, start, [](float) {});
   }
 }
 

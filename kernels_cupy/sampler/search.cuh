@@ -5,7 +5,7 @@
 
 DEVICE u64 total_tile_mass(const Summaries& s) {
   u64 share = 0;
-  FOR_EACH_IN_BLOCK(tile, s.tiles) share += s.tile_mass[tile];
+  FOR_EACH_TILE(tile, s) share += s.tile_mass[tile];
   return block_sum(share);
 }
 
@@ -13,7 +13,8 @@ DEVICE u64 total_tile_mass(const Summaries& s) {
 DEVICE u64 keep_ties(const Row& row, const Summaries& s, const Scale& scale, float x, u32 wanted) {
   Crossing tile = running_sum_of_tiles(s, s.tile_members()).exceeds(wanted - 1);
   wanted -= tile.before;
-  FOR_EACH_IN_BLOCK(i, tile.index + 1) s.tile_mass[i] += scale.weight(x) * (i < tile.index ? s.tile_members()[i] : wanted);
+  FOR_EACH_TILE(i, s)
+    if (i <= tile.index) s.tile_mass[i] += scale.weight(x) * (i < tile.index ? s.tile_members()[i] : wanted);
   int first = tile.index * TILE;
   RunningSum<u32, TILE> ties([&](int i) { return flush(row.logit(first + i)) == x; });
   return rank_of(x, first + ties.exceeds(wanted - 1).index);

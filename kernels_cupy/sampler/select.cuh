@@ -48,7 +48,7 @@ DEVICE u64 select_rank(int n, By by, u64 target, const Scale& scale, u32 low, u3
   while (true) {
     FOR_EACH_IN_BLOCK(i, BINS) w.bins[i] = 0;
     __syncthreads();
-    if (threadIdx.x == 0) w.finalists = {0, 0, ~0u, 0};
+    if (threadIdx.x == 0) w.finalists = 0;
     FOR_EACH_IN_BLOCK(i, n) {
       u64 rank = w.candidates[i];
       if (rank < bins.low || rank > bins.high) continue;
@@ -61,14 +61,22 @@ DEVICE u64 select_rank(int n, By by, u64 target, const Scale& scale, u32 low, u3
     FOR_EACH_IN_BLOCK(i, n) {
       u64 rank = w.candidates[i];
       if (rank < bins.low || rank > bins.high) continue;
-      u32 slot = atomicAdd(&w.finalists.members, 1);
-      atomicMin(&w.finalists.lowest, rank >> TOKEN_BITS), atomicMax(&w.finalists.highest, rank >> TOKEN_BITS);
+      u32 slot = atomicAdd(&w.finalists, 1);
       if (slot < FEW) w.few_ranks[slot] = rank, w.few_measures[slot] = measure_of(by, scale, value_at(rank));
     }
     __syncthreads();
-    finalists = w.finalists.members;
+    finalists = w.finalists;
     if (finalists <= FEW) break;
-    bins = {max(bins.low, lowest_rank(w.finalists.lowest)), min(bins.high, lowest_rank(w.finalists.highest) | LAST_TOKEN)};
+
+    // A crowded bin mostly holds ties, so its own keys narrow it far more than another round would.
+    u32 highest = 0, lowest = ~0u;
+    FOR_EACH_IN_BLOCK(i, n) {
+      u64 rank = w.candidates[i];
+      u32 key = rank >> TOKEN_BITS;
+      if (rank >= bins.low && rank <= bins.high) highest = max(highest, key), lowest = min(lowest, key);
+    }
+    highest = block_max(highest), lowest = ~block_max(~lowest);
+    bins = {max(bins.low, lowest_rank(lowest)), min(bins.high, lowest_rank(highest) | LAST_TOKEN)};
   }
   // Four lanes add up what comes before each finalist.
 #pragma unroll 1

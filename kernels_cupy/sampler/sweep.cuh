@@ -21,6 +21,7 @@ template <class T> DEVICE void merge(T* sums, int n) {
       if (owner != team_place()) ((uint4*)sums)[i] = in_block((uint4*)sums, owner)[i];
     }
   }
+  __syncthreads();
   team_release();
 }
 
@@ -29,11 +30,10 @@ DEVICE void count_levels(const Row& row, const Summaries& s, const Scale& scale,
   team_reclaim();
   clear_levels();
   __syncthreads();
-#pragma unroll 1
-  for (int tile = first_tile(); tile < s.tiles; tile += tile_step()) {
+  FOR_EACH_OWN_TILE(tile, s) {
     if (s.tile_best()[tile] < floor) continue;
     Packs x;
-    row.load_tile(x, tile);
+    row.load(x, InTile{tile});
 #pragma unroll
     for (int i = 0; i < GROUP; i++) atomicAdd(counts + level_of(scale, x[i / PACK][i % PACK]), 1);
   }
@@ -48,12 +48,11 @@ DEVICE void fill_bins(const Row& row, const Summaries& s, const Scale& scale, By
   __syncthreads();
   int bin = 0;
   u64 run = 0;
-#pragma unroll 1
-  for (int tile = first_tile(); tile < s.tiles; tile += tile_step()) {
+  FOR_EACH_OWN_TILE(tile, s) {
 #pragma unroll 1
     for (int p = 0; p < 4 && s.tile_best()[tile] >= bins.low; p++) {
       float x[1][PACK];
-      row.load(x, Row::lane_start(tile) + p * Row::LANE_STEP, 0);
+      row.load(x, [&](int) { return InTile{tile}(p); });
 #pragma unroll
       for (int i = 0; i < PACK; i++) {
         u32 key = key_of(x[0][i]);
@@ -76,13 +75,12 @@ DEVICE void split_at_band(const Row& row, const Summaries& s, const Scale& scale
   float floor = threshold(low), ceiling = threshold(high + 1), lowest = -masked(), highest = masked();
   auto seen = [&](float x) { lowest = fminf(lowest, x), highest = fmaxf(highest, x); };
   u32 count_above = 0;
-#pragma unroll 1
-  for (int tile = first_tile(); tile < s.tiles; tile += tile_step()) {
+  FOR_EACH_OWN_TILE(tile, s) {
     u64 mass = 0;
     u32 members = 0, above = 0;
     if (s.tile_best()[tile] >= low) {
       Packs x;
-      row.load_tile(x, tile);
+      row.load(x, InTile{tile});
 #pragma unroll
       for (int i = 0; i < GROUP; i++) {
         float logit = x[i / PACK][i % PACK];
@@ -91,7 +89,7 @@ DEVICE void split_at_band(const Row& row, const Summaries& s, const Scale& scale
         mass += scale.weight_if(logit >= ceiling, logit);
       }
       members &= ~above, count_above += __popc(above);
-      if (!add_candidates(row, members, Row::lane_start(tile), Row::LANE_STEP, seen)) {
+      if (!add_candidates(row, members, InTile{tile}, seen)) {
 #pragma unroll
         for (int i = 0; i < GROUP; i++)
           if (members >> i & 1) seen(x[i / PACK][i % PACK]);
@@ -120,6 +118,7 @@ DEVICE Census gather_split(const Summaries& s) {
 #pragma unroll 4
     for (int i = lane_id(); i < count && place != team_place(); i += WARP) to[i] = in_block(w.candidates, place)[i];
   }
+  __syncthreads();
   team_release();
   return all;
 }

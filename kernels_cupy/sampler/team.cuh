@@ -23,8 +23,8 @@ DEVICE void team_publish() {
 #endif
   __cluster_barrier_arrive_relaxed(), __cluster_barrier_wait();
 }
+// A barrier must stand between the reads and this.
 DEVICE void team_release() {
-  __syncthreads();
   if (team_size() > 1) __cluster_barrier_arrive_relaxed();
 }
 // Waits until nobody reads this block's memory. It must also come before the block exits.
@@ -36,14 +36,9 @@ DEVICE int team_size() { return 1; }
 DEVICE int team_place() { return 0; }
 template <class T> DEVICE const T* in_block(const T* mine, int) { return mine; }
 DEVICE void team_publish() { __syncthreads(); }
-DEVICE void team_release() { __syncthreads(); }
+DEVICE void team_release() {}
 DEVICE void team_reclaim() {}
 #endif
 
 DEVICE int divide_by_power(int n, int power_of_two) { return n >> (31 - __clz(power_of_two)); }
 DEVICE int team_line() { return divide_by_power(blockIdx.x, team_size()); }
-
-// Tiles are dealt to the blocks in turn, and then to their warps.
-DEVICE int owner_of(int tile) { return tile & (team_size() - 1); }
-DEVICE int first_tile() { return warp_id() * team_size() + team_place(); }
-DEVICE int tile_step() { return warp_count() * team_size(); }

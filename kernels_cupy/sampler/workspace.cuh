@@ -8,7 +8,9 @@ constexpr int BINS = 512;
 constexpr int MAX_CANDIDATES = 4096;
 constexpr int MAX_LIVE_GROUPS = 2048;
 constexpr int FEW = 128;                    // tokens, of which all pairs can be compared
-constexpr int MAX_GROUPED_VOCAB = 1 << 19;  // past it, a group is a whole tile
+
+// A LARGE vocabulary, of over 2^19 tokens, has too many groups: each is then a whole tile.
+constexpr int MAX_TILES = LARGE ? MAX_VOCAB / TILE : 512, GROUP_SIZE = LARGE ? TILE : GROUP;
 
 // What lies above a band of keys, and in it.
 struct __align__(16) Census {
@@ -27,11 +29,11 @@ struct Workspace {
   u64 few_ranks[FEW], few_measures[FEW];
   unsigned short live_groups[MAX_LIVE_GROUPS];
   unsigned char by_token[FEW];
-  Census census, finalists;
+  Census census;
   Crossing crossing;
   Settings settings;
   u64 uniform, chosen;
-  u32 live_count;
+  u32 live_count, finalists;
 };
 constexpr int WORKSPACE_BYTES = 51456;  // as in testbed/backends/gpu_sampling.py
 static_assert(sizeof(Workspace) <= WORKSPACE_BYTES);
@@ -49,22 +51,33 @@ struct __align__(16) Finding {
 
 // The part of shared memory that grows with the vocabulary.
 struct Summaries {
-  int tiles, group_size, quads;
+  int tiles, quads;
+  int own_start, own_end;  // this block's tiles
+  float owners_per_tile;
   float4* group_best;  // four groups' maxima in each of `quads`
   Finding* found;      // of this block's own tiles
   u64* tile_mass;
 
   DEVICE explicit Summaries(int vocab) : tiles(tiles_in(vocab)) {
-    bool grouped = vocab <= MAX_GROUPED_VOCAB;
-    group_size = grouped ? GROUP : TILE, quads = grouped ? tiles * 8 : (tiles + 3) / 4;
+    int share = divide_by_power(tiles + team_size() - 1, team_size());
+    own_start = team_place() * share, own_end = min(own_start + share, tiles), owners_per_tile = 1.f / share;
+    quads = LARGE ? (tiles + 3) / 4 : tiles * 8;
     found = (Finding*)((char*)&workspace() + WORKSPACE_BYTES);
     group_best = (float4*)(found + tiles);
     tile_mass = (u64*)(group_best + quads);
   }
+  DEVICE int owner_of(int tile) const { return int((tile + 0.5f) * owners_per_tile); }
+  DEVICE int first_tile() const { return own_start + warp_id(); }
   // The rest of every tile's finding, once the team's have been gathered.
   DEVICE u32* tile_best() const { return (u32*)(tile_mass + tiles); }
   DEVICE u32* tile_members() const { return tile_best() + tiles; }
 };
+
+// A thread always has the same tiles here and in a running sum, so it needs no barrier between them.
+constexpr int TILES_A_THREAD = (MAX_TILES + THREADS - 1) / THREADS;
+#define FOR_EACH_TILE(tile, s) \
+  _Pragma("unroll") for (int j = 0, tile = threadIdx.x * TILES_A_THREAD; j < TILES_A_THREAD; j++, tile++) if (tile < s.tiles)
+#define FOR_EACH_OWN_TILE(tile, s) _Pragma("unroll 1") for (int tile = s.first_tile(); tile < s.own_end; tile += warp_count())
 
 DEVICE void clear_levels() { FOR_EACH_IN_BLOCK(i, LEVELS / 4)((uint4*)workspace().level_counts)[i] = {}; }
 DEVICE void clear_census() {
@@ -110,6 +123,6 @@ template <class T, int SIZE> struct RunningSum {
   }
 };
 
-template <class T> DEVICE RunningSum<T, MAX_VOCAB / TILE> running_sum_of_tiles(const Summaries& s, const T* items) {
-  return RunningSum<T, MAX_VOCAB / TILE>([&](int i) { return i < s.tiles ? items[i] : 0; });
+template <class T> DEVICE RunningSum<T, MAX_TILES> running_sum_of_tiles(const Summaries& s, const T* items) {
+  return RunningSum<T, MAX_TILES>([&](int i) { return i < s.tiles ? items[i] : 0; });
 }

@@ -63,11 +63,17 @@ def _lines_at_once(gpu: Gpu) -> int:
     return 2 * gpu.multiprocessors
 
 
-def _kernel(gpu: Gpu, name: str, team: Team, dtype: str, from_probs: bool, edited: bool) -> Kernel:
-    constants = {"DTYPE": DTYPES[dtype], "FROM_PROBS": int(from_probs), "EDITED": int(edited)}
-    constants["THREADS"] = team.threads if name == "sample" else min(512, gpu.max_block)
-    constants["RESIDENT"] = team.resident if name == "sample" else 1
-    return gpu.kernel(f"sampler.{name}", name, **constants)
+def _kernel(gpu: Gpu, name: str, call: SampleCall, team: Team, edited: bool) -> Kernel:
+    return gpu.kernel(
+        f"sampler.{name}",
+        name,
+        DTYPE=DTYPES[call.dtype],
+        FROM_PROBS=int(call.from_probs),
+        EDITED=int(edited),
+        LARGE=int(call.vocab > _MAX_GROUPED_VOCAB),
+        THREADS=team.threads if name == "sample" else min(512, gpu.max_block),
+        RESIDENT=team.resident if name == "sample" else 1,
+    )
 
 
 class PreparedCall:
@@ -151,7 +157,7 @@ class PreparedCall:
     def _kernel(self, name: str, raw: bool = False) -> Kernel:
         call = self._call
         edited = call.edits is not None and not raw
-        return _kernel(self._gpu, name, self._team, call.dtype, call.from_probs, edited)
+        return _kernel(self._gpu, name, call, self._team, edited)
 
     def _scratch(self, nbytes: int, held: list[Any]) -> int:
         held.append(self._library.empty(nbytes, "uint8"))
@@ -260,7 +266,7 @@ class GpuSampler:
 
         gpu = get_gpu(self.name)
         blocks, threads, _ = team = team_for(gpu, rows, vocab)
-        return _kernel(gpu, "sample", team, "float32", False, False).bind(
+        return _kernel(gpu, "sample", SampleCall(None, "float32", rows, vocab), team, False).bind(
             rows * blocks, threads,
             (tokens, 0, 0),
             (logits, 4 * vocab, 4, rows, vocab), column("indices") if "indices" in columns else ABSENT,

@@ -21,6 +21,8 @@ FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-w", "-
 FLAGS += ["-fno-gnu-unique", "-fvisibility-inlines-hidden", "-Wl,-Bsymbolic"]
 KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\([^)]*\)\s+)?(\w+)\s*\(")
 DYNAMIC_SHARED = re.compile(r"extern __shared__ (?:__align__\(\d+\) )?([\w ]+?) (\w+)\[\];")
+SHARED_ARRAY = re.compile(r"__shared__ (\w+) (\w+)(\[\w+\]);")
+ONE_FOR_EACH_BLOCK = r"static \1 all_\2[16]\3; auto& \2 = all_\2[emulator::me->rank];"
 FAILURES = {
     1: "its arguments are not the 64-bit words that it was given",
     2: "its threads deadlocked at a barrier or a warp operation",
@@ -32,6 +34,7 @@ one_launch_at_a_time = threading.Lock()
 @functools.cache
 def library(source):
     source = DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)emulator::dynamic_shared();", source)
+    source = SHARED_ARRAY.sub(ONE_FOR_EACH_BLOCK, source)
     source = Path(__file__).with_suffix(".h").read_text() + source
     for name in KERNEL.findall(source):
         source += (
