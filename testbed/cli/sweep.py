@@ -9,7 +9,7 @@ from typer import Option
 from testbed.cli import options
 from testbed.cli.terminal import aligned, complain, progress_bar, say
 from testbed.core.errors import InputError
-from testbed.results.display import figure
+from testbed.results.display import estimate
 
 _SHOWN = (
     "max_rate",
@@ -101,7 +101,5 @@ def _numbers(flag: str, text: str | None, kind: type) -> list[Any] | None:
 
 
 def _estimate(row: dict[Any, Any], name: str) -> str:
-    half = row[f"{name}_ci_high"] - row[name]
     bound = "*" if name in _SHOWN[:2] and row["at_bound"] else ""
-    spread = f" +-{figure(float(f'{half:.2g}'))}" if half > 1e-9 * abs(row[name]) else ""
-    return f"{figure(row[name])}{spread}{bound}"
+    return estimate(row[name], row[f"{name}_ci_high"], "+-") + bound

@@ -16,7 +16,7 @@ from testbed.reports.target import checked_target
 from testbed.results import sources
 from testbed.results.atomic import write_file
 from testbed.results.diff import settings
-from testbed.results.display import figure, sequence_name, shortened
+from testbed.results.display import estimate, figure, sequence_name, shortened
 from testbed.results.markup import Html, preformatted, table, tag
 from testbed.results.run import Run
 from testbed.results.summary import COMPLETED
@@ -153,11 +153,9 @@ def _sweep(points: pd.DataFrame, varied: list[str]) -> Iterator[Html]:
 
 def _estimate(row: Mapping[Any, Any], key: str) -> str:
     scale = 100.0 if "%" in METRICS[key][1] else 1.0
-    mean = scale * row[key]
-    half = scale * row.get(f"{key}_ci_high", row[key]) - mean
-    spread = f" ±{figure(float(f'{half:.2g}'))}" if half > 1e-9 * abs(mean) else ""
+    shown = estimate(scale * row[key], scale * row.get(f"{key}_ci_high", row[key]), "±")
     at_bound = key in ("max_rate", "min_blocks") and row.get("at_bound")
-    return f"{figure(mean)}{spread}{'*' if at_bound else ''}"
+    return f"{shown}*" if at_bound else shown
 
 
 def _replicas(run: Run) -> Iterator[Html]:

@@ -17,6 +17,13 @@ def figure(value: Any) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
+def estimate(mean: float, high: float, sign: str) -> str:
+    """A mean and, if it has one, the half-width of its interval."""
+    half = high - mean
+    spread = f" {sign}{figure(float(f'{half:.2g}'))}" if half > 1e-9 * abs(mean) else ""
+    return figure(mean) + spread
+
+
 def shortened(text: str, most: int) -> str:
     """Keeps both ends, as names often differ only in their last characters."""
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - (most + 1) // 2 :]}"

@@ -9,8 +9,8 @@ import pandas as pd
 
 from testbed.core.errors import InputError
 from testbed.results.atomic import write_file, writing
+from testbed.results.display import to_csv
 from testbed.results.summary import FORMAT_VERSION
-from testbed.tools.sweep.table import to_csv
 
 
 class Store:

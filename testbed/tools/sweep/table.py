@@ -79,13 +79,3 @@ def t_quantile(freedom: int) -> float:
         else:
             high = angle
     return math.sqrt(freedom) * math.tan(low)
-
-
-def to_csv(table: pd.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-
-    def inert(cell: Any) -> Any:
-        risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-        return f"'{cell}" if risky else cell
-
-    return table.map(inert).rename(columns=inert).to_csv(index=False)
