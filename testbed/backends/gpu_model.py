@@ -194,6 +194,7 @@ class GpuModel:
             self._shape.vocab,
             self.output.device.address,
             self.stream,
+            joint=False,
             **{name: (rows + offset, ROW.itemsize) for name, offset in _PARAMETERS.items()},
         )
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from testbed.core.errors import InputError
+
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
@@ -149,7 +151,13 @@ class Sequences:
         return self.tokens[slot, : self.length[slot]]
 
     def _widen(self, width: int) -> None:
-        wider = np.zeros((len(self.records), max(width, 2 * self.tokens.shape[1])), np.int32)
+        try:
+            wider = np.zeros((len(self.records), max(width, 2 * self.tokens.shape[1])), np.int32)
+        except MemoryError as error:
+            raise InputError(
+                f"{len(self.records)} sequences of {width} tokens do not fit in memory: "
+                "lower max_num_seqs or max_tokens"
+            ) from error
         for slot in np.flatnonzero(self.length).tolist():  # untouched pages then cost no memory
             wider[slot, : self.length[slot]] = self.known(slot)
         self.tokens = wider

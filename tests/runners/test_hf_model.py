@@ -18,8 +18,10 @@ def model(folder):
     return load_model("hf", name=folder)
 
 
-def test_chunks_hits_forks_and_padding_leave_tokens_as_they_are_alone(model, fast_backend):
-    rig = Rig(model, fast_backend, graph_sizes=[4])
+def test_chunks_hits_forks_and_padding_leave_tokens_as_they_are_alone(model, backend):
+    if not backend.real:
+        pytest.skip("needs a GPU")
+    rig = Rig(model, backend, graph_sizes=[4])
     prompts = [prompt_of(14), np.concatenate([prompt_of(14)[:9], prompt_of(2)]), prompt_of(14)]
     rig.admit(0, prompts[0], GREEDY)
     rig.run([0], chunk=9)

@@ -56,7 +56,9 @@ def test_each_setting_shows_in_its_requests_output(on_cpu):
     assert on_cpu.summary["preemptions"] > 0
 
 
-def test_back_ends_permuted_rows_and_padding_change_nothing(fast_backend, on_cpu):
-    other = run(fast_backend, **{"model.permute_logits": True, "scheduler.graph_sizes": [4, 12]})
+def test_back_ends_permuted_rows_and_padding_change_nothing(backend, on_cpu):
+    if not backend.real:
+        pytest.skip("needs a GPU; the runner's own tests cover the stand-ins")
+    other = run(backend, **{"model.permute_logits": True, "scheduler.graph_sizes": [4, 12]})
     assert other.summary["digest"] == on_cpu.summary["digest"]
     assert other.requests["cumulative_logprob"].equals(on_cpu.requests["cumulative_logprob"])
