@@ -7,7 +7,8 @@ import typer
 
 from testbed.cli.terminal import aligned, say
 from testbed.core.errors import InputError
-from testbed.results.display import figure
+from testbed.results.atomic import write_file
+from testbed.results.display import figure, to_csv
 
 app = typer.Typer(no_args_is_help=True, help="Time kernels beside their peers.")
 
@@ -65,7 +66,7 @@ def sampler(
         records += found
     results = pd.DataFrame(records)
     if out:
-        results.to_csv(out, index=False, float_format="%.2f")
+        write_file(out, to_csv(results, float_format="%.2f"))
     for each, mean, worst, count in bench.speedups(results).itertuples():
         say("", f"{each}: {mean:.3g}x the fastest peer in {count} cells, and {worst:.3g}x at worst")
     if user and not (results.role == bench.USER).any():
