@@ -76,9 +76,7 @@ class _Assembly:
         settings = scenario.model.model_dump(exclude={"permute_logits"})
         self.model: Model = load_model(settings.pop("kind"), **settings)
         self.has_tokenizer = scenario.model.kind == "hf" and self.model.has_text
-        self.clock = Clock(
-            coupled=bool(scenario.replicas.prefill or scenario.streaming.crash_after)
-        )
+        self.clock = Clock()
         self.probe = Probe()
         self.probe.audits.append(IdleAudit())
         self.full = scenario.checks == "full"
@@ -154,6 +152,7 @@ class _Assembly:
             StepLog(replica, self.recorder),
             max_span=1 if self.full else limits.max_span,
             prefill_only=replica >= scenario.replicas.count,
+            can_crash=scenario.streaming.crash_after is not None,
         )
 
     def outputs(self) -> Outputs:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import Any
 
-STEP_END, EARLY, ARRIVAL, EVENT, STEP_START = range(5)
+STEP_END, EARLY, ARRIVAL, EVENT, STEP_START, FENCE = range(6)
 NEVER = 2**63 - 1
 
 Entry = tuple[int, int, int, Callable[[Any], None], Any]
@@ -17,11 +17,10 @@ Entry = tuple[int, int, int, Callable[[Any], None], Any]
 class Clock:
     """Keeps the replicas' own wake-ups apart from events, since only events cut a span short."""
 
-    def __init__(self, coupled: bool = False) -> None:
+    def __init__(self) -> None:
         self.now = 0
         self._events: list[Entry] = []
-        # Where a step of one replica can affect another, its wake-ups are events too.
-        self._wakes: list[Entry] = self._events if coupled else []
+        self._wakes: list[Entry] = []
         self._set = 0
 
     def at(self, time: int, action: Callable[[Any], None], what: Any, phase: int = EVENT) -> None:
@@ -29,9 +28,15 @@ class Clock:
         self._set += 1
         heappush(self._events, (time, phase, self._set, action, what))
 
-    def wake(self, time: int, phase: int, replica: int, action: Callable[[Any], None]) -> None:
-        """Call `action(time)` at `time`. A replica has one wake-up at most."""
-        heappush(self._wakes, (time, phase, replica, action, time))
+    def wake(
+        self, time: int, phase: int, replica: int, action: Callable[[int], None], is_event: bool
+    ) -> None:
+        """Call `action(time)` at `time`. It is an event if it can affect other replicas."""
+        heappush(self._events if is_event else self._wakes, (time, phase, replica, action, time))
+
+    def fence(self, time: int) -> None:
+        """A wake-up that was set for `time` has come to affect other replicas."""
+        self.at(time, lambda _: None, None, FENCE)
 
     def horizon(self) -> int:
         """Until when nothing from outside will touch a replica."""

@@ -1,7 +1,7 @@
 """One replica. Every turn is plan, extend, run and commit, over a span of one or more steps."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -52,6 +52,7 @@ class Engine:
         log: StepLog,
         max_span: int | None = None,
         prefill_only: bool = False,
+        can_crash: bool = False,
     ) -> None:
         self.scheduler, self.samples, self.beams = scheduler, samples, beams
         self.cost, self.clock, self.log, self.prefill_only = cost, clock, log, prefill_only
@@ -63,9 +64,11 @@ class Engine:
         self.max_span = min(max_span or LONGEST_SPAN, LONGEST_SPAN)
         if prefill_only or not self.runner.multi_step:
             self.max_span = 1
+        # Steps affect other replicas by handing over, by crashing, or by starting a transfer.
+        self._always_heard, self._receives = prefill_only or can_crash, False
         self.load = 0
         self.alive = True
-        self.last_step_ns = 0
+        self.last_step_ns = 0  # when the latest step ends
         self._awake = False
         self._logged_preemptions = 0
         self._flight: tuple[Span, Ints, Output, int] | None = None
@@ -96,6 +99,12 @@ class Engine:
             scheduler.queue.push(leader)
         self.wake()
 
+    def receive(self, job: Job) -> None:
+        """Queue a job whose KV waits on another replica."""
+        self._receives = True
+        self.add([job])
+        self.clock.fence(max(self.last_step_ns, self.clock.now))
+
     def abort(self, job: Job) -> None:
         """End a job now, or as soon as the step in flight has ended."""
         job.cancelled = True
@@ -110,7 +119,7 @@ class Engine:
     def wake(self) -> None:
         if not self._awake and self.alive:
             self._awake = True
-            self.clock.wake(self.clock.now, STEP_START, self.replica, self._start_span)
+            self._wake_at(self.clock.now, STEP_START, self._start_span)
 
     def cached_tokens(self, request: Job) -> int:
         return self.pool.lookup(request.known_tokens(), request.settings.salt)
@@ -121,6 +130,10 @@ class Engine:
         self.listener.ended(job, ending)
         self.scheduler.vacate(job)
         job.tokens = None
+
+    def _wake_at(self, time: int, phase: int, action: Callable[[int], None]) -> None:
+        heard = self._always_heard or (self._receives and self.scheduler.queue.size > 0)
+        self.clock.wake(time, phase, self.replica, action, heard)
 
     def _drop(self, job: Job) -> None:
         if job.ended:
@@ -159,7 +172,8 @@ class Engine:
         self._flight = span, columns, output, self._log(now, span, columns, output)
         for observer in self.probe.observers:
             observer.on_span(self, span, output)
-        self.clock.wake(self._ends.item(steps - 1), STEP_END, self.replica, self._commit)
+        self.last_step_ns = self._ends.item(steps - 1)
+        self._wake_at(self.last_step_ns, STEP_END, self._commit)
 
     def _log(self, now: int, span: Span, columns: Ints, output: Output) -> int:
         """Record the span's steps. Returns how many columns it finishes, listed in `_done`."""
@@ -208,7 +222,6 @@ class Engine:
         assert self._flight is not None
         span, columns, output, done = self._flight
         scheduler = self.scheduler
-        self.last_step_ns = now
         if done or scheduler.stepwise:
             self._take_effect(span, columns, output, self._done[:done].tolist())
         self._flight = None
@@ -227,7 +240,7 @@ class Engine:
         elif self.clock.horizon() > now:  # nothing can come between this step and the next
             self._start_span(now)
         else:
-            self.clock.wake(now, STEP_START, self.replica, self._start_span)
+            self._wake_at(now, STEP_START, self._start_span)
 
     def _take_effect(self, span: Span, columns: Ints, output: Output, done: list[int]) -> None:
         """End and fork what the tokens say, always in row order, since that orders the pool."""

@@ -25,6 +25,7 @@ class Settings:
     options: Any  # as in the scenario
     sampling: Sampling
     n: int
+    jobs: range  # a beam search is one job, however many beams it returns
     beam_width: int  # 0 without beam search
     priority: int
     salt: str | None

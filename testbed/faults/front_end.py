@@ -18,7 +18,7 @@ class AbortsByExactId(FrontEnd):
 
     def abort(self, name: str) -> None:
         call = self.live.get(name)
-        if call is None or name in call.names()[-len(call.samples()) :]:
+        if call is None or name in call.names()[-len(call.settings.jobs) :]:
             super().abort(name)
 
 

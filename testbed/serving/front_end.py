@@ -34,13 +34,9 @@ class Call:
         self.group = -1  # the present attempt's; never used again
         self.due_ns = -1  # when that attempt reaches a scheduler, once it has been sent
 
-    def samples(self) -> range:
-        """A beam search is one job, however many beams it returns."""
-        return range(1 if self.settings.beam_width else self.settings.n)
-
     def names(self) -> list[str]:
         """The caller's id, and `id_0`, `id_1`, ... for several samples."""
-        name, samples = self.request.id, self.samples()
+        name, samples = self.request.id, self.settings.jobs
         return [name] if len(samples) == 1 else [name, *(f"{name}_{i}" for i in samples)]
 
 
@@ -66,7 +62,7 @@ class FrontEnd:
         calls = []
         for request in requests:
             call = Call(request, self.settings.of(request.options))
-            self._new_jobs(call, call.samples())
+            self._new_jobs(call, call.settings.jobs)
             self.asked += call.settings.n
             calls.append(call)
         refusal = self.register(calls) if self.accepting else "the server is shutting down"

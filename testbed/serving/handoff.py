@@ -54,7 +54,7 @@ class Handoff:
         source.load -= 1
         job.transfer = Transfer(self, job, source, target, blocks)
         self.open[job.transfer] = None
-        target.add([job])
+        target.receive(job)
 
     def begin(self, transfer: Transfer, hit: int) -> None:
         job, pool, link = transfer.job, transfer.target.pool, self.link

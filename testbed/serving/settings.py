@@ -39,6 +39,7 @@ class SettingsCache:
             options=options,
             sampling=sampling,
             n=options.n,
+            jobs=range(1 if beams else options.n),
             beam_width=beams,
             priority=options.priority,
             salt=options.cache_salt,

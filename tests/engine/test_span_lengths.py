@@ -68,17 +68,17 @@ def test_python_pays_for_events_and_not_for_steps(monkeypatch):
 
 def test_the_order_within_an_instant():
     clock, seen = Clock(), []
-    clock.wake(5, STEP_START, 0, lambda _: seen.append("start"))
+    clock.wake(5, STEP_START, 0, lambda _: seen.append("start"), False)
     clock.at(5, seen.append, "first event")
     clock.at(5, seen.append, "second event")
     clock.at(5, seen.append, "arrival", ARRIVAL)
-    clock.wake(5, STEP_END, 1, lambda _: seen.append("end"))
+    clock.wake(5, STEP_END, 1, lambda _: seen.append("end"), False)
     clock.run()
     assert seen == ["end", "arrival", "first event", "second event", "start"]
 
 
-@pytest.mark.parametrize(("coupled", "horizon"), [(False, NEVER), (True, 5)])
-def test_another_replica_cuts_a_span_short_only_if_they_are_coupled(coupled, horizon):
-    clock = Clock(coupled)
-    clock.wake(5, STEP_END, 1, print)
+@pytest.mark.parametrize(("is_event", "horizon"), [(False, NEVER), (True, 5)])
+def test_only_a_wake_up_that_affects_others_cuts_their_spans_short(is_event, horizon):
+    clock = Clock()
+    clock.wake(5, STEP_END, 1, print, is_event)
     assert clock.horizon() == horizon
