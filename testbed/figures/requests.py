@@ -44,7 +44,7 @@ def timelines(
         entries += _overview(overview, requests, chosen)
     style.title(bars, which)
     if not requests["outcome"].isin(COMPLETED).all():
-        entries.append((Line2D([], [], color=style.RED, marker="x", ls=""), "did not complete"))
+        entries.append((Line2D([], [], color=style.INK, marker="x", ls=""), "did not complete"))
     style.legend(picture, entries)
     return picture
 
@@ -89,7 +89,7 @@ def _bars(panel: Axes, chosen: pd.DataFrame) -> Entries:
     for start, end, colour in phases.values():
         panel.hlines(rows, start, end, colour, linewidth=7)
     failed = ~chosen["outcome"].isin(COMPLETED).to_numpy()
-    panel.plot(finish[failed], rows[failed], "x", color=style.RED, markeredgewidth=1.6)
+    panel.plot(finish[failed], rows[failed], "x", color=style.INK, markeredgewidth=1.6)
 
     names = [style.literal(sequence_name(row), 28) for row in chosen.itertuples()]
     panel.set_yticks(rows, names, fontsize=8)
@@ -117,7 +117,7 @@ def _overview(panel: Axes, requests: pd.DataFrame, chosen: pd.DataFrame) -> Entr
     panel.plot(arrival, first_token, "o", color=style.ORANGE, markersize=size, **dots)
     cross = float(np.clip(120 / max((~done).sum(), 1) ** 0.5, 1, 5))
     dots["markeredgewidth"] = cross / 4
-    panel.plot(arrival[~done], finish[~done], "x", color=style.RED, markersize=cross, **dots)
+    panel.plot(arrival[~done], finish[~done], "x", color=style.INK, markersize=cross, **dots)
 
     waits = np.append(first_token.dropna(), finish)
     positive = waits[waits > 0]
@@ -133,5 +133,5 @@ def _overview(panel: Axes, requests: pd.DataFrame, chosen: pd.DataFrame) -> Entr
     style.title(panel, f"All {len(requests):,} sequences: first token and end")
     panel.set(xlabel=f"arrival ({unit})", ylabel="ms after arrival")
     for at in chosen["arrival_ms"].agg(["min", "max"]):
-        mark = panel.axvline(at / scale, color=style.INK, linewidth=0.8, linestyle="--")
+        mark = panel.axvline(at / scale, color=style.GREEN, linewidth=1.2, linestyle="--")
     return [(mark, "the stretch drawn as bars")]

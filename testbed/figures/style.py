@@ -85,7 +85,8 @@ def legend(picture: Figure, entries: Sequence[tuple[Artist, str]], heading: str 
     if not 0 < len(entries) <= DISTINCT_LINES:
         return
     handles, labels = zip(*entries, strict=True)
-    columns = min(len(labels), max(1, 125 // (max(map(len, labels)) + 8)))
+    widths = [len(label) + 8 for label in labels]  # in characters, with the sample and the gap
+    columns = len(labels) if sum(widths) <= 135 else max(1, 125 // max(widths))
     rows = -(-len(labels) // columns) + bool(heading)
     picture.set_figheight(picture.get_figheight() + 0.22 * rows)
     options: Any = {"fontsize": 9, "title_fontsize": 9, "title": heading or None, "frameon": False}

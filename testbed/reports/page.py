@@ -83,6 +83,8 @@ def report(results: Any, out: str | os.PathLike[str]) -> Path:
 def _run(run: Run) -> Iterator[Html]:
     if description := run.scenario.get("description"):
         yield tag("p", str(description))
+    if trace := run.scenario.get("workload", {}).get("trace"):
+        yield tag("p", f"Trace: {Path(_abridged(trace['path'])).name}")
     yield summary_html(run.summary)
     yield _picture("Latency", figures.latency(run))
     yield _picture("Throughput, queue and batch size", figures.throughput(run))

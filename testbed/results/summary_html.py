@@ -34,7 +34,7 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
         "of them cached": f"{shown('cached_tokens')} ({share('cache_hit_share')})",
         "output tokens": f"{shown('output_tokens')} ({shown('output_tokens_per_s', ' / s')})",
         **({"within the goodput limits": share("goodput.share")} if "goodput" in summary else {}),
-        "peak blocks in use": shown("peak_blocks"),
+        "peak blocks in use, in one pool": shown("peak_blocks"),
         "preemptions": shown("preemptions"),
         "leaked blocks": shown("leaked_blocks"),
         "open requests": shown("open_requests"),

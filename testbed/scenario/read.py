@@ -103,6 +103,7 @@ class Draft:
             override(self.data, "workload.trace.path", plain_copy(trace))
         else:
             self.data["workload"] = {"trace": {"path": plain_copy(trace)}}
+            self.data.pop("description", None)
         self.data.pop("expect", None)  # it spoke of other requests
 
     def changed(self, overrides: Overrides | None) -> "Draft":
