@@ -30,7 +30,8 @@ class InvariantError(Exception):
         facts = {"step": self.step, "at": time, "request": self.request, "block": self.block}
         where = ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
         head = f"invariant {self.invariant} broke" + (f" ({where})" if where else "")
-        return "\n  ".join([f"{head}: {self.detail}", *self.story])
+        lines = [f"{head}: {self.detail}", *self.story]  # in which an id may hold a newline
+        return "\n  ".join(line.replace("\n", "\\n") for line in lines)
 
 
 # What must stop a run, even where other errors cost only one request.

@@ -1,6 +1,6 @@
-"""The waiting queue. Nothing ever scans it."""
+"""The waiting queue: a heap, so that no step pays for its length."""
 
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from typing import Any
 
 from testbed.core.policy import QueuePolicy
@@ -32,8 +32,11 @@ class WaitingQueue:
         self.discard(heappop(self._heap)[2])
 
     def discard(self, job: Job) -> None:
-        """Take out a job that has ended. Its entry goes when it reaches the head."""
+        """Take out a job. Its entry goes when it reaches the head, or when most are like it."""
         job.queued = False
         self.size -= 1
-        if not self.size:
+        if len(self._heap) > 2 * self.size + 64:
+            self._heap = [entry for entry in self._heap if entry[2].queued]
+            heapify(self._heap)
+        elif not self.size:
             self._heap.clear()

@@ -50,7 +50,7 @@ class System:
                 error.story += observer.story(error)
             raise
         finally:
-            self.results.outputs.dispatcher.close()
+            self._close()
         for engine in self.engines:
             engine.log.flush()
         return {
@@ -81,6 +81,14 @@ class System:
             place = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{place.name}, {Path(place.filename).name}:{place.lineno}"
             raise InvariantError("no_crash", f"{error!r} in {where}") from error
+
+    def _close(self) -> None:
+        """Cut the upward links, so that pools and KV are freed with the last reference to us."""
+        self.results.outputs.dispatcher.close()
+        for engine in self.engines:
+            del engine.listener, engine.scheduler.on_end
+        del self.cluster.on_end, self.cluster.on_failure, self.cluster.handoff.on_failure
+        del self.front_end.teardown_steps, self.results.streamer.on_crash
 
     def steps(self) -> int:
         return sum(engine.log.steps for engine in self.engines)

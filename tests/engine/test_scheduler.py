@@ -1,7 +1,11 @@
 """Batching, chunking, caching and preemption, with the cases that broke other schedulers."""
 
+import gc
+import weakref
+
 import pytest
 
+from testbed.build import PARTS
 from testbed.core.errors import InputError, InvariantError
 from tests.support.runs import column, request, simulate
 
@@ -159,3 +163,36 @@ def test_a_policy_plugs_in():
 def test_a_bad_policy_is_named(scheduler, error, message):
     with pytest.raises(error, match=message):
         simulate(request("a"), request("b"), pool={"num_blocks": 3}, scheduler=scheduler)
+
+
+def test_the_queue_keeps_its_order_while_most_of_it_times_out():
+    requests = [
+        request(f"r{i}", 1, 1, priority=-i, timeout_ms=None if i % 25 == 0 else 5)
+        for i in range(200)
+    ]
+    run = simulate(*requests, scheduler={"max_num_seqs": 1, "policy": "priority"}, checks="cheap")
+    served = run.requests.query("outcome == 'length'").sort_values("finish_ms")["id"]
+    assert served.tolist() == [f"r{i}" for i in range(175, -1, -25)]
+
+
+@pytest.mark.parametrize("kind", ["synthetic", "lengths"])
+def test_a_finished_run_frees_its_pool_without_the_garbage_collector(monkeypatch, backend, kind):
+    if backend == "numba-cuda" and not backend.real:
+        pytest.skip("too slow in Numba's simulator")
+    pools, create = [], PARTS["pool"]
+
+    def watched(*arguments, **options):
+        pools.append(weakref.ref(pool := create(*arguments, **options)))
+        return pool
+
+    def run():
+        simulate(request("a", 4, 2, n=2), backend=backend, model={"kind": kind}, checks="cheap")
+
+    run()  # compiling a kernel leaves cycles of its own
+    monkeypatch.setitem(PARTS, "pool", watched)
+    gc.disable()
+    try:
+        run()
+        assert pools and not any(pool() for pool in pools)
+    finally:
+        gc.enable()
