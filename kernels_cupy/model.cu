@@ -11,6 +11,7 @@ struct Row {
   i64 prefix;
   u64 seed;
   int position, for_the_sampler[4];
+  u32 context;
 };
 
 struct Cache {
@@ -47,54 +48,53 @@ DEVICE u32 prefix_of(const Cache& cache, const Row& row) {
   return row.prefix >= 0 ? u32(row.prefix) : kv_at(cache, row.slot, row.length - 1);
 }
 
-// A block a row: write the KV of its chunk of tokens.
+// A block a row: write the KV of its chunk of tokens, but for the last, which `decode` takes.
 extern "C" __global__ void prefill(Cache cache, Row* rows, const int* chunks) {
   const Row row = rows[blockIdx.x];
-  if (row.slot < 0) return;
+  int count = row.count - 1;
+  if (row.slot < 0 || count == 0) return;
   u32 before = prefix_of(cache, row);
-  for (int first = 0; first < row.count; first += blockDim.x) {
+  for (int first = 0; first < count; first += blockDim.x) {
     int i = first + threadIdx.x;
-    u32 own = 0, total;
-    if (i < row.count)
-      own = token_hash(row.count == 1 ? row.token : chunks[row.offset + i], row.length + i);
+    u32 own = i < count ? token_hash(chunks[row.offset + i], row.length + i) : 0, total;
     u32 value = before + block_exclusive_sum(own, total) + own;
-    if (i < row.count) kv_at(cache, row.slot, row.length + i) = value;
+    if (i < count) kv_at(cache, row.slot, row.length + i) = value;
     before += total;
   }
-  if (threadIdx.x == 0) {  // every thread read the row before the sum's barrier
-    Row& next = rows[blockIdx.x];
-    next.length += row.count, next.prefix = -1, next.step = 1;
-  }
+  if (threadIdx.x == 0)  // every thread read the row before the sum's barrier
+    rows[blockIdx.x].length += count, rows[blockIdx.x].prefix = -1;
 }
 
-// A thread a row: write the KV of one token. The sampler leaves each step's tokens in the first
-// line of `sampled`, and this moves those of step s to line s + 1. So its arguments never change.
+// One block: write the KV of a token for every row, then read each row's context back.
+// The sampler leaves each step's tokens in the first line of `sampled`, and this moves those of
+// step s to line s + 1. So its arguments never change.
 extern "C" __global__ void decode(Cache cache, Row* rows, i64 count, int* sampled) {
   wait_for_previous_kernel();
-  i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (i >= count || rows[i].slot < 0) return;
-  Row& row = rows[i];
-  int token = row.token;
-  if (row.step > 0) {
-    token = sampled[row.step * count + i] = sampled[i];
-    row.position += 1;
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    Row row = rows[i];
+    if (row.slot < 0) continue;
+    if (row.step > 0) {
+      row.token = sampled[row.step * count + i] = sampled[i];
+      rows[i].position = row.position + 1;
+    }
+    kv_at(cache, row.slot, row.length) = prefix_of(cache, row) + token_hash(row.token, row.length);
+    rows[i].length = row.length + 1, rows[i].prefix = -1, rows[i].step = row.step + 1;
   }
-  kv_at(cache, row.slot, row.length) = prefix_of(cache, row) + token_hash(token, row.length);
-  row.length += 1, row.prefix = -1, row.step += 1;
+  __syncthreads();
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    int slot = rows[i].slot, length = rows[i].length;
+    if (slot < 0) continue;
+    u32 last = kv_at(cache, slot, length - 1);
+    rows[i].context = mix(last + mix(kv_at(cache, slot, (u64(last) * u32(length)) >> 32)));
+  }
 }
 
 // `parts` blocks a row.
-extern "C" __global__ void fill_logits(Cache cache, const Row* rows, Shape shape, i64 parts,
-                                       float* logits) {
-  wait_for_previous_kernel();
+extern "C" __global__ void fill_logits(const Row* rows, Shape shape, i64 parts, float* logits) {
   int line = blockIdx.x / int(parts), part = blockIdx.x % int(parts), vocab = shape.vocab;
-  int slot = rows[line].slot, length = rows[line].length;
+  wait_for_previous_kernel();
   int poisoned_token = rows[line].poisoned ? vocab / 2 : -1;
-  u32 context = 0;
-  if (slot >= 0) {
-    u32 last = kv_at(cache, slot, length - 1);
-    context = mix(last + mix(kv_at(cache, slot, (u64(last) * u32(length)) >> 32)));
-  }
+  u32 context = rows[line].context;
   u32 key = mix(context + GOLDEN);
   int end_token = key < shape.end_threshold ? shape.end_token : -1;
   float* out = logits + i64(line) * vocab;

@@ -21,7 +21,7 @@ NAT, END_LOGIT = float32(2.0**-23), float32(64.0)
 
 # ROW of testbed/core/batch.py: its size, the indices of its int32 fields, and of its int64 one.
 ROW_BYTES = 72
-SLOT, LENGTH, COUNT, OFFSET, TOKEN, POISONED, STEP, POSITION = 0, 1, 2, 3, 4, 6, 7, 12
+SLOT, LENGTH, COUNT, OFFSET, TOKEN, POISONED, STEP, POSITION, CONTEXT = 0, 1, 2, 3, 4, 6, 7, 12, 17
 PREFIX = 4
 
 
@@ -76,25 +76,22 @@ def _prefix_of(cache: Cache, address: int) -> Any:
 
 @device
 def _advance(address: int, count: int) -> None:
-    row = view(address, int32)
-    row[LENGTH] += count
-    row[STEP] += 1
+    view(address, int32)[LENGTH] += count
     view(address, int64)[PREFIX] = -1
 
 
 def prefill(cache: Cache, rows: int, chunks: int) -> None:
-    """A block a row: write the KV of its chunk of tokens."""
+    """A block a row: write the KV of its chunk, but for the last token, which `decode` takes."""
     address = rows + cuda.blockIdx.x * ROW_BYTES
     row = view(address, int32)
-    slot, length, count = row[SLOT], row[LENGTH], row[COUNT]
-    if slot < 0:
+    slot, length, count = row[SLOT], row[LENGTH], row[COUNT] - 1
+    if slot < 0 or count == 0:
         return
     before = int64(_prefix_of(cache, address))
     for first in range(0, count, cuda.blockDim.x):
         i, own = first + cuda.threadIdx.x, int64(0)
         if i < count:
-            token = row[TOKEN] if count == 1 else view(chunks, int32)[row[OFFSET] + i]
-            own = int64(_token_hash(token, length + i))
+            own = int64(_token_hash(view(chunks, int32)[row[OFFSET] + i], length + i))
         lower, total = block_exclusive_sum(own)
         if i < count:
             value = (before + lower + own) & 0xFFFFFFFF
@@ -105,37 +102,43 @@ def prefill(cache: Cache, rows: int, chunks: int) -> None:
 
 
 def decode(cache: Cache, rows: int, count: int, sampled: int) -> None:
-    """A thread a row: write the KV of one token.
+    """One block: write the KV of a token for every row, then read each row's context back.
 
     The sampler leaves each step's tokens in the first line of `sampled`, and this moves those of
     step s to line s + 1. So its arguments never change.
     """
     wait_for_previous_kernel()
-    i = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
-    address = rows + i * ROW_BYTES
-    row, lines = view(address, int32), view(sampled, int32)
-    if i >= count or row[SLOT] < 0:
-        return
-    token = row[TOKEN]
-    if row[STEP] > 0:
-        token = lines[i]
-        lines[row[STEP] * count + i] = token
-        row[POSITION] += 1
-    value = uint32(_prefix_of(cache, address) + _token_hash(token, row[LENGTH]))
-    view(cache.kv, uint32)[_locate(cache, row[SLOT], row[LENGTH])] = value
-    _advance(address, 1)
+    lines = view(sampled, int32)
+    for i in range(cuda.threadIdx.x, count, cuda.blockDim.x):
+        address = rows + i * ROW_BYTES
+        row = view(address, int32)
+        slot, length, token, step = row[SLOT], row[LENGTH], row[TOKEN], row[STEP]
+        if slot < 0:
+            continue
+        before = _prefix_of(cache, address)
+        if step > 0:
+            token = lines[i]
+            lines[step * count + i] = token
+            row[POSITION] += 1
+        value = uint32(before + _token_hash(token, length))
+        view(cache.kv, uint32)[_locate(cache, slot, length)] = value
+        row[STEP] = step + 1
+        _advance(address, 1)
+    cuda.syncthreads()
+    for i in range(cuda.threadIdx.x, count, cuda.blockDim.x):
+        row = view(rows + i * ROW_BYTES, int32)
+        if row[SLOT] >= 0:
+            last = _read(cache, row[SLOT], row[LENGTH] - 1)
+            earlier = _read(cache, row[SLOT], (int64(last) * row[LENGTH]) >> 32)
+            view(rows + i * ROW_BYTES, uint32)[CONTEXT] = _mix(last + _mix(earlier))
 
 
-def fill_logits(cache: Cache, rows: int, shape: Shape, parts: int, logits: int) -> None:
+def fill_logits(rows: int, shape: Shape, parts: int, logits: int) -> None:
     """`parts` blocks a row."""
-    wait_for_previous_kernel()
     line = int64(uint32(cuda.blockIdx.x) // uint32(parts))
-    row = view(rows + line * ROW_BYTES, int32)
-    context = uint32(0)
-    if row[SLOT] >= 0:
-        last = _read(cache, row[SLOT], row[LENGTH] - 1)
-        earlier = _read(cache, row[SLOT], (int64(last) * row[LENGTH]) >> 32)
-        context = _mix(last + _mix(earlier))
+    row = view(rows + line * ROW_BYTES, uint32)
+    wait_for_previous_kernel()
+    context = row[CONTEXT]
     key = _mix(context + GOLDEN)
     end_token = shape.end_token if int64(key) < shape.end_threshold else -1
     poisoned_token = shape.vocab // 2 if row[POISONED] else -1

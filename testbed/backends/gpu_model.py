@@ -26,7 +26,7 @@ _PARAMETERS = {
     name: dict(ROW.fields or ())[name][1]  # its offset in a row
     for name in ("temperature", "top_k", "top_p", "min_p", "seed", "position")
 }
-_LOGITS_A_THREAD = 16
+_LOGITS_A_THREAD = 8
 _MOST_STEPS_A_GRAPH = 16
 
 
@@ -78,8 +78,7 @@ class GpuModel:
         if batch.padded:
             self._graph(launches, 1, with_pool=True)()
         else:
-            (launches.prefill if len(batch.chunks) else launches.decode)()
-            launches.fill_logits()
+            self._first_step(batch, launches)
             launches.sample()
         # The host takes longer to launch a step than the device to run it, so later steps go as
         # graphs whether padded or not. Powers of two keep their number small.
@@ -101,9 +100,7 @@ class GpuModel:
 
     def forward(self, batch: Batch) -> Any:
         self._device_pool.flush()
-        launches = self._upload(batch)
-        (launches.prefill if len(batch.chunks) else launches.decode)()
-        launches.fill_logits()
+        self._first_step(batch, self._upload(batch))
         logits = self._part_of_logits(0, (len(batch.rows), self._shape.vocab))
         if self.gpu.name != "cupy" or self.gpu.simulated:
             return self.gpu.download(logits, self.stream)
@@ -147,6 +144,13 @@ class GpuModel:
     def lane(self, host: Lane, on_device: Callable[[], bool]) -> Lane:
         return GpuLane(self, host, on_device)
 
+    @staticmethod
+    def _first_step(batch: Batch, launches: _Launches) -> None:
+        if len(batch.chunks):
+            launches.prefill()
+        launches.decode()
+        launches.fill_logits()
+
     def _upload(self, batch: Batch) -> _Launches:
         size = len(batch.rows)
         start = size * _ROW_WORDS
@@ -177,12 +181,13 @@ class GpuModel:
         cache, rows, shape = self._cache(), self.input.device.address, self._shape
         most = min(256, self.gpu.max_block)
         filling = min(most, -(-shape.vocab // 32) * 32)
+        decoding = min(most, -(-size // 32) * 32)
         parts = -(-shape.vocab // (filling * _LOGITS_A_THREAD))
         chunks, sampled = rows + size * ROW.itemsize, self.output.device.address
-        fill = cache, rows, tuple(shape), parts, self._logits.address
+        fill = rows, tuple(shape), parts, self._logits.address
         return _Launches(
             self._kernel("prefill", size, min(512, self.gpu.max_block), cache, rows, chunks),
-            self._kernel("decode", -(-size // 32), 32, cache, rows, size, sampled, overlap=True),
+            self._kernel("decode", 1, decoding, cache, rows, size, sampled, overlap=True),
             self._kernel("fill_logits", size * parts, filling, *fill, overlap=True),
         )
 

@@ -27,6 +27,7 @@ ROW = np.dtype(
         ("top_k", np.int32),
         ("top_p", np.float32),
         ("min_p", np.float32),
+        ("context", np.uint32),  # on a GPU, what the row read from its KV
     ],
     align=True,
 )
