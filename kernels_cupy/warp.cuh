@@ -23,25 +23,29 @@ DEVICE int lane_id() { return threadIdx.x % WARP; }
 DEVICE int warp_id() { return threadIdx.x / WARP; }
 DEVICE int warp_count() { return THREADS / WARP; }
 
-template <class T> DEVICE T warp_broadcast(T value, int lane) {
+template <class T>
+DEVICE T warp_broadcast(T value, int lane) {
   return __shfl_sync(ALL_LANES, value, lane, WARP);
 }
 
 DEVICE u32 warp_ballot(bool vote) { return __ballot_sync(ALL_LANES, vote); }
 
-template <class T> DEVICE T warp_sum(T value) {
+template <class T>
+DEVICE T warp_sum(T value) {
 #pragma unroll
   for (int step = WARP / 2; step; step /= 2) value += __shfl_xor_sync(ALL_LANES, value, step, WARP);
   return value;
 }
 
 // The sum over each four neighbouring lanes.
-template <class T> DEVICE T quad_sum(T value) {
+template <class T>
+DEVICE T quad_sum(T value) {
   value += __shfl_xor_sync(ALL_LANES, value, 1, WARP);
   return value + __shfl_xor_sync(ALL_LANES, value, 2, WARP);
 }
 
-template <class T> DEVICE T warp_max(T value) {
+template <class T>
+DEVICE T warp_max(T value) {
 #pragma unroll
   for (int step = WARP / 2; step; step /= 2) {
     T other = __shfl_xor_sync(ALL_LANES, value, step, WARP);
@@ -60,7 +64,8 @@ DEVICE u64 warp_sum(u64 value) {  // in three pieces, whose sums fit 32 bits
 DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(ALL_LANES, value); }
 #endif
 
-template <class T> DEVICE T warp_inclusive_sum(T value) {
+template <class T>
+DEVICE T warp_inclusive_sum(T value) {
 #pragma unroll
   for (int step = 1; step < WARP; step *= 2) {
     T lower = __shfl_up_sync(ALL_LANES, value, step, WARP);
@@ -70,7 +75,8 @@ template <class T> DEVICE T warp_inclusive_sum(T value) {
 }
 
 // Lane w of every warp gets the last lane's `value` of warp w. It is also a barrier.
-template <class T> DEVICE T of_each_warp(T value, T absent) {
+template <class T>
+DEVICE T of_each_warp(T value, T absent) {
   __shared__ T slots[WARP];
   if (lane_id() == WARP - 1) slots[warp_id()] = value;
   __syncthreads();
@@ -80,15 +86,20 @@ template <class T> DEVICE T of_each_warp(T value, T absent) {
 }
 
 // The sum over lower threads; `total` gets the sum over all.
-template <class T> DEVICE T block_exclusive_sum(T value, T& total) {
+template <class T>
+DEVICE T block_exclusive_sum(T value, T& total) {
   T through_me = warp_inclusive_sum(value), of_warp = of_each_warp(through_me, T(0));
   total = warp_sum(of_warp);
   return warp_sum(lane_id() < warp_id() ? of_warp : T(0)) + through_me - value;
 }
 
-template <class T> DEVICE T block_sum(T value) { return warp_sum(of_each_warp(warp_sum(value), T(0))); }
+template <class T>
+DEVICE T block_sum(T value) {
+  return warp_sum(of_each_warp(warp_sum(value), T(0)));
+}
 
-template <class T> DEVICE T block_max(T value) {
+template <class T>
+DEVICE T block_max(T value) {
   value = warp_max(value);
   return warp_max(of_each_warp(value, value));
 }

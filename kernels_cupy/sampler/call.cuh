@@ -53,8 +53,13 @@ struct Logits {
 };
 
 // The logits that `edit` changed, in token order, and the caller's bitmask.
-struct Patch { int token; float value; };
-struct Span { int first, end; };  // the patches of SPAN tokens; `first` is -1 if the line fails
+struct Patch {
+  int token;
+  float value;
+};
+struct Span {
+  int first, end;
+};  // the patches of SPAN tokens; `first` is -1 if the line fails
 constexpr int SPAN = 256;
 struct Patches {
   Span* spans;
@@ -88,19 +93,26 @@ struct Settings {
     if (lane == 5) mine = p.min_p;
     return mine;
   }
-  DEVICE static Settings read(const Parameters& p, int line, int vocab) { return read(p, column_of_lane(p), line, vocab); }
+  DEVICE static Settings read(const Parameters& p, int line, int vocab) {
+    return read(p, column_of_lane(p), line, vocab);
+  }
   DEVICE static Settings read(const Parameters& p, const Column& mine, int line, int vocab) {
     i64 integer = mine.integer_at(line);
     float real = mine.as_real(integer);
-    i64 seed = warp_broadcast(integer, 0), position = warp_broadcast(integer, 1), k = warp_broadcast(integer, 3);
-    float t = warp_broadcast(real, 2), top_p = warp_broadcast(real, 4), min_p = warp_broadcast(real, 5);
+    i64 seed = warp_broadcast(integer, 0), position = warp_broadcast(integer, 1),
+        k = warp_broadcast(integer, 3);
+    float t = warp_broadcast(real, 2), top_p = warp_broadcast(real, 4),
+          min_p = warp_broadcast(real, 5);
 
     // Some are judged by their bits, since a comparison would take a subnormal for zero.
     bool greedy = __float_as_uint(t) << 1 == 0;
     double u = __longlong_as_double(seed);
-    bool valid = (greedy | (t >= 1e-6f & t <= 1e6f)) & k >= -1 & __float_as_uint(top_p) - 1 < 0x3f800000u &
-                 min_p >= 0 & min_p <= 1 & position >= 0 & (p.randomness != UNIFORMS | (u >= 0 & u < 1));
-    return {greedy ? 1.f : t, top_p, flush(min_p), k > 0 && k < vocab ? int(k) : 0, greedy, p.joint != 0, valid, seed, position};
+    bool valid = (greedy | (t >= 1e-6f & t <= 1e6f)) & k >= -1 &
+                 __float_as_uint(top_p) - 1 < 0x3f800000u & min_p >= 0 & min_p <= 1 &
+                 position >= 0 & (p.randomness != UNIFORMS | (u >= 0 & u < 1));
+    return {greedy ? 1.f : t, top_p,        flush(min_p), k > 0 && k < vocab ? int(k) : 0,
+            greedy,           p.joint != 0, valid,        seed,
+            position};
   }
 
   // u times 2^64.

@@ -8,7 +8,8 @@ struct Draw {
 };
 
 // `tile_mass` holds the weights of the ranks from `cutoff` up, or the tiles' masses if that is 0.
-DEVICE Draw draw_by_tiles(const Row& row, const Summaries& s, const Scale& scale, u64 cutoff, u64 u) {
+DEVICE Draw draw_by_tiles(const Row& row, const Summaries& s, const Scale& scale, u64 cutoff,
+                          u64 u) {
   auto tiles = running_sum_of_tiles(s, s.tile_mass);
   u64 target = __umul64hi(u, tiles.total);
   Crossing tile = tiles.exceeds(target);

@@ -96,7 +96,8 @@ struct Scale {
 // The lowest key that min-p keeps.
 DEVICE u32 min_p_floor(float min_p, float best, float temperature) {
   if (flush(min_p) == 0) return LOWEST_KEY;
-  double bound = FROM_PROBS ? double(min_p) * best : fma(exact_log(min_p), double(temperature), double(best));
+  double bound =
+      FROM_PROBS ? double(min_p) * best : fma(exact_log(min_p), double(temperature), double(best));
   float nearest = flush(float(bound));
   return max(key_of(nearest) + (nearest < bound), LOWEST_KEY);
 }

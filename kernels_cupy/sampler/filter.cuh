@@ -23,18 +23,23 @@ DEVICE int guess_nucleus(u64 row_mass) {
 }
 
 // Lists a superset of the kept tokens and raises the floor to it, or returns TOO_MANY.
-DEVICE int shortlist(const Row& row, const Summaries& s, const Scale& scale, const Settings& f, Limits& limits) {
+DEVICE int shortlist(const Row& row, const Summaries& s, const Scale& scale, const Settings& f,
+                     Limits& limits) {
   // Top-k's floor is certain. A nucleus has none, so wider and wider guesses are tried.
   bool nucleus = f.top_p < 1 && !f.top_k, small = row.vocab <= MAX_CANDIDATES;
-  if (nucleus && !small && limits.row_mass > 256 * ONE && limits.likely == LOWEST_KEY) return TOO_MANY;
+  if (nucleus && !small && limits.row_mass > 256 * ONE && limits.likely == LOWEST_KEY)
+    return TOO_MANY;
   int widest = small ? TOO_MANY : min(MAX_LIVE_GROUPS * 7 / 8, 2 * s.quads);
-  int wanted = nucleus ? min(guess_nucleus(limits.row_mass), widest) : f.top_k ? f.top_k : MAX_VOCAB;
+  int wanted = nucleus   ? min(guess_nucleus(limits.row_mass), widest)
+               : f.top_k ? f.top_k
+                         : MAX_VOCAB;
   count_groups(s, scale);
   for (;; wanted = min(wanted * 8, widest)) {
     u32 floor = floor_of_groups(s, scale, limits.floor, wanted);
     int n = list_candidates(row, s, floor);
     if (nucleus && n == TOO_MANY) return n;
-    if (!nucleus || floor == limits.floor || candidate_mass(n, scale, 0) >= limits.target(f, 0)) return limits.floor = floor, n;
+    if (!nucleus || floor == limits.floor || candidate_mass(n, scale, 0) >= limits.target(f, 0))
+      return limits.floor = floor, n;
     if (wanted == widest) return TOO_MANY;
     clear_census();
     __syncthreads();
@@ -51,7 +56,8 @@ DEVICE u64 sums_before(const u64 (&values)[4], u64 (&before)[4]) {
 }
 
 // Only the first warp gets the result.
-DEVICE Draw draw_from_few(int n, const Scale& scale, const Settings& f, const Limits& limits, u64 u) {
+DEVICE Draw draw_from_few(int n, const Scale& scale, const Settings& f, const Limits& limits,
+                          u64 u) {
   // Four lanes count how many candidates come before each one, by rank and by token.
   Workspace& w = workspace();
 #pragma unroll 1
@@ -62,12 +68,14 @@ DEVICE Draw draw_from_few(int n, const Scale& scale, const Settings& f, const Li
 #pragma unroll 4
     for (int j = lane_id() % 4; j < n; j += 4) {
       u64 other = w.candidates[j];
-      places += (other > rank ? 1 : 0) + (u32(other) << 32 - TOKEN_BITS > u32(rank) << 32 - TOKEN_BITS ? FEW : 0);
+      places += (other > rank ? 1 : 0) +
+                (u32(other) << 32 - TOKEN_BITS > u32(rank) << 32 - TOKEN_BITS ? FEW : 0);
     }
     places = quad_sum(places);
     if (lane_id() != (i - first) * 4) continue;
     int place = places % FEW;
-    w.few_ranks[place] = rank, w.few_measures[place] = scale.weight(value_at(rank)), w.by_token[places / FEW] = place;
+    w.few_ranks[place] = rank, w.few_measures[place] = scale.weight(value_at(rank)),
+    w.by_token[places / FEW] = place;
   }
   __syncthreads();
   if (warp_id()) return {};
@@ -79,25 +87,31 @@ DEVICE Draw draw_from_few(int n, const Scale& scale, const Settings& f, const Li
   u64 target = limits.target(f, sums_before(weights, before));
   u32 count = 0;
 #pragma unroll
-  for (int j = 0; j < 4; j++) count += first + j < top && before[j] < target && w.few_ranks[first + j] >> TOKEN_BITS >= limits.likely;
+  for (int j = 0; j < 4; j++)
+    count += first + j < top && before[j] < target &&
+             w.few_ranks[first + j] >> TOKEN_BITS >= limits.likely;
   count = warp_sum(count);
 
 #pragma unroll
-  for (int j = 0; j < 4; j++) weights[j] = first + j < n && w.by_token[first + j] < count ? w.few_measures[w.by_token[first + j]] : 0;
+  for (int j = 0; j < 4; j++)
+    weights[j] =
+        first + j < n && w.by_token[first + j] < count ? w.few_measures[w.by_token[first + j]] : 0;
   u64 total = sums_before(weights, before), point = __umul64hi(u, total);
   u32 passed = 0;
 #pragma unroll
   for (int j = 0; j < 4; j++) passed += before[j] + weights[j] <= point;
-  return {token_at(w.few_ranks[w.by_token[warp_sum(passed)]]), {w.few_ranks[count - 1], total, target}};
+  return {token_at(w.few_ranks[w.by_token[warp_sum(passed)]]),
+          {w.few_ranks[count - 1], total, target}};
 }
 
 struct Cut {
   u64 cutoff, target;
 };
 
-DEVICE Cut cut_list(const Summaries& s, int n, const Scale& scale, const Settings& f, const Limits& limits) {
+DEVICE Cut cut_list(const Summaries& s, int n, const Scale& scale, const Settings& f,
+                    const Limits& limits) {
   Cut cut = {lowest_rank(limits.floor), NO_TARGET};
-  FOR_EACH_TILE(tile, s) s.tile_mass[tile] = 0;
+  FOR_EACH_TILE (tile, s) s.tile_mass[tile] = 0;
 #pragma unroll 1
   for (By by = COUNT; by <= MASS; by = By(by + 1)) {
     if (by == COUNT ? !f.top_k || n <= f.top_k : f.top_p == 1) continue;
@@ -105,7 +119,8 @@ DEVICE Cut cut_list(const Summaries& s, int n, const Scale& scale, const Setting
       u64 mass = candidate_mass(n, scale, cut.cutoff);
       if (mass < (cut.target = limits.target(f, mass))) continue;
     }
-    cut.cutoff = select_rank(n, by, by == MASS ? cut.target : f.top_k, scale, limits.floor, key_of(scale.best));
+    cut.cutoff = select_rank(n, by, by == MASS ? cut.target : f.top_k, scale, limits.floor,
+                             key_of(scale.best));
   }
   cut.cutoff = max(cut.cutoff, lowest_rank(limits.likely));
   __syncthreads();
@@ -114,7 +129,8 @@ DEVICE Cut cut_list(const Summaries& s, int n, const Scale& scale, const Setting
 }
 
 // Top-k, top-p and min-p in turn, each only if it keeps less than those before it.
-DEVICE Cut cut_row(const Row& row, const Summaries& s, const Scale& scale, const Settings& f, const Limits& limits) {
+DEVICE Cut cut_row(const Row& row, const Summaries& s, const Scale& scale, const Settings& f,
+                   const Limits& limits) {
   enum { TOP_K, TOP_P, MIN_P };
   Cut cut = {0, NO_TARGET};
 #pragma unroll 1
@@ -130,7 +146,8 @@ DEVICE Cut cut_row(const Row& row, const Summaries& s, const Scale& scale, const
       if (cut.cutoff >= lowest_rank(floor)) continue;
     }
     bool by_mass = filter == TOP_P;
-    cut.cutoff = search_row(row, s, scale, floor, by_mass ? MASS : COUNT, target, by_mass ? limits.row_mass : 0);
+    cut.cutoff = search_row(row, s, scale, floor, by_mass ? MASS : COUNT, target,
+                            by_mass ? limits.row_mass : 0);
   }
   return cut;
 }

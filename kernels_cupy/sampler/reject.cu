@@ -11,7 +11,8 @@ DEVICE Live weigh_from(const Row& row, const Scale& scale, const Summaries& s, u
   u64 count = 0, mass = 0;
   for (int tile = warp_id(); tile < tiles_in(row.vocab); tile += warp_count()) {
     u64 of_tile = 0;
-    for (int token = tile * TILE + lane_id(); token < min((tile + 1) * TILE, row.vocab); token += WARP) {
+    for (int token = tile * TILE + lane_id(); token < min((tile + 1) * TILE, row.vocab);
+         token += WARP) {
       float x = row.logit(token);
       if (rank_of(x, token) >= cutoff) count++, of_tile += scale.weight(x);
     }
@@ -22,9 +23,9 @@ DEVICE Live weigh_from(const Row& row, const Scale& scale, const Summaries& s, u
   return {cutoff, count, block_sum(mass)};
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) reject(
-    Logits logits, Patches edits, Parameters parameters, const Kept* all_kept, i64 max_rounds,
-    int* tokens, int* rounds) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    reject(Logits logits, Patches edits, Parameters parameters, const Kept* all_kept,
+           i64 max_rounds, int* tokens, int* rounds) {
   int line = blockIdx.x;
   Kept kept = all_kept[line];
   Row row = Row::open(logits, edits, line);
@@ -49,7 +50,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) reject(
       return;
     }
     Live over = weigh_from(row, scale, s, lowest_rank(key_of(pivot) + 1));
-    if (excludes(over, pivot)) cutoff = over.cutoff;
-    else cutoff = weigh_from(row, scale, s, ahead.cutoff).cutoff, high = pivot;
+    if (excludes(over, pivot))
+      cutoff = over.cutoff;
+    else
+      cutoff = weigh_from(row, scale, s, ahead.cutoff).cutoff, high = pivot;
   }
 }

@@ -4,7 +4,10 @@
 
 constexpr int FLOAT32 = 0, FLOAT16 = 1, BFLOAT16 = 2;
 constexpr int ITEM_BYTES = DTYPE == FLOAT32 ? 4 : 2;
-constexpr u32 MASKED_WORD = FROM_PROBS ? 0 : DTYPE == FLOAT32 ? 0xff800000u : DTYPE == FLOAT16 ? 0xfc00fc00u : 0xff80ff80u;
+constexpr u32 MASKED_WORD = FROM_PROBS         ? 0
+                            : DTYPE == FLOAT32 ? 0xff800000u
+                            : DTYPE == FLOAT16 ? 0xfc00fc00u
+                                               : 0xff80ff80u;
 
 // A warp reads a tile at a time, four packs in each lane.
 constexpr int PACK = 8, GROUP = 4 * PACK, TILE = WARP * GROUP;
@@ -12,7 +15,8 @@ typedef float Packs[4][PACK];
 
 // N packs as they lie in memory.
 constexpr int PACK_WORDS = PACK * ITEM_BYTES / 4, PER_WORD = 4 / ITEM_BYTES;
-template <int N> struct __align__(16) Stored {
+template <int N>
+struct __align__(16) Stored {
   u32 words[N][PACK_WORDS];
 };
 
@@ -24,14 +28,15 @@ struct InTile {
 
 DEVICE int tiles_in(int vocab) { return (vocab + TILE - 1) / TILE; }
 
-#ifndef NOALLOC
-#define NOALLOC 0
-#endif
-template <bool ONCE> DEVICE uint4 load_16_bytes(const uint4* at) {
+// A STREAMED load passes L1 by. With many rows in flight they would only push out what is reused.
+template <bool STREAMED>
+DEVICE uint4 load_16_bytes(const uint4* at) {
 #if __CUDA_ARCH__ >= 700
-  uint4 v;
-  if (ONCE) {
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(at));
+  if (STREAMED) {
+    uint4 v;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(at));
     return v;
   }
 #endif
@@ -74,7 +79,8 @@ struct Row {
   }
 
   // Turns N stored values, from token `first` on, into the logits that are sampled.
-  template <int N> DEVICE void finish(float (&x)[N], int first) const {
+  template <int N>
+  DEVICE void finish(float (&x)[N], int first) const {
 #pragma unroll
     for (int i = 0; i < N && FROM_PROBS; i++)
       x[i] = flush(x[i]) == 0 ? masked() : x[i] > 0 ? x[i] : not_a_number();
@@ -85,14 +91,18 @@ struct Row {
     int at = max(span.first, 0);
     for (int end = span.end; at < end;) {
       int middle = (at + end) / 2;
-      if (patches[middle].token < first) at = middle + 1; else end = middle;
+      if (patches[middle].token < first)
+        at = middle + 1;
+      else
+        end = middle;
     }
     for (; at < span.end && patches[at].token < first + N; at++) {
       Patch patch = patches[at];
 #pragma unroll
       for (int i = 0; i < N; i++) x[i] = patch.token == first + i ? patch.value : x[i];
     }
-    u32 bits = allowed ? __ldg((const u32*)(allowed + first / 32 * allowed_stride)) >> first % 32 : ~0u;
+    u32 bits =
+        allowed ? __ldg((const u32*)(allowed + first / 32 * allowed_stride)) >> first % 32 : ~0u;
 #pragma unroll
     for (int i = 0; i < N; i++)
       if (!(bits >> i & 1)) x[i] += masked();
@@ -106,7 +116,8 @@ struct Row {
   }
 
   // N packs, of which pack p starts at token `start(p)`. All their loads go out together.
-  template <int N, bool ONCE = false, class Start> DEVICE Stored<N> fetch_packs(Start start) const {
+  template <int N, bool STREAMED = false, class Start>
+  DEVICE Stored<N> fetch_packs(Start start) const {
     Stored<N> stored;
     if (item_stride == ITEM_BYTES && address % 16 == 0 && vocab % PACK == 0) {
 #pragma unroll
@@ -114,7 +125,9 @@ struct Row {
 #pragma unroll
         for (int v = 0; v < PACK_WORDS / 4; v++) {
           uint4 four = {MASKED_WORD, MASKED_WORD, MASKED_WORD, MASKED_WORD};
-          if (start(p) < vocab) four = load_16_bytes<ONCE && ITEM_BYTES == 2>((const uint4*)(address + i64(start(p)) * ITEM_BYTES) + v);
+          if (start(p) < vocab)
+            four =
+                load_16_bytes<STREAMED>((const uint4*)(address + i64(start(p)) * ITEM_BYTES) + v);
           ((uint4*)stored.words[p])[v] = four;
         }
     } else {
@@ -123,13 +136,15 @@ struct Row {
 #pragma unroll
         for (int i = 0; i < PACK_WORDS; i++) {
           int token = start(p) + i * PER_WORD;
-          stored.words[p][i] = PER_WORD == 1 ? fetch(token) : (fetch(token) & 0xffff) | fetch(token + 1) << 16;
+          stored.words[p][i] =
+              PER_WORD == 1 ? fetch(token) : (fetch(token) & 0xffff) | fetch(token + 1) << 16;
         }
     }
     return stored;
   }
 
-  template <int N, class Start> DEVICE void unpack(float (&x)[N][PACK], const Stored<N>& stored, Start start) const {
+  template <int N, class Start>
+  DEVICE void unpack(float (&x)[N][PACK], const Stored<N>& stored, Start start) const {
 #pragma unroll
     for (int p = 0; p < N; p++) {
 #pragma unroll
@@ -138,7 +153,8 @@ struct Row {
     }
   }
 
-  template <int N, class Start> DEVICE void load(float (&x)[N][PACK], Start start) const {
+  template <int N, class Start>
+  DEVICE void load(float (&x)[N][PACK], Start start) const {
     unpack(x, fetch_packs<N>(start), start);
   }
 };
@@ -148,8 +164,10 @@ DEVICE float pack_max(const u32 (&words)[PACK_WORDS], const float (&x)[PACK]) {
 #if __CUDA_ARCH__ >= 800 && !EDITED && !FROM_PROBS
   if (DTYPE != FLOAT32) {
     auto pair_max = [](u32 a, u32 b) {
-      if (DTYPE == FLOAT16) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-      else asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+      if (DTYPE == FLOAT16)
+        asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+      else
+        asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
       return a;
     };
     u32 pair = pair_max(pair_max(words[0], words[1]), pair_max(words[2], words[3]));

@@ -1,9 +1,6 @@
 // From logits to a token in one launch. A team of blocks takes each line.
+// THREADS is the size of a block, and RESIDENT how many blocks a multiprocessor must hold.
 #include "filter.cuh"
-
-#ifndef DELAY
-#define DELAY 0
-#endif
 
 DEVICE Draw draw_from_cut(const Row& row, const Summaries& s, const Scale& scale, const Cut& cut) {
   Draw drawn = draw_by_tiles(row, s, scale, cut.cutoff, workspace().uniform);
@@ -23,7 +20,8 @@ Draw sweep_and_draw(Row row, Scale scale, Limits limits) {
 }
 
 // Takes over once the row is scanned and known to be sound.
-DEVICE Draw choose(const Row& row, const Summaries& s, const Scale& scale, bool filtered, bool needs_row_mass) {
+DEVICE Draw choose(const Row& row, const Summaries& s, const Scale& scale, bool filtered,
+                   bool needs_row_mass) {
   const Settings& f = workspace().settings;
   Cut cut = {0, NO_TARGET};
   u64 share = needs_row_mass ? weigh_tiles(s, scale) : 0;
@@ -41,24 +39,31 @@ DEVICE Draw choose(const Row& row, const Summaries& s, const Scale& scale, bool 
   bool greedy = !filtered && !needs_row_mass;
   if (greedy) {
     cut.cutoff = lowest_rank(key_of(scale.best));
-    FOR_EACH_TILE(tile, s) s.tile_mass[tile] = s.tile_best()[tile] == key_of(scale.best);
+    FOR_EACH_TILE (tile, s) s.tile_mass[tile] = s.tile_best()[tile] == key_of(scale.best);
   }
   Draw drawn = draw_from_cut(row, s, scale, cut);
   if (greedy) drawn.kept = {rank_of(scale.best, drawn.token), ONE};
   return drawn;
 }
 
-// `ahead` is how many lines the GPU works on at a time. `ok` and `kept` may be null.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) sample(
-    int* tokens, bool* ok, Kept* kept, Logits logits, Patches edits, Parameters parameters, i64 ahead) {
+// Blocks that start together also finish their scans together, and leave memory idle while they
+// draw. So half of the first wave starts late, by about the time that a draw takes.
+DEVICE void stagger(int line, int wave) {
+#if __CUDA_ARCH__ >= 700
+  if (gridDim.x > wave && line < wave && 2 * line >= wave) __nanosleep(8000);
+#endif
+}
+
+// `wave` is how many lines the GPU works on at a time. `ok` and `kept` may be null.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    sample(int* tokens, bool* ok, Kept* kept, Logits logits, Patches edits, Parameters parameters,
+           i64 wave) {
   int line = team_line();
   Summaries s(logits.vocab);
   Column column = Settings::column_of_lane(parameters);
   clear_levels(), clear_census();
   wait_for_previous_kernel();
-#if __CUDA_ARCH__ >= 700
-  if (DELAY && gridDim.x > ahead && line < ahead && 2 * line >= ahead) __nanosleep(DELAY);
-#endif
+  if (RESIDENT > 1) stagger(line, wave);
   Row row = Row::open(logits, edits, line);
   Stored<4> first_tile;
   if (row.address) first_tile = fetch_own_tile(row, s, s.first_tile());
@@ -66,7 +71,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) sample(
   Scale scale = Scale::at(f.temperature);
   // What is needed only after the scan waits in shared memory, and leaves it the registers.
   Workspace& w = workspace();
-  if (threadIdx.x == THREADS - 1) w.settings = f, w.uniform = f.greedy ? 0 : f.uniform(parameters, line, 0);
+  if (threadIdx.x == THREADS - 1)
+    w.settings = f, w.uniform = f.greedy ? 0 : f.uniform(parameters, line, 0);
 
   Draw drawn = {-1};
   if (row.address) {

@@ -16,17 +16,20 @@ DEVICE float group_max(const Stored<4>& stored, const Packs& x) {
 }
 
 DEVICE Stored<4> fetch_own_tile(const Row& row, const Summaries& s, int tile) {
+  // A float32 pack takes two loads, of which the second needs L1.
+  constexpr bool STREAMED = RESIDENT > 1 && ITEM_BYTES == 2;
   Stored<4> stored;
-  if (tile < s.own_end) stored = row.fetch_packs<4, NOALLOC>(InTile{tile});
+  if (tile < s.own_end) stored = row.fetch_packs<4, STREAMED>(InTile{tile});
   return stored;
 }
 
 // Finds the best of each group and tile, and if asked each tile's sum. `next` is the warp's first
 // tile. Where registers allow, a tile is fetched before the one ahead of it is worked on.
-DEVICE void scan(const Row& row, const Summaries& s, const Scale& scale, bool with_sums, Stored<4> next) {
+DEVICE void scan(const Row& row, const Summaries& s, const Scale& scale, bool with_sums,
+                 Stored<4> next) {
   constexpr bool FETCH_EARLY = RESIDENT == 1;
   float* group_best = (float*)s.group_best + lane_id() % 4 * 8 + lane_id() / 4;
-  FOR_EACH_OWN_TILE(tile, s) {
+  FOR_EACH_OWN_TILE (tile, s) {
     Stored<4> stored = next;
     if (FETCH_EARLY) next = fetch_own_tile(row, s, tile + warp_count());
     Packs x;
@@ -43,24 +46,26 @@ DEVICE void scan(const Row& row, const Summaries& s, const Scale& scale, bool wi
 // Reads the team's findings. Returns the best key among this thread's tiles.
 DEVICE u32 gather_tiles(const Summaries& s) {
   u32 best = 0;
-  FOR_EACH_TILE(tile, s) {
+  FOR_EACH_TILE (tile, s) {
     Finding found = team_size() > 1 ? in_block(s.found, s.owner_of(tile))[tile] : s.found[tile];
-    s.tile_mass[tile] = found.mass, s.tile_best()[tile] = found.best, s.tile_members()[tile] = found.members;
+    s.tile_mass[tile] = found.mass, s.tile_best()[tile] = found.best,
+    s.tile_members()[tile] = found.members;
     best = max(best, found.best);
   }
   return best;
 }
 
-// Ends the scan's pass. Returns the row's best key. Only a filter needs the groups, or more than the
-// first block: without `with_groups`, the others are done and get 0.
+// Ends the scan's pass. Returns the row's best key. Only a filter needs the groups, or more than
+// the first block: without `with_groups`, the others are done and get 0.
 DEVICE u32 gather_scan(const Summaries& s, bool with_groups) {
   team_publish();
   u32 best = with_groups || team_place() == 0 ? gather_tiles(s) : 0;
   if (with_groups && LARGE) {
     __syncthreads();
-    FOR_EACH_IN_BLOCK(i, 4 * s.quads)((float*)s.group_best)[i] = i < s.tiles ? value_of(s.tile_best()[i]) : masked();
+    FOR_EACH_IN_BLOCK (i, 4 * s.quads)
+      ((float*)s.group_best)[i] = i < s.tiles ? value_of(s.tile_best()[i]) : masked();
   } else if (with_groups && team_size() > 1) {
-    FOR_EACH_IN_BLOCK(i, s.quads / 2) {
+    FOR_EACH_IN_BLOCK (i, s.quads / 2) {
       int j = i + s.quads / 2, owner_i = s.owner_of(i / 8), owner_j = s.owner_of(j / 8);
       float4 at_i = in_block(s.group_best, owner_i)[i], at_j = in_block(s.group_best, owner_j)[j];
       if (owner_i != team_place()) s.group_best[i] = at_i;
@@ -75,7 +80,7 @@ DEVICE u32 gather_scan(const Summaries& s, bool with_groups) {
 // Turns the scan's tile sums into masses. Returns this thread's share of their total.
 DEVICE u64 weigh_tiles(const Summaries& s, const Scale& scale) {
   u64 share = 0;
-  FOR_EACH_TILE(tile, s)
+  FOR_EACH_TILE (tile, s)
     share += s.tile_mass[tile] = scale.tile_mass(s.tile_mass[tile], value_of(s.tile_best()[tile]));
   return share;
 }
@@ -83,7 +88,7 @@ DEVICE u64 weigh_tiles(const Summaries& s, const Scale& scale) {
 // Counts the groups by the level of their best. The counts must be clear.
 DEVICE void count_groups(const Summaries& s, const Scale& scale) {
   u32* counts = workspace().level_counts;
-  FOR_EACH_IN_BLOCK(i, s.quads) {
+  FOR_EACH_IN_BLOCK (i, s.quads) {
     float4 best = s.group_best[i];
     atomicAdd(counts + level_of(scale, best.x), 1), atomicAdd(counts + level_of(scale, best.y), 1);
     atomicAdd(counts + level_of(scale, best.z), 1), atomicAdd(counts + level_of(scale, best.w), 1);
@@ -94,13 +99,16 @@ DEVICE void count_groups(const Summaries& s, const Scale& scale) {
 // A key that `wanted` groups reach, and so at least as many tokens; or else `floor`.
 DEVICE u32 floor_of_groups(const Summaries& s, const Scale& scale, u32 floor, int wanted) {
   if (wanted > 4 * s.quads) return floor;
-  int level = RunningSum<u32, LEVELS>([](int i) { return workspace().level_counts[i]; }).exceeds(wanted - 1).index;
+  int level = RunningSum<u32, LEVELS>([](int i) { return workspace().level_counts[i]; })
+                  .exceeds(wanted - 1)
+                  .index;
   return key_under_level(scale, level, 0.01f, floor);
 }
 
-// Lists the tokens whose bits are set in `members`, out of the packs at `start(p)`, and shows `seen`
-// their logits. False if there was no room.
-template <class Start, class Seen> DEVICE bool add_candidates(const Row& row, u32 members, Start start, Seen seen) {
+// Lists the tokens whose bits are set in `members`, out of the packs at `start(p)`, and shows
+// `seen` their logits. False if there was no room.
+template <class Start, class Seen>
+DEVICE bool add_candidates(const Row& row, u32 members, Start start, Seen seen) {
   if (!members) return true;
   Workspace& w = workspace();
   u32 slot = atomicAdd(&w.census.members, __popc(members));
@@ -115,7 +123,8 @@ template <class Start, class Seen> DEVICE bool add_candidates(const Row& row, u3
 }
 
 // Reads the live groups again, N packs a thread at a time. Neighbouring lanes share a group.
-template <int N> DEVICE void list_from_groups(const Row& row, const Summaries& s, int live, float floor) {
+template <int N>
+DEVICE void list_from_groups(const Row& row, const Summaries& s, int live, float floor) {
   constexpr u32 PER_GROUP = GROUP_SIZE / PACK;
   int packs = live * PER_GROUP;
 #pragma unroll 1
@@ -134,13 +143,15 @@ template <int N> DEVICE void list_from_groups(const Row& row, const Summaries& s
   }
 }
 
-// Lists every token from `floor` up, reading only the groups that hold one. The census must be clear.
+// Lists every token from `floor` up, reading only the groups that hold one. The census must be
+// clear.
 DEVICE int list_candidates(const Row& row, const Summaries& s, u32 floor) {
   Workspace& w = workspace();
   float least = threshold(floor);
-  FOR_EACH_IN_BLOCK(i, s.quads) {
+  FOR_EACH_IN_BLOCK (i, s.quads) {
     float4 best = s.group_best[i];
-    u32 live = (best.x >= least) | (best.y >= least) << 1 | (best.z >= least) << 2 | (best.w >= least) << 3;
+    u32 live = (best.x >= least) | (best.y >= least) << 1 | (best.z >= least) << 2 |
+               (best.w >= least) << 3;
     if (!live) continue;
     u32 slot = atomicAdd(&w.live_count, __popc(live));
 #pragma unroll
@@ -153,8 +164,10 @@ DEVICE int list_candidates(const Row& row, const Summaries& s, u32 floor) {
   __syncthreads();
   int live = w.live_count;
   if (live > MAX_LIVE_GROUPS) return TOO_MANY;
-  if (4 * live <= THREADS) list_from_groups<1>(row, s, live, least);
-  else list_from_groups<4>(row, s, live, least);
+  if (4 * live <= THREADS)
+    list_from_groups<1>(row, s, live, least);
+  else
+    list_from_groups<4>(row, s, live, least);
   __syncthreads();
   return min(w.census.members, u32(TOO_MANY));
 }

@@ -3,20 +3,22 @@
 #include "scan.cuh"
 
 // Ends a pass that made a histogram: each block adds up a slice of it, and reads the other slices.
-template <class T> DEVICE void merge(T* sums, int n) {
+template <class T>
+DEVICE void merge(T* sums, int n) {
   if (team_size() > 1) {
     team_publish();
     int slice = divide_by_power(n, team_size());
-    FOR_EACH_IN_BLOCK(j, slice) {
+    FOR_EACH_IN_BLOCK (j, slice) {
       int i = team_place() * slice + j;
       T sum = 0;
 #pragma unroll
-      for (int place = 0; place < MAX_TEAM; place++) sum += place < team_size() ? in_block(sums, place)[i] : 0;
+      for (int place = 0; place < MAX_TEAM; place++)
+        sum += place < team_size() ? in_block(sums, place)[i] : 0;
       sums[i] = sum;
     }
     team_publish();
     constexpr int PER_LOAD = sizeof(uint4) / sizeof(T);
-    FOR_EACH_IN_BLOCK(i, n / PER_LOAD) {
+    FOR_EACH_IN_BLOCK (i, n / PER_LOAD) {
       int owner = divide_by_power(i * PER_LOAD, slice);
       if (owner != team_place()) ((uint4*)sums)[i] = in_block((uint4*)sums, owner)[i];
     }
@@ -30,7 +32,7 @@ DEVICE void count_levels(const Row& row, const Summaries& s, const Scale& scale,
   team_reclaim();
   clear_levels();
   __syncthreads();
-  FOR_EACH_OWN_TILE(tile, s) {
+  FOR_EACH_OWN_TILE (tile, s) {
     if (s.tile_best()[tile] < floor) continue;
     Packs x;
     row.load(x, InTile{tile});
@@ -41,14 +43,15 @@ DEVICE void count_levels(const Row& row, const Summaries& s, const Scale& scale,
 }
 
 // An exact histogram. A run in one bin costs one atomic, where it would queue at one address.
-DEVICE void fill_bins(const Row& row, const Summaries& s, const Scale& scale, By by, const Bins& bins) {
+DEVICE void fill_bins(const Row& row, const Summaries& s, const Scale& scale, By by,
+                      const Bins& bins) {
   u64* sums = workspace().bins;
   team_reclaim();
-  FOR_EACH_IN_BLOCK(i, BINS) sums[i] = 0;
+  FOR_EACH_IN_BLOCK (i, BINS) sums[i] = 0;
   __syncthreads();
   int bin = 0;
   u64 run = 0;
-  FOR_EACH_OWN_TILE(tile, s) {
+  FOR_EACH_OWN_TILE (tile, s) {
 #pragma unroll 1
     for (int p = 0; p < 4 && s.tile_best()[tile] >= bins.low; p++) {
       float x[1][PACK];
@@ -67,15 +70,17 @@ DEVICE void fill_bins(const Row& row, const Summaries& s, const Scale& scale, By
 }
 
 // Weighs and counts the tokens above the band, tile by tile, and lists the band's members.
-DEVICE void split_at_band(const Row& row, const Summaries& s, const Scale& scale, u32 low, u32 high) {
+DEVICE void split_at_band(const Row& row, const Summaries& s, const Scale& scale, u32 low,
+                          u32 high) {
   team_reclaim();
   __syncthreads();
   clear_census();
   __syncthreads();
-  float floor = threshold(low), ceiling = threshold(high + 1), lowest = -masked(), highest = masked();
+  float floor = threshold(low), ceiling = threshold(high + 1), lowest = -masked(),
+        highest = masked();
   auto seen = [&](float x) { lowest = fminf(lowest, x), highest = fmaxf(highest, x); };
   u32 count_above = 0;
-  FOR_EACH_OWN_TILE(tile, s) {
+  FOR_EACH_OWN_TILE (tile, s) {
     u64 mass = 0;
     u32 members = 0, above = 0;
     if (s.tile_best()[tile] >= low) {
@@ -101,7 +106,9 @@ DEVICE void split_at_band(const Row& row, const Summaries& s, const Scale& scale
   Census& census = workspace().census;
   count_above = warp_sum(count_above);
   u32 low_key = ~warp_max(~key_of(lowest)), high_key = warp_max(key_of(highest));
-  if (lane_id() == 0) atomicAdd(&census.above, count_above), atomicMin(&census.lowest, low_key), atomicMax(&census.highest, high_key);
+  if (lane_id() == 0)
+    atomicAdd(&census.above, count_above), atomicMin(&census.lowest, low_key),
+        atomicMax(&census.highest, high_key);
 }
 
 // Ends that pass. Each block's list gains the members that the others found.
@@ -110,13 +117,17 @@ DEVICE Census gather_split(const Summaries& s) {
   team_publish();
   Census each = lane_id() < team_size() ? *in_block(&w.census, lane_id()) : Census{0, 0, ~0u, 0};
   gather_tiles(s);
-  Census all = {warp_sum(each.above), warp_sum(each.members), ~warp_max(~each.lowest), warp_max(each.highest)};
+  Census all = {warp_sum(each.above), warp_sum(each.members), ~warp_max(~each.lowest),
+                warp_max(each.highest)};
 #pragma unroll 1
-  for (int place = warp_id(); place < team_size() && all.members <= MAX_CANDIDATES; place += warp_count()) {
-    u64* to = w.candidates + warp_sum(lane_id() < place || lane_id() == team_place() ? each.members : 0);
+  for (int place = warp_id(); place < team_size() && all.members <= MAX_CANDIDATES;
+       place += warp_count()) {
+    u64* to =
+        w.candidates + warp_sum(lane_id() < place || lane_id() == team_place() ? each.members : 0);
     int count = warp_broadcast(each.members, place);
 #pragma unroll 4
-    for (int i = lane_id(); i < count && place != team_place(); i += WARP) to[i] = in_block(w.candidates, place)[i];
+    for (int i = lane_id(); i < count && place != team_place(); i += WARP)
+      to[i] = in_block(w.candidates, place)[i];
   }
   __syncthreads();
   team_release();

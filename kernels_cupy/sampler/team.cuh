@@ -1,7 +1,7 @@
 // The blocks that share a row: a cluster, or one block on a GPU without clusters.
 //
-// Each block makes a pass over its own tiles, and then reads what all of them found. So all hold the
-// same facts and take the same turns, with no leader to wait for. A pass goes:
+// Each block makes a pass over its own tiles, and then reads what all of them found. So all hold
+// the same facts and take the same turns, with no leader to wait for. A pass goes:
 //   team_reclaim(), write to own shared memory, team_publish(), read the others', team_release().
 // Blocks write only their own memory, since remote writes need a fence of a thousand cycles.
 #pragma once
@@ -12,7 +12,8 @@ constexpr int MAX_TEAM = 16;
 #if __CUDA_ARCH__ >= 900 || HAS_CLUSTERS
 DEVICE int team_size() { return __clusterSizeInBlocks(); }
 DEVICE int team_place() { return __clusterRelativeBlockRank(); }
-template <class T> DEVICE const T* in_block(const T* mine, int place) {
+template <class T>
+DEVICE const T* in_block(const T* mine, int place) {
   return (const T*)__cluster_map_shared_rank(mine, place);
 }
 DEVICE void team_publish() {
@@ -34,7 +35,10 @@ DEVICE void team_reclaim() {
 #else
 DEVICE int team_size() { return 1; }
 DEVICE int team_place() { return 0; }
-template <class T> DEVICE const T* in_block(const T* mine, int) { return mine; }
+template <class T>
+DEVICE const T* in_block(const T* mine, int) {
+  return mine;
+}
 DEVICE void team_publish() { __syncthreads(); }
 DEVICE void team_release() {}
 DEVICE void team_reclaim() {}

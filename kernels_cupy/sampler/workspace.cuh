@@ -7,7 +7,7 @@ constexpr int LEVELS = 2048;
 constexpr int BINS = 512;
 constexpr int MAX_CANDIDATES = 4096;
 constexpr int MAX_LIVE_GROUPS = 2048;
-constexpr int FEW = 128;                    // tokens, of which all pairs can be compared
+constexpr int FEW = 128;  // tokens, of which all pairs can be compared
 
 // A LARGE vocabulary, of over 2^19 tokens, has too many groups: each is then a whole tile.
 constexpr int MAX_TILES = LARGE ? MAX_VOCAB / TILE : 512, GROUP_SIZE = LARGE ? TILE : GROUP;
@@ -60,7 +60,8 @@ struct Summaries {
 
   DEVICE explicit Summaries(int vocab) : tiles(tiles_in(vocab)) {
     int share = divide_by_power(tiles + team_size() - 1, team_size());
-    own_start = team_place() * share, own_end = min(own_start + share, tiles), owners_per_tile = 1.f / share;
+    own_start = team_place() * share, own_end = min(own_start + share, tiles),
+    owners_per_tile = 1.f / share;
     quads = LARGE ? (tiles + 3) / 4 : tiles * 8;
     found = (Finding*)((char*)&workspace() + WORKSPACE_BYTES);
     group_best = (float4*)(found + tiles);
@@ -73,13 +74,18 @@ struct Summaries {
   DEVICE u32* tile_members() const { return tile_best() + tiles; }
 };
 
-// A thread always has the same tiles here and in a running sum, so it needs no barrier between them.
+// A thread always has the same tiles here and in a running sum, so it needs no barrier between
+// them.
 constexpr int TILES_A_THREAD = (MAX_TILES + THREADS - 1) / THREADS;
-#define FOR_EACH_TILE(tile, s) \
-  _Pragma("unroll") for (int j = 0, tile = threadIdx.x * TILES_A_THREAD; j < TILES_A_THREAD; j++, tile++) if (tile < s.tiles)
-#define FOR_EACH_OWN_TILE(tile, s) _Pragma("unroll 1") for (int tile = s.first_tile(); tile < s.own_end; tile += warp_count())
+#define FOR_EACH_TILE(tile, s)                                                               \
+  _Pragma("unroll") for (int j = 0, tile = threadIdx.x * TILES_A_THREAD; j < TILES_A_THREAD; \
+                         j++, tile++) if (tile < s.tiles)
+#define FOR_EACH_OWN_TILE(tile, s) \
+  _Pragma("unroll 1") for (int tile = s.first_tile(); tile < s.own_end; tile += warp_count())
 
-DEVICE void clear_levels() { FOR_EACH_IN_BLOCK(i, LEVELS / 4)((uint4*)workspace().level_counts)[i] = {}; }
+DEVICE void clear_levels() {
+  FOR_EACH_IN_BLOCK (i, LEVELS / 4) ((uint4*)workspace().level_counts)[i] = {};
+}
 DEVICE void clear_census() {
   if (threadIdx.x == 0) workspace().census = {0, 0, ~0u, 0}, workspace().live_count = 0;
 }
@@ -93,11 +99,13 @@ DEVICE void atomic_add_wide(u64* sum, u64 value) {
 }
 
 // The running sum of `item(i)` for i under SIZE. Each thread holds a stretch of it in registers.
-template <class T, int SIZE> struct RunningSum {
+template <class T, int SIZE>
+struct RunningSum {
   static constexpr int STRETCH = (SIZE + THREADS - 1) / THREADS;
   T through[STRETCH], before, total;
 
-  template <class Item> DEVICE explicit RunningSum(Item item) {
+  template <class Item>
+  DEVICE explicit RunningSum(Item item) {
 #pragma unroll
     for (int j = 0; j < STRETCH; j++) {
       int i = threadIdx.x * STRETCH + j;
@@ -123,6 +131,7 @@ template <class T, int SIZE> struct RunningSum {
   }
 };
 
-template <class T> DEVICE RunningSum<T, MAX_TILES> running_sum_of_tiles(const Summaries& s, const T* items) {
+template <class T>
+DEVICE RunningSum<T, MAX_TILES> running_sum_of_tiles(const Summaries& s, const T* items) {
   return RunningSum<T, MAX_TILES>([&](int i) { return i < s.tiles ? items[i] : 0; });
 }

@@ -5,7 +5,9 @@ import importlib.metadata
 import inspect
 import os
 import re
+import sys
 import tempfile
+import threading
 import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,11 +17,20 @@ from typing import Any
 from kernels_numba.caching import source_digest
 
 _HERE = Path(__file__).parent
+_one_import_at_a_time = threading.Lock()
 
 
 def find_kernel(module: str, name: str, constants: dict[str, int]) -> Callable[..., None]:
-    found = getattr(importlib.import_module(f"{__package__}.{module}"), name)
-    return found(**constants) if constants else found
+    """Numba freezes globals, so a kernel with `constants` gets a fresh copy of its package."""
+    from kernels_numba.gpu.runtime import target
+
+    with _one_import_at_a_time:
+        if constants and constants != target.constants:
+            package = f"{__package__}.{module.partition('.')[0]}"
+            for loaded in [loaded for loaded in sys.modules if loaded.startswith(package)]:
+                del sys.modules[loaded]
+            target.constants = constants
+        return getattr(importlib.import_module(f"{__package__}.{module}"), name)
 
 
 def build_arguments(kernel: Callable[..., None], words: Iterator[int]) -> list[Any]:

@@ -45,7 +45,9 @@ def _unbounded_array(dtype: Any, locate: Any, *parameters: Any) -> tuple[Any, An
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         item = context.get_data_type(kind.dtype)
         array = context.make_array(kind)(context, builder)
-        pointer = builder.addrspacecast(locate(builder, arguments), I8.as_pointer())
+        pointer = locate(builder, arguments)
+        if pointer.type.addrspace:
+            pointer = builder.addrspacecast(pointer, I8.as_pointer())
         size = I64(context.get_abi_sizeof(item))
         # A shape of zero also turns Numba's wrapping of negative indices into nothing.
         data = builder.bitcast(pointer, item.as_pointer())
@@ -248,10 +250,53 @@ def warp_ballot(typing: Any, vote: Any) -> Any:
     return types.uint32(types.boolean), generate
 
 
-@intrinsic
-def wait_for_previous_kernel(typing: Any) -> Any:
+def _on_hopper(text: str, *parameters: Any) -> tuple[Any, Any]:
+    """A statement that older GPUs leave out."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if target.capability >= (9, 0):
-            emit(builder, "griddepcontrol.launch_dependents; griddepcontrol.wait;", [], pure=False)
+            emit(builder, text, [], *arguments, pure=False)
 
-    return types.void(), generate
+    return types.void(*parameters), generate
+
+
+@intrinsic
+def wait_for_previous_kernel(typing: Any) -> Any:
+    return _on_hopper("griddepcontrol.launch_dependents; griddepcontrol.wait;")
+
+
+@intrinsic
+def pause(typing: Any, nanoseconds: Any) -> Any:
+    return _on_hopper("nanosleep.u32 $0;", types.uint32)
+
+
+@intrinsic
+def cluster_size(typing: Any) -> Any:
+    blocks = "%cluster_nctarank" if target.capability >= (9, 0) else "1"
+    text = f"{{ .reg .u32 blocks; mov.u32 blocks, {blocks}; cvt.u64.u32 $0, blocks; }}"
+    return _instruction(text, types.int64)
+
+
+@intrinsic
+def cluster_view(typing: Any, offset: Any, dtype: Any, block: Any) -> Any:
+    def locate(builder: Any, arguments: Any) -> Any:
+        own = _shared_bytes(builder, "dynamic_shared", 0, arguments[0])
+        if target.capability < (9, 0):
+            return own
+        address = builder.ptrtoint(builder.addrspacecast(own, I8.as_pointer()), I64)
+        theirs = emit(builder, "mapa.u64 $0, $1, $2;", [I64], address, arguments[2])
+        return builder.inttoptr(theirs, I8.as_pointer())
+
+    return _unbounded_array(dtype.instance_type, locate, types.int64, dtype, types.uint32)
+
+
+@intrinsic
+def cluster_arrive(typing: Any, publish: Any) -> Any:
+    fence = "@publish fence.release.sync_restrict::shared::cta.cluster;"
+    text = f".reg .pred publish; setp.ne.u32 publish, $0, 0; {fence}"
+    return _on_hopper(f"{{ {text} barrier.cluster.arrive.relaxed.aligned; }}", types.uint32)
+
+
+@intrinsic
+def cluster_wait(typing: Any) -> Any:
+    return _on_hopper("barrier.cluster.wait.aligned;")

@@ -40,5 +40,13 @@ warp_sum = _impl.warp_sum
 warp_max = _impl.warp_max
 warp_inclusive_sum = _impl.warp_inclusive_sum
 
+# Clusters. Without them, a block is a cluster of one.
+cluster_size = _impl.cluster_size
+cluster_view = _impl.cluster_view  # (offset, dtype, block): `shared_view` in another block
+cluster_arrive = _impl.cluster_arrive  # (whether to make this block's shared memory visible)
+cluster_wait = _impl.cluster_wait
+
+pause = _impl.pause  # for about so many nanoseconds
+
 # A kernel launched with `overlap` calls this before it touches global memory.
 wait_for_previous_kernel = _impl.wait_for_previous_kernel

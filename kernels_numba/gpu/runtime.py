@@ -13,13 +13,21 @@ import numpy as np
 if not hasattr(np, "row_stack"):
     vars(np)["row_stack"] = np.vstack
 
-from numba import config, cuda
-
-__all__ = ["SIMULATED", "cuda", "device", "launch_bounds", "target"]
+from numba import config
+from numba import cuda as cuda
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
-# The GPU being compiled for, which decides the instructions that primitives may use.
-target = SimpleNamespace(capability=(7, 5))
+# The GPU being compiled for, which decides the instructions that primitives may use, and the
+# constants that stand for the macros of C++.
+target = SimpleNamespace(capability=(7, 5), constants={})
+
+# Casts, untyped since mypy would hold a NumPy scalar apart from the number that Numba sees.
+Real = Any
+f32: Any = np.float32
+f64: Any = np.float64
+i64: Any = np.int64
+u32: Any = np.uint32
+u64: Any = np.uint64
 
 
 def device(function: Callable[..., Any]) -> Any:

@@ -207,3 +207,23 @@ def warp_inclusive_sum(value: Any) -> Any:
 
 def wait_for_previous_kernel() -> None:
     pass
+
+
+def pause(nanoseconds: int) -> None:
+    pass
+
+
+def cluster_size() -> np.int64:
+    return np.int64(1)
+
+
+def cluster_view(offset: int, dtype: Any, block: int) -> np.ndarray:
+    return shared_view(offset, dtype)
+
+
+def cluster_arrive(publish: bool) -> None:
+    raise RuntimeError("the simulator has no clusters")
+
+
+def cluster_wait() -> None:
+    raise RuntimeError("the simulator has no clusters")

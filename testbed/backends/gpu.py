@@ -86,8 +86,8 @@ class Gpu(ABC):
     def kernel(self, module: str, name: str, **constants: int) -> Kernel:
         """`name` from kernels_cupy/MODULE.cu or kernels_numba/gpu/MODULE.py, compiled once.
 
-        `constants` become macros in C++. In Numba, `name` is then a function that takes them and
-        returns the kernel.
+        `constants` become macros in C++. In Numba, MODULE must then lie in a package that reads
+        them from `runtime.target`.
         """
         key = (module, name, *constants.items())
         if key not in self._kernels:

@@ -3,7 +3,7 @@
 import functools
 import secrets
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -29,22 +29,20 @@ _TILE, _SPAN, _PACK, _WARP = 1024, 256, 8, 32
 _WORKSPACE_BYTES, _KEPT_BYTES, _MAX_GROUPED_VOCAB = 51456, 32, 1 << 19
 
 
-class Team(NamedTuple):
-    """How a row is shared out. Only speed depends on it."""
-
-    blocks: int  # a power of two, like `threads`
-    threads: int
-    resident: int  # blocks a multiprocessor, which caps a thread's registers
-
-
 @functools.lru_cache(maxsize=4096)
-def team_for(gpu: Gpu, lines: int, vocab: int) -> Team:
-    """Few rows are split until they fill the GPU, since their time is all latency."""
-    tiles = -(-vocab // _TILE)
+def team_size(gpu: Gpu, lines: int, vocab: int) -> int:
+    """The blocks that share a row: a power of two, on which only speed depends.
+
+    Few rows are split until they fill the GPU, since their time is all latency.
+    """
     blocks = 1
-    while 2 * blocks <= min(gpu.max_cluster, tiles // 2, gpu.multiprocessors // max(lines, 1)):
+    while 2 * blocks <= min(gpu.max_cluster, -(-vocab // _TILE) // 2):
+        # A cluster must lie in one group of multiprocessors, so large ones cannot use them all.
+        room = gpu.multiprocessors if blocks == 1 else 0.8 * gpu.multiprocessors
+        if 2 * blocks * lines > room:
+            break
         blocks *= 2
-    return Team(blocks, min(512, gpu.max_block), 1 if lines <= gpu.multiprocessors else 2)
+    return blocks
 
 
 def shared_bytes(gpu: Gpu, vocab: int) -> int:
@@ -59,11 +57,17 @@ def shared_bytes(gpu: Gpu, vocab: int) -> int:
     return needed
 
 
-def _lines_at_once(gpu: Gpu) -> int:
+def _threads(gpu: Gpu) -> int:
+    return min(512, gpu.max_block)
+
+
+def _wave(gpu: Gpu) -> int:
     return 2 * gpu.multiprocessors
 
 
-def _kernel(gpu: Gpu, name: str, call: SampleCall, team: Team, edited: bool) -> Kernel:
+def _kernel(gpu: Gpu, name: str, call: SampleCall, edited: bool) -> Kernel:
+    # While every block has a multiprocessor to itself, it may use all the registers.
+    crowded = name == "sample" and call.rows > gpu.multiprocessors
     return gpu.kernel(
         f"sampler.{name}",
         name,
@@ -71,8 +75,8 @@ def _kernel(gpu: Gpu, name: str, call: SampleCall, team: Team, edited: bool) -> 
         FROM_PROBS=int(call.from_probs),
         EDITED=int(edited),
         LARGE=int(call.vocab > _MAX_GROUPED_VOCAB),
-        THREADS=team.threads if name == "sample" else min(512, gpu.max_block),
-        RESIDENT=team.resident if name == "sample" else 1,
+        THREADS=_threads(gpu),
+        RESIDENT=2 if crowded else 1,
     )
 
 
@@ -93,8 +97,7 @@ class PreparedCall:
         self._layout = (*strides, call.logits.shape[0], call.vocab, *indices)
         self._parameters = packer.parameters(call)
         self._needs_seed = call.seed is None and call.uniforms is None
-        self._team = team_for(gpu, call.rows, call.vocab)
-        self._blocks, self._threads = self._team.blocks, min(512, gpu.max_block)
+        self._blocks, self._threads = team_size(gpu, call.rows, call.vocab), _threads(gpu)
         self._shared = shared_bytes(gpu, call.vocab)
         self._sample = self._kernel("sample")
         self._has_sequel = bool(call.logprobs or call.max_rounds)
@@ -127,8 +130,8 @@ class PreparedCall:
         if self._has_sequel or self._needs_seed or call.edits is not None:
             return self.sample
         launch = self._sample.bind_rest(
-            4, call.rows * self._blocks, self._team.threads,
-            self._layout, _NO_PATCHES, self._parameters, _lines_at_once(self._gpu),
+            4, call.rows * self._blocks, self._threads,
+            self._layout, _NO_PATCHES, self._parameters, _wave(self._gpu),
             shared=self._shared, cluster=self._blocks, overlap=True,
         )  # fmt: skip
         like_tokens, like_ok = library.empty(call.rows, "int32"), library.empty(call.rows, "bool")
@@ -157,7 +160,7 @@ class PreparedCall:
     def _kernel(self, name: str, raw: bool = False) -> Kernel:
         call = self._call
         edited = call.edits is not None and not raw
-        return _kernel(self._gpu, name, call, self._team, edited)
+        return _kernel(self._gpu, name, call, edited)
 
     def _scratch(self, nbytes: int, held: list[Any]) -> int:
         held.append(self._library.empty(nbytes, "uint8"))
@@ -181,7 +184,7 @@ class PreparedCall:
         entries = min(sum(x.shape[1] for x in lists if x is not None), call.vocab)
         spans = self._scratch(call.rows * -(-call.vocab // _SPAN) * 8, held)
         patches = (spans, self._scratch(call.rows * entries * 8, held), entries, *self._allowed)
-        threads = min(512, self._gpu.max_block)
+        threads = self._threads
         grid = call.rows * -(-call.vocab // (threads * _PACK))
         self._kernel("edit", raw=True)(grid, threads, source, self._edits, patches, stream=stream)
         return source, patches
@@ -190,8 +193,8 @@ class PreparedCall:
         library, rows = self._library, self._call.rows
         tokens, ok = library.empty(rows, "int32"), library.empty(rows, "bool")
         self._sample.bind(
-            rows * self._blocks, self._team.threads,
-            (library.address(tokens), library.address(ok), kept), *row, _lines_at_once(self._gpu),
+            rows * self._blocks, self._threads,
+            (library.address(tokens), library.address(ok), kept), *row, _wave(self._gpu),
             shared=self._shared, stream=stream, cluster=self._blocks, overlap=True,
         )()  # fmt: skip
         return tokens, ok
@@ -265,14 +268,14 @@ class GpuSampler:
             return strided(address, 8 if name == "seed" else 4, stride)
 
         gpu = get_gpu(self.name)
-        blocks, threads, _ = team = team_for(gpu, rows, vocab)
-        return _kernel(gpu, "sample", SampleCall(None, "float32", rows, vocab), team, False).bind(
+        blocks, threads = team_size(gpu, rows, vocab), _threads(gpu)
+        return _kernel(gpu, "sample", SampleCall(None, "float32", rows, vocab), False).bind(
             rows * blocks, threads,
             (tokens, 0, 0),
             (logits, 4 * vocab, 4, rows, vocab), column("indices") if "indices" in columns else ABSENT,
             _NO_PATCHES,
             *map(column, ("seed", "position", "temperature", "top_k", "top_p", "min_p")),
             int(joint), SEED_A_LINE,
-            _lines_at_once(gpu),
+            _wave(gpu),
             shared=shared_bytes(gpu, vocab), stream=stream, cluster=blocks, overlap=True,
         )  # fmt: skip

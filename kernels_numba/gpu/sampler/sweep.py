@@ -1,0 +1,173 @@
+"""The further passes that a team makes over a row whose kept set is too large to list."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernels_numba.gpu.block import WARP, lane_id, warp_id
+from kernels_numba.gpu.primitives import (
+    bit_length,
+    cluster_size,
+    cluster_view,
+    count_bits,
+    shared_view,
+    warp_broadcast,
+    warp_sum,
+)
+from kernels_numba.gpu.runtime import Real, cuda, device, i64, u32
+from kernels_numba.gpu.sampler import workspace as w
+from kernels_numba.gpu.sampler.exact import MASKED, WORD, Scale, key_of, threshold, weight
+from kernels_numba.gpu.sampler.row import (
+    PACK,
+    TILE,
+    Pack,
+    Row,
+    load_packs,
+    logit,
+    reaching,
+    starts_in_tile,
+    warp_total,
+)
+from kernels_numba.gpu.sampler.scan import add_candidates, count_level, gather_tiles, tile_best
+from kernels_numba.gpu.sampler.select import Bins, bin_of, clear_bins, measure_of
+from kernels_numba.gpu.sampler.team import team_place, team_publish, team_reclaim, team_release
+from kernels_numba.gpu.sampler.variant import THREADS
+
+
+class Census(NamedTuple):
+    above: int
+    members: int
+    lowest: int
+    highest: int
+
+
+@device
+def _merge(offset: int, words: int) -> None:
+    """End a pass that made a histogram of `words` int64. Pairs of counts add up as one of those."""
+    if cluster_size() > 1:
+        team_publish()
+        sums = shared_view(offset, np.int64)
+        shift = i64(bit_length(words) - bit_length(cluster_size()))
+        for i in range(
+            (team_place() << shift) + w.thread_id(), (team_place() + 1) << shift, THREADS
+        ):
+            total = i64(0)
+            for place in range(cluster_size()):
+                total += cluster_view(offset, np.int64, place)[i]
+            sums[i] = total
+        team_publish()
+        for i in range(w.thread_id(), words, THREADS):
+            if i >> shift != team_place():
+                sums[i] = cluster_view(offset, np.int64, i >> shift)[i]
+    w.barrier()
+    team_release()
+
+
+@device
+def _count_pack(x: Pack, scale: Scale) -> None:
+    for i in range(PACK):
+        count_level(scale, x[i])
+
+
+@device
+def count_levels(row: Row, s: w.Summaries, scale: Scale, floor: int) -> None:
+    team_reclaim()
+    w.clear_levels()
+    w.barrier()
+    for tile in range(s.own_start + warp_id(), s.own_end, w.WARPS):
+        if tile_best(s, tile) >= floor:
+            a, b, c, d = load_packs(row, starts_in_tile(tile))
+            _count_pack(a, scale), _count_pack(b, scale)
+            _count_pack(c, scale), _count_pack(d, scale)
+    _merge(w.LEVEL_COUNTS, w.LEVELS // 2)
+
+
+@device
+def fill_bins(row: Row, s: w.Summaries, scale: Scale, by_mass: bool, bins: Bins) -> None:
+    """An exact histogram. A run in one bin costs one atomic."""
+    team_reclaim()
+    clear_bins()
+    index, run = i64(0), i64(0)
+    for tile in range(s.own_start + warp_id(), s.own_end, w.WARPS):
+        end = (tile + 1) * TILE if tile_best(s, tile) >= bins.low else 0
+        for token in range(tile * TILE + lane_id(), end, WARP):
+            x = logit(row, token)
+            if key_of(x) < bins.low:
+                continue
+            if bin_of(bins, key_of(x)) != index:
+                w.atomic_add_wide(w.BIN_SUMS + 8 * index, run)
+                index, run = bin_of(bins, key_of(x)), i64(0)
+            run += measure_of(by_mass, scale, x)
+    w.atomic_add_wide(w.BIN_SUMS + 8 * index, run)
+    _merge(w.BIN_SUMS, w.BINS)
+
+
+@device
+def _mass_from(x: Pack, scale: Scale, floor: Real) -> int:
+    mass = i64(0)
+    for i in range(PACK):
+        mass += weight(scale, x[i] if x[i] >= floor else MASKED)
+    return mass
+
+
+@device
+def split_at_band(row: Row, s: w.Summaries, scale: Scale, low: int, high: int) -> None:
+    """Weigh and count the tokens above the band, tile by tile, and list the band's members."""
+    team_reclaim()
+    w.barrier()
+    w.clear_census()
+    w.barrier()
+    floor, ceiling, lowest, highest = threshold(low), threshold(high + 1), -MASKED, MASKED
+    found, count_above = shared_view(s.found, np.int64), i64(0)
+    for tile in range(s.own_start + warp_id(), s.own_end, w.WARPS):
+        mass, members = i64(0), i64(0)
+        if tile_best(s, tile) >= low:
+            starts = starts_in_tile(tile)
+            x = load_packs(row, starts)
+            above = reaching(x, ceiling)
+            members, count_above = reaching(x, floor) & ~above, count_above + count_bits(above)
+            mass = _mass_from(x[0], scale, ceiling) + _mass_from(x[1], scale, ceiling)
+            mass += _mass_from(x[2], scale, ceiling) + _mass_from(x[3], scale, ceiling)
+            least, most = add_candidates(row, members, starts, True)
+            lowest, highest = min(lowest, least), max(highest, most)
+        mass, members = warp_total(mass), _warp_count(i64(count_bits(members)))
+        if lane_id() == 0:
+            found[2 * tile], found[2 * tile + 1] = mass, members << 32 | tile_best(s, tile)
+    count_above = _warp_count(count_above)
+    low_key, high_key = w.warp_min_key(key_of(lowest)), w.warp_max_key(key_of(highest))
+    if lane_id() == 0:
+        w.count_up(w.ABOVE, count_above)
+        cuda.atomic.min(shared_view(w.COUNTERS, np.uint32), w.LOWEST, u32(low_key))
+        cuda.atomic.max(shared_view(w.COUNTERS, np.uint32), w.HIGHEST, u32(high_key))
+
+
+@device
+def _warp_count(count: int) -> int:
+    return i64(warp_sum(u32(count)))
+
+
+@device
+def _census_of(place: int) -> Any:
+    if place >= cluster_size():
+        return Census(i64(0), i64(0), i64(WORD), i64(0))
+    c = cluster_view(w.COUNTERS, np.uint32, place)
+    return Census(i64(c[w.ABOVE]), i64(c[w.MEMBERS]), i64(c[w.LOWEST]), i64(c[w.HIGHEST]))
+
+
+@device
+def gather_split(s: w.Summaries) -> Census:
+    """End that pass. Each block's list gains the members that the others found."""
+    team_publish()
+    each = _census_of(i64(lane_id()))
+    gather_tiles(s)
+    members = _warp_count(each.members)
+    for place in range(warp_id(), cluster_size() if members <= w.MAX_CANDIDATES else 0, w.WARPS):
+        first = _warp_count(each.members if lane_id() < place or lane_id() == team_place() else 0)
+        count = warp_broadcast(each.members, place)
+        for i in range(lane_id(), count if place != team_place() else 0, WARP):
+            rank = cluster_view(w.CANDIDATES, np.int64, place)[i]
+            shared_view(w.CANDIDATES, np.int64)[first + i] = rank
+    w.barrier()
+    team_release()
+    lowest, highest = w.warp_min_key(each.lowest), w.warp_max_key(each.highest)
+    return Census(_warp_count(each.above), members, lowest, highest)

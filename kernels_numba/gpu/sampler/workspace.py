@@ -1,0 +1,171 @@
+"""The shared memory of a block, and the search of a running sum in it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernels_numba.gpu.block import WARP, lane_id, warp_id
+from kernels_numba.gpu.primitives import (
+    bit_length,
+    cluster_size,
+    shared_view,
+    warp_inclusive_sum,
+    warp_max,
+    warp_slots,
+)
+from kernels_numba.gpu.runtime import cuda, device, i64, u32
+from kernels_numba.gpu.sampler.exact import WORD
+from kernels_numba.gpu.sampler.row import GROUP, TILE, warp_total
+from kernels_numba.gpu.sampler.team import team_place
+from kernels_numba.gpu.sampler.variant import LARGE, THREADS
+
+LEVELS, BINS, MAX_CANDIDATES, MAX_LIVE_GROUPS, FEW = 2048, 512, 4096, 2048, 128
+TOO_MANY = MAX_CANDIDATES + 1
+GROUP_SIZE = TILE if LARGE else GROUP
+WARPS = THREADS // WARP
+
+# Byte offsets. The level counts also hold the weights of the tile that is drawn from.
+LEVEL_COUNTS = 0
+BIN_SUMS = LEVEL_COUNTS + 4 * LEVELS
+CANDIDATES = BIN_SUMS + 8 * BINS
+FEW_RANKS = CANDIDATES + 8 * MAX_CANDIDATES
+FEW_MEASURES = FEW_RANKS + 8 * FEW
+LIVE_GROUPS = FEW_MEASURES + 8 * FEW
+BY_TOKEN = LIVE_GROUPS + 2 * MAX_LIVE_GROUPS
+COUNTERS = BY_TOKEN + FEW
+NOTES = COUNTERS + 32
+WORKSPACE_BYTES = 51456  # as in testbed/backends/gpu_sampling.py
+# The counters, which are uint32. The first four are a band's census.
+ABOVE, MEMBERS, LOWEST, HIGHEST, LIVE, FINALISTS = range(6)
+# The notes, which are int64.
+CROSSING_INDEX, CROSSING_BEFORE, CHOSEN, UNIFORM = range(4)
+
+
+class Summaries(NamedTuple):
+    """The part of shared memory that grows with the vocabulary, by byte offsets."""
+
+    tiles: int
+    groups: int
+    share: int  # the tiles of each block
+    own_start: int
+    own_end: int
+    found: int  # two int64 for each own tile: its mass, and its members over its best key
+    group_best: int
+    tile_mass: int
+    tile_best: int
+    tile_members: int
+
+
+@device
+def thread_id() -> int:
+    return i64(cuda.threadIdx.x)
+
+
+@device
+def barrier() -> None:
+    cuda.syncthreads()
+
+
+@device
+def count_up(counter: int, by: int) -> int:
+    return i64(cuda.atomic.add(shared_view(COUNTERS, np.uint32), counter, u32(by)))
+
+
+@device
+def counted(counter: int) -> int:
+    return i64(shared_view(COUNTERS, np.uint32)[counter])
+
+
+@device
+def summaries(vocab: int) -> Summaries:
+    tiles = (vocab + TILE - 1) // TILE
+    groups = (tiles + 3) // 4 * 4 if LARGE else tiles * WARP
+    share = (tiles + cluster_size() - 1) >> (bit_length(cluster_size()) - 1)
+    start, group_best = team_place() * share, WORKSPACE_BYTES + 16 * tiles
+    mass = group_best + 4 * groups
+    end, found = min(start + share, tiles), i64(WORKSPACE_BYTES)
+    best, members = mass + 8 * tiles, mass + 12 * tiles
+    return Summaries(tiles, groups, share, start, end, found, group_best, mass, best, members)
+
+
+@device
+def clear_levels() -> None:
+    for i in range(thread_id(), LEVELS // 2, THREADS):
+        shared_view(LEVEL_COUNTS, np.int64)[i] = 0
+
+
+@device
+def clear_census() -> None:
+    if thread_id() <= LIVE:
+        shared_view(COUNTERS, np.uint32)[thread_id()] = WORD if thread_id() == LOWEST else 0
+
+
+@device
+def atomic_add_wide(offset: int, value: int) -> None:
+    words = shared_view(offset, np.uint32)
+    high = (value + i64(cuda.atomic.add(words, 0, u32(value & WORD)))) >> 32
+    if high:
+        cuda.atomic.add(words, 1, u32(high))
+
+
+@device
+def warp_max_key(key: int) -> int:
+    return i64(warp_max(u32(key)))
+
+
+@device
+def warp_min_key(key: int) -> int:
+    return WORD - warp_max_key(WORD - key)
+
+
+@device
+def _of_each_warp(value: int) -> int:
+    slots = warp_slots()
+    if lane_id() == WARP - 1:
+        slots[warp_id()] = value
+    barrier()
+    value = slots[lane_id()] if lane_id() < WARPS else i64(0)
+    barrier()
+    return value
+
+
+@device
+def block_total(value: int) -> int:
+    return warp_total(_of_each_warp(warp_total(value)))
+
+
+@device
+def block_max_key(key: int) -> int:
+    return warp_max_key(_of_each_warp(warp_max_key(key)))
+
+
+class RunningSum(NamedTuple):
+    first: int  # of this thread's stretch
+    mine: int
+    before: int
+    total: int
+
+
+@device
+def running_sum(items: Any, n: int) -> RunningSum:
+    """Over an array in shared memory, which a barrier must have made whole."""
+    stretch = (n + THREADS - 1) // THREADS
+    first, mine = thread_id() * stretch, i64(0)
+    for i in range(first, min(first + stretch, n)):
+        mine += i64(items[i])
+    through_me = warp_inclusive_sum(mine)
+    of_warp = _of_each_warp(through_me)
+    before = warp_total(of_warp if lane_id() < warp_id() else i64(0)) + through_me - mine
+    return RunningSum(first, mine, before, warp_total(of_warp))
+
+
+@device
+def exceeds(items: Any, sums: RunningSum, target: int) -> tuple[int, int]:
+    """Where the sum first exceeds `target`, which is less than the total, and the sum before it."""
+    notes, i, before = shared_view(NOTES, np.int64), sums.first, sums.before
+    if 0 <= target - before < sums.mine:
+        while before + i64(items[i]) <= target:
+            i, before = i + 1, before + i64(items[i])
+        notes[CROSSING_INDEX], notes[CROSSING_BEFORE] = i, before
+    barrier()
+    return notes[CROSSING_INDEX], notes[CROSSING_BEFORE]

@@ -1,0 +1,58 @@
+"""Rows made to take each path of the GPU kernels, which must all end at the CPU's token."""
+
+import numpy as np
+import pytest
+
+import testbed
+from testbed.backends import gpu_sampling
+from tests.support.sampling import assert_same_bits, awkward_rows, mixed_filters
+
+VOCAB = 9000  # more than can be listed
+
+
+def crowded(rng):
+    """Distinct logits in so narrow a range that one level holds them all."""
+    return 5 + 1e-4 * rng.standard_normal(VOCAB)
+
+
+PATHS = {
+    "few": (lambda rng: 3 * rng.standard_normal(VOCAB), {"top_k": 20, "top_p": 0.9}),
+    "listed": (lambda rng: rng.standard_normal(VOCAB), {"top_k": 200, "top_p": 0.9}),
+    "listed_ties": (lambda rng: rng.standard_normal(VOCAB).round(), {"top_k": 200}),
+    "wider_nucleus": (lambda rng: -1.3 * np.log(np.arange(VOCAB) + 1), {"top_p": 0.97}),
+    "guessed_band": (lambda rng: rng.standard_normal(VOCAB), {"top_p": 0.95}),
+    "band_of_ties": (lambda rng: np.zeros(VOCAB), {"top_k": 7000, "top_p": 0.77}),
+    "exact_bins": (crowded, {"top_k": 6000, "top_p": 0.6}),
+    "never_reached": (lambda rng: rng.integers(0, 2, VOCAB) * -99.0, {"top_k": 8000}),
+    "min_p_last": (lambda rng: rng.standard_normal(VOCAB), {"top_k": 8000, "min_p": 0.01}),
+}
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_each_path_agrees_with_the_cpu(gpu_backend, rng, path):
+    make, filters = PATHS[path]
+    logits = make(rng).astype(np.float32)[None]
+    if gpu_backend.real:
+        filters = filters | {"indices": np.zeros(200, np.int32)}
+    expected = testbed.sample(logits, seed=3, backend="cpu", **filters)
+    assert_same_bits(testbed.sample(logits, seed=3, backend=gpu_backend, **filters), expected)
+
+
+@pytest.mark.parametrize("blocks", [1, 2, 4, 16])
+def test_the_team_size_changes_nothing(quick, backend, rng, blocks, monkeypatch):
+    if backend == "cpu" or blocks > gpu_sampling.get_gpu(backend).max_cluster:
+        pytest.skip("no teams of that size")
+    logits = awkward_rows(rng, 20_000)
+    arguments = mixed_filters(rng, len(logits), 20_000) | {"logprobs": "raw", "top_logprobs": 5}
+    monkeypatch.setattr(gpu_sampling, "team_size", lambda *_: blocks)
+    expected = testbed.sample(logits, seed=1, backend="cpu", **arguments)
+    assert_same_bits(quick(logits, seed=1, **arguments), expected)
+
+
+def test_the_largest_vocabulary(quick, backend, rng):
+    logits = rng.standard_normal((1, 1 << 21), np.float32)
+    logits[0, -1] = 9
+    arguments = {"indices": [0, 0, 0], "temperature": [0, 1, 1], "top_k": [0, 0, 40], "seed": 2}
+    result = quick(logits, **arguments)
+    assert result.tokens[0] == (1 << 21) - 1
+    assert_same_bits(result, testbed.sample(logits, backend="cpu", **arguments))
