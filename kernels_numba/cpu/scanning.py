@@ -181,14 +181,15 @@ def gather_all(row: Row, c: Candidates, floor: Any) -> int:
 @helper
 def gather_best(row: Row, c: Candidates, k: int) -> int:
     """List the first `k` ranks, or all the unmasked tokens if they are fewer."""
-    groups, floor = count_groups(row), LOWEST
+    groups, floor, end = count_groups(row), LOWEST, row.vocab
     if k < groups:  # the k-th largest peak is a lower bound on the k-th largest logit
-        floor, left = find_cut(c, row.peaks, groups, k, np.int64(0))
-        if left:
-            for group in range(groups):
-                left -= row.peaks[group] == floor
-        if left > 0:  # fewer than k groups have an unmasked token
+        floor, ties = find_cut(c, row.peaks, groups, k, np.int64(0))
+        for group in range(groups if ties else 0):  # later ties can only lose to the first ones
+            tied = (row.peaks[group] == floor) & (ties > 0)
+            if tied or row.peaks[group] > floor:
+                ties, end = ties - tied, group // WIDTH + 1
+        if ties:  # fewer than k groups have an unmasked token
             floor = LOWEST
     elif row.vocab % WIDE == 0:  # the row is a list as it stands
         floor, _ = find_cut(c, row.logits, row.vocab, k, np.int64(0))
-    return keep_best(c, gather_all(row, c, flush(floor)), k)
+    return keep_best(c, gather(row, c, flush(floor), np.int64(0), end), k)
