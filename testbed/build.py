@@ -66,6 +66,8 @@ PARTS: Parts = {
 def build(
     scenario: Scenario, recorder: Recorder, backend: str = "cpu", parts: Parts = PARTS
 ) -> System:
+    if scenario.model.kind == "lengths" and backend == "auto":
+        backend = "cpu"
     return _Assembly(scenario, recorder, backends.resolve(backend), parts).system()
 
 
@@ -200,4 +202,8 @@ def _policy_class(name: str, built_in: Parts, method: str) -> Callable[[], Any]:
     found = built_in.get(name) or load_plugin(name)
     if not isinstance(found, type) or not callable(getattr(found, method, None)):
         raise InputError(f"{name} should be a class with a method `{method}`")
+    try:
+        found()
+    except Exception as error:
+        raise InputError(f"{name} cannot be built without arguments: {error!r}") from error
     return found

@@ -79,6 +79,9 @@ def _replay(
     simulated_s = totals.pop("simulated_ns") / 1e9
     goodput = scenario.goodput.model_dump(exclude_none=True) if scenario.goodput else None
     trace = workload.trace_report
+    notes = recorder.tally.notes() + (trace_notes(trace) if trace else [])
+    if scenario.model.kind == "lengths" and (system.backend != "cpu" or scenario.sampler):
+        notes.append("the lengths model has no KV and no logits, so no GPU and no sampler ran")
     return {
         "format_version": FORMAT_VERSION,
         "backend": system.backend,
@@ -88,5 +91,5 @@ def _replay(
         **({"trace": trace} if trace else {}),
         "token_digest": recorder.digests.token_digest(),
         "digest": recorder.digests.digest(),
-        "notes": recorder.tally.notes() + (trace_notes(trace) if trace else []),
+        "notes": notes,
     }

@@ -125,7 +125,8 @@ class Scheduler:
                     self.steady_steps = 1
                 break
             count = min(length - hit, budget)
-            batch[0, size], batch[1, size], batch[2, size] = job.slot, count, hit
+            batch[rows.SLOTS, size], batch[rows.COUNTS, size] = job.slot, count
+            batch[rows.STARTS, size] = hit
             left = job.request.prompt_len + job.max_tokens - length if hit + count == length else 1
             self.steady_steps = min(self.steady_steps, left)
             size += 1

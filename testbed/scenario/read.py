@@ -124,9 +124,13 @@ class Draft:
                 f"{self.file or 'the scenario'} names the plug-in {names[0]}, which runs code. If "
                 "you trust it, pass --allow-plugins (in Python, allow_plugins=True)"
             )
-        if scenario.pool.memory_gib is None:
-            return scenario
-        return scenario.model_copy(update={"pool": self._pool_in_blocks(scenario)})
+        if scenario.pool.memory_gib is not None:
+            scenario = scenario.model_copy(update={"pool": self._pool_in_blocks(scenario)})
+        pool, replicas = scenario.pool, scenario.replicas.count + scenario.replicas.prefill
+        if (blocks := replicas * pool.num_blocks) > (most := _most_blocks(pool)):
+            problem = f"their pools have {blocks:,} blocks in all, but the limit is {most:,}"
+            raise self._error([(("replicas",), problem)])
+        return scenario
 
     def _pool_in_blocks(self, scenario: Scenario) -> PoolSection:
         pool, token_bytes = (
@@ -134,7 +138,7 @@ class Draft:
             presets.model_shape(scenario.sized_model()).kv_bytes_per_token,
         )
         blocks = (pool.memory_gib or 0) * 2**30 / (token_bytes * pool.block_size)
-        most = min(limits.POOL_BLOCKS, limits.POOL_TOKENS // pool.block_size)
+        most = _most_blocks(pool)
         if not 1 <= blocks < most + 1:
             problem = f"makes {blocks:.3g} blocks, but the limit is 1 to {most:,}"
             raise self._error([(("pool", "memory_gib"), problem)])
@@ -171,6 +175,10 @@ def _find(name: str) -> Path:
         return bundled[wanted]
     hint = "" if path.is_absolute() else nearest(wanted, bundled)
     raise InputError(f"{name}: no such file or bundled scenario{hint}")
+
+
+def _most_blocks(pool: PoolSection) -> int:
+    return min(limits.POOL_BLOCKS, limits.POOL_TOKENS // pool.block_size)
 
 
 def _problems(scenario: Scenario) -> Iterator[tuple[Place, str]]:

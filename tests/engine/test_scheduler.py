@@ -141,6 +141,11 @@ class Broken:
         return 1 / 0
 
 
+class NeedsArguments(Broken):
+    def __init__(self, weight):
+        self.weight = weight
+
+
 HERE = "tests.engine.test_scheduler"
 
 
@@ -156,6 +161,7 @@ def test_a_policy_plugs_in():
         ({"policy": f"{HERE}:Missing"}, InputError, "has no Missing"),
         ({"policy": "no_such_module:Policy"}, InputError, "cannot import no_such_module"),
         ({"policy": f"{HERE}:NoVictim"}, InputError, "a class with a method `key`"),
+        ({"policy": f"{HERE}:NeedsArguments"}, InputError, "cannot be built without arguments"),
         ({"policy": f"{HERE}:Broken"}, InvariantError, "ZeroDivisionError.* in key"),
         ({"preemption": f"{HERE}:NoVictim"}, InvariantError, "victim_is_running"),
     ],

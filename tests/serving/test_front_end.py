@@ -153,6 +153,7 @@ def test_delays_add_up():
     ("sections", "message"),
     [
         ({"dispatch": {"workers": 1_073_741_824}}, "256"),
+        ({"replicas": {"count": 99}, "pool": {"num_blocks": 10**6}}, "99,000,000 blocks in all"),
         ({"events": [{"at_ms": 1}]}, "exactly one of abort"),
         ({"events": [{"at_ms": 1, "abort": "a", "shutdown": "drain"}]}, "exactly one of abort"),
         ({"events": [{"at_ms": 1, "kill_replica": 1}]}, "the last is 0"),
