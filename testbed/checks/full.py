@@ -12,7 +12,7 @@ from testbed.checks.draws import DrawChecks
 from testbed.checks.journal import Journal
 from testbed.checks.leftovers import LeftoverChecks
 from testbed.checks.lifecycle import LifecycleChecks
-from testbed.checks.steps import StepChecks
+from testbed.checks.steps import StepChecks, WatchedBatch
 from testbed.checks.tokens import TokenChecks
 from testbed.checks.watched_pool import WatchedPool
 from testbed.core.errors import InvariantError
@@ -50,11 +50,14 @@ def with_full_checks(
         return WatchedPool(watched, CacheChecks(scenario.pool), next(replicas), journal)
 
     def sampler(backend: str) -> Any:
-        """The built-in one stays in its compiled loop, and has to equal the run alone."""
+        """Where the built-in one has a compiled loop it stays there, held to the run alone."""
         found = parts["sampler"](backend)
+        if found is None and scenario.model.permute_logits:
+            found = Sampler(backend)
         return found and partial(draws.sample, found, hasattr(found, "probs"))
 
-    return {**parts, "pool": pool, "sampler": sampler}
+    batch = type("Batch", (WatchedBatch, parts["batch"]), {})
+    return {**parts, "pool": pool, "sampler": sampler, "batch": batch}
 
 
 def check_spans(scenario: Scenario, single: Summary, run: Callable[[Scenario], Summary]) -> None:

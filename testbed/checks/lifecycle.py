@@ -21,6 +21,7 @@ class _Entry:
     refusal: str | None
     aborts: dict[int, list[int]]  # for each open sample, the times at which it is to be aborted
     deadline_ns: int = NEVER  # of the present attempt
+    arrives_ns: int = 0  # when that reaches a scheduler
     jobs: list[Job] = field(default_factory=list)
     attempts: int = 0
 
@@ -46,6 +47,7 @@ class LifecycleChecks(Observer):
             self._attempt(subject)
         elif kind == "admit":
             self._hits.setdefault(subject, detail)
+            self._admitted(subject)
         elif kind == "result":
             self._completed(subject, detail)
         elif kind == "end":
@@ -107,8 +109,16 @@ class LifecycleChecks(Observer):
         for job in entry.jobs:
             self._must_stop(job, "one_live_attempt")
         entry.jobs, entry.attempts = jobs, entry.attempts + 1
+        delays = self.delays
+        entry.arrives_ns = self.clock.now + to_ns(delays.tokenize_ms) + to_ns(delays.submit_ms)
         if request.options.timeout_ms is not None:
             entry.deadline_ns = self.clock.now + to_ns(request.options.timeout_ms)
+
+    def _admitted(self, job: Job) -> None:
+        entry = self._entries.get(id(job.request))
+        if entry and job in entry.jobs and self.clock.now < entry.arrives_ns:
+            detail = f"it runs, but cannot reach a scheduler before {entry.arrives_ns / 1e6:g} ms"
+            raise InvariantError("delays_hold", detail, job.id)
 
     def _must_stop(self, job: Job, invariant: str) -> None:
         if not job.ended:
@@ -153,7 +163,11 @@ class LifecycleChecks(Observer):
             return "whole_group_ends", f"was aborted at {due_ns / 1e6:g} ms, but went on and {fate}"
         if now > entry.deadline_ns:
             return "timeout_on_time", f"was due to time out at {entry.deadline_ns / 1e6:g} ms"
-        if outcome == "timeout" and entry.attempts <= request.options.retries:
+        if (
+            outcome in ("timeout", "error")
+            and not job.ended
+            and entry.attempts <= request.options.retries
+        ):
             return "retries_are_bounded", f"{fate}, with a retry left"
         if outcome != "length" and not record.reason:
             return "ends_with_a_reason", f"{fate} without a reason"

@@ -6,10 +6,22 @@ from typing import Any
 import numpy as np
 
 from testbed.core.errors import InvariantError
-from testbed.core.plan import Output, Span
+from testbed.core.plan import Ints, Output, Span
 from testbed.core.probe import Observer
 from testbed.engine.job import Job
+from testbed.runners.staging import StagedBatch
+from testbed.scenario.fields import to_ns
 from testbed.scenario.schema import Scenario
+
+
+class WatchedBatch(StagedBatch):
+    """Goes before the class that it watches, among the bases of a batch."""
+
+    def stage(self, slots: Ints, counts: Ints) -> None:
+        super().stage(slots, counts)
+        if len(staged := self.rows["slot"][self.rows["slot"] >= 0]) != len(slots):
+            detail = f"the step is for slots {slots.tolist()}, but would run {staged.tolist()}"
+            raise InvariantError("padded_equals_unpadded", detail)
 
 
 class StepChecks(Observer):
@@ -18,6 +30,8 @@ class StepChecks(Observer):
         # A prefill fills at most the pool, a token a step, and a beam group recomputes each beam.
         self.patience = 1000 + 4 * scenario.pool.num_blocks * scenario.pool.block_size
         self._barren: Counter[int] = Counter()  # steps without a new token, by replica
+        self.latency_ns = to_ns(scenario.replicas.transfer.latency_ms)
+        self._due_ns: dict[Job, int] = {}
         self._draws: Counter[Job] = Counter()
         self._transfers: dict[Job, list[tuple[Any, list[int]]]] = {}
 
@@ -30,14 +44,29 @@ class StepChecks(Observer):
         elif kind == "transfer":
             sides = (subject.transfer.source, subject.transfer.target)
             self._transfers[subject] = [(e, b.tolist()) for e, b in zip(sides, detail, strict=True)]
-        elif kind == "transfer_end":
-            self._transfers.pop(subject, None)
+            self._due_ns[subject] = sides[0].clock.now + self.latency_ns
+        elif kind == "transfer_end" and subject in self._transfers:
+            self._check_transfer(subject, copied=detail)
+
+    def _check_transfer(self, job: Job, copied: bool) -> None:
+        (source, _), (_, targets) = self._transfers.pop(job)
+        due_ns, block = self._due_ns.pop(job), next(iter(targets), None)
+        if copied and not source.alive:
+            detail = f"its KV came from replica {source.replica}, which is dead"
+            raise InvariantError("dead_replicas_do_nothing", detail, job.id, block)
+        if source.alive and source.clock.now < due_ns:
+            detail = f"its blocks were let go, while the write lasts until {due_ns / 1e6:g} ms"
+            raise InvariantError("held_until_transfer_ends", detail, job.id, block)
 
     def on_span(self, engine: Any, span: Span, output: Output) -> None:
         sequences, tokens = len(span.slots) + len(span.forks), int(span.counts.sum())
         if sequences > self.limits.max_num_seqs or tokens > self.limits.max_num_batched_tokens:
             detail = f"the step has {sequences} sequences and {tokens} tokens"
             raise InvariantError("step_within_limits", detail)
+        if not engine.alive:
+            raise InvariantError(
+                "dead_replicas_do_nothing", f"replica {engine.replica} took a step"
+            )
         lengths = engine.pool.seen.lengths
         for slot in span.slots.tolist():
             if lengths.get(slot) != (computed := engine.sequences.computed[slot]):

@@ -32,7 +32,7 @@ class TokenChecks(Observer):
             job = engine.scheduler.jobs[slot]
             if slot in span.poisoned or parents.get(slot) in span.poisoned:
                 self._poisoned.add(job)
-                if token >= 0:
+                if token >= 0 and slot in span.poisoned:
                     detail = f"{name_of(job)} drew token {token} from logits with a NaN"
                     raise InvariantError("nan_row_fails", detail, job.id)
             if token >= 0:
@@ -59,9 +59,7 @@ class TokenChecks(Observer):
         elif kind == "replica_died":
             groups = subject.listener.groups
             self._let_down |= {g for g in groups for j in groups[g].values() if j.engine is subject}
-        elif kind == "transfer_end" and not detail:
-            self._let_down.add(subject.group)
-        elif kind == "end" and detail == NO_REPLICA:
+        elif (kind == "transfer_end" and not detail) or (kind == "end" and detail == NO_REPLICA):
             self._let_down.add(subject.group)
         if kind in ("end", "result") and subject.ended and subject.closed:
             self._sampled.pop(subject, None)

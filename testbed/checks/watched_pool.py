@@ -146,7 +146,7 @@ class WatchedPool:
     def _overask(self, action: str, slots: list[int], *arguments: Int32s) -> None:
         call = f"{action}({', '.join(str(each.tolist()) for each in arguments)})"
         try:
-            self._update(action, slots, len(self.seen.free_order) + 1, *arguments)
+            self._try(action, slots, *arguments)
         except OutOfBlocks:
             return
         except InvariantError as error:
@@ -156,27 +156,34 @@ class WatchedPool:
 
     def _update(self, action: str, slots: list[int], need: int | None, *arguments: Any) -> Any:
         """Carry out an update of `slots`, which must succeed if `need` blocks are free."""
-        old, first = self.seen, slots[0] if slots else -1
+        old, free = self.seen, len(self.seen.free_order)
         try:
-            result = getattr(self._pool, action)(*arguments)
+            result = self._try(action, slots, *arguments)
         except OutOfBlocks as refusal:
-            self._look(f"a refused {action}")
-            if difference := old.difference(self.seen):
-                detail = f"{action} was refused, and changed the {difference}"
-                raise self._broken("refusal_changes_nothing", detail, first) from None
-            if need is None or need <= len(old.free_order):
-                detail = f"{action} fits, with {len(old.free_order)} blocks free, but {refusal}"
-                raise self._broken("fitting_update_succeeds", detail, first) from None
-            if action in ("extend", "reparent") and refusal.short != need - len(old.free_order):
-                detail = f"{action} needs {need} of {len(old.free_order)} blocks, but {refusal}"
-                raise self._broken("refusal_counts_blocks", detail, first) from None
+            if need is None or need <= free:
+                detail = f"{action} fits, with {free} blocks free, but {refusal}"
+                raise self._broken("fitting_update_succeeds", detail, *slots) from None
+            if action in ("extend", "reparent") and refusal.short != need - free:
+                detail = f"{action} needs {need} blocks and {free} are free, but {refusal}"
+                raise self._broken("refusal_counts_blocks", detail, *slots) from None
             raise
-        except ValueError as misuse:
-            name = "release_only_held" if action.startswith("release") else "pool_accepts_update"
-            raise self._broken(name, f"{action} raised: {misuse}", first) from None
         self._look(action)
         self._check(action, slots, old, self.seen)
         return result
+
+    def _try(self, action: str, slots: list[int], *arguments: Any) -> Any:
+        old = self.seen
+        try:
+            return getattr(self._pool, action)(*arguments)
+        except OutOfBlocks:
+            self._look(f"a refused {action}")
+            if difference := old.difference(self.seen):
+                detail = f"{action} was refused, and changed the {difference}"
+                raise self._broken("refusal_changes_nothing", detail, *slots) from None
+            raise
+        except ValueError as misuse:
+            name = "release_only_held" if action.startswith("release") else "pool_accepts_update"
+            raise self._broken(name, f"{action} raised: {misuse}", *slots) from None
 
     def _look(self, action: str) -> None:
         old, self.seen = self.seen, self._pool.snapshot()
@@ -194,8 +201,8 @@ class WatchedPool:
                 detail = f"{action} of slots {slots} changed the table of slot {seq}"
                 raise self._broken("updates_touch_only_their_own", detail, seq)
 
-    def _broken(self, invariant: str, detail: str, slot: int) -> InvariantError:
-        job = self._journal.owners.get((self._replica, slot))
+    def _broken(self, invariant: str, detail: str, *slots: int) -> InvariantError:
+        job = self._journal.owners.get((self._replica, slots[0])) if slots else None
         return InvariantError(invariant, detail, job.id if job else None)
 
     def _blocks(self, tokens: int) -> int:

@@ -44,7 +44,7 @@ def command(
 
     started = time.perf_counter()
     held = Base.read(base, overrides, allow_plugins).with_faults(fault or [])
-    backends = (backend, compare) if compare else (backend,)
+    backends: tuple[str, ...] = (backend, compare) if compare else (backend,)
     if not scheduler:  # a cluster may have GPUs that we lack
         backends = tuple(map(resolve, backends))
     if out:

@@ -74,12 +74,12 @@ _ALL = (
     Fault("token_wrong_column", "with mixed lengths the new token is read from another column",
           _RTP, "emitted_equals_sampled", "outputs", output.ReadsLastColumn),
     Fault("graph_stale_padding", "a batch that shrinks leaves old rows in the captured buffers",
-          _RTP, "kv_matches_tokens", "batch", output.KeepsOldRows),
+          _RTP, "padded_equals_unpadded", "batch", output.KeepsOldRows),
 )  # fmt: skip
 FAULTS = {fault.name: fault for fault in _ALL}
 
 # Races between GPU streams, which no seed could replay: each finding, and what rules it out.
 NOT_PLANTED = {
-    "graph buffers are written unordered with the replay": "the writes and the replay share a stream",
+    "graph buffers are written unordered with the replay": "both are on one stream",
     "dispatch workers share one stream": "each has its own, ordered after the producer's",
 }

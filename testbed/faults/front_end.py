@@ -35,9 +35,7 @@ class RegistersAsItChecks(FrontEnd):
         return None
 
     def forget(self, job: Job, ending: Ending) -> None:
-        if job.call in self._refused:  # taken never to have been registered
-            job.call.jobs.pop(job.sample)
-        else:
+        if job.call not in self._refused:  # those are taken never to have been registered
             super().forget(job, ending)
 
 

@@ -19,9 +19,11 @@ def _pruned(pool: PlainPool, seqs: Int32s, parents: Int32s) -> list[int]:
 
 class ReleasesOnlyLastBlock(PlainPool):
     def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
-        for seq in _pruned(self, seqs, parents):
-            self.seqs[seq] = replace(self.seqs[seq], table=self.seqs[seq].table[-1:])
-        return super().reparent(seqs, parents)
+        pruned = [self.seqs[seq].table for seq in _pruned(self, seqs, parents)]
+        copies = super().reparent(seqs, parents)
+        for table in pruned:  # all but the last keep the beam's reference
+            self.blocks.reference(table[:-1])
+        return copies
 
 
 class ReleasesBeforeChecking(PlainPool):

@@ -95,7 +95,7 @@ class RestoresGreedyRows(SoundSampler):
         result, greedy = super().__call__(logits, **given), given["temperature"] == 0
         restored = self.kernel(logits, **{name: given[name] for name in given.keys() - _EDITS})
         for field, unedited in zip(result, restored, strict=True):
-            if field is not None:
+            if field is not None and unedited is not None:
                 field[greedy] = unedited[greedy]
         return result
 

@@ -106,7 +106,9 @@ def _shrunk(finding: Finding, base: Base, backends: tuple[str, ...]) -> Finding:
     if not fails(finding.scenario):
         note = "\nIt did not fail in this way again: does a plug-in keep state between runs?"
         return finding._replace(message=finding.message + note)
-    data = shrink(finding.scenario, fails, base.components())
+    # The pool's size comes last, since every check of the default pool is slow.
+    data = shrink(finding.scenario, fails, [*base.components(), "pool.num_blocks"])
+    data = shrink(data, fails, base.components())
     assert last is not None
     if last.digest:
         data["expect"] = {"summary": {"digest": last.digest}}

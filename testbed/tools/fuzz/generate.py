@@ -13,7 +13,7 @@ from testbed.tools.fuzz.requests import STEP_MS, Requests
 
 # The features that meet in one part of the system. Most seeds dwell on one such theme.
 THEMES = (
-    ("beams", "tiny_pool", "few_tokens"),
+    ("beams", "tiny_pool", "few_tokens", "edits"),
     ("beams", "tiny_pool", "tiny_blocks", "stops", "crowd"),
     ("samples", "aborts", "tiny_pool", "shared_prefixes"),
     (
@@ -28,11 +28,14 @@ THEMES = (
     ("shared_prefixes", "tiny_blocks", "salts", "weak_hash", "policies"),
     ("handoff", "outages", "aborts", "shared_prefixes", "retries"),
     ("id_reuse", "aborts", "timeouts", "batches", "delays", "samples"),
-    ("workers", "exceptions", "streaming", "stops"),
+    ("workers", "exceptions", "samples", "crowd"),
+    ("stops", "few_tokens", "streaming", "thinking", "end_token"),
     ("filters", "greedy", "edits", "nan_rows", "logprobs", "permuted_rows"),
+    ("filters", "rejection", "samples", "padding", "crowd"),
     ("long_outputs", "padding", "aborts", "replicas"),
+    ("long_outputs", "crowd", "tiny_pool", "shared_prefixes", "small_steps"),
 )
-OTHERS = ("rejection", "thinking", "embeddings", "end_token", "shutdown", "roofline")
+OTHERS = ("embeddings", "shutdown", "roofline")
 RARE = ("no_cache", "no_logits")
 FEATURES = tuple(dict.fromkeys(name for names in (*THEMES, OTHERS, RARE) for name in names))
 
@@ -67,7 +70,7 @@ class _Scenario:
         self._pool(requests, block_size)
         self._scheduler()
         self._serving(vocab)
-        events = [*maker.events(requests), *self._replicas(maker.end_ms)]
+        events = [*maker.events(requests), *self._replicas(requests)]
         if "shutdown" in self.on:
             how = self.rng.choice(["drain", "cancel"])
             events.append({"at_ms": self.rng.randrange(0, maker.end_ms, 5), "shutdown": how})
@@ -100,7 +103,9 @@ class _Scenario:
         if "tiny_pool" in self.on:  # about full with a few of the requests under way
             few = self.rng.choice([2, 3] if "crowd" in self.on else [1, 1, 2])
             chosen = self.rng.choices(requests, k=few)
-            size = sum(blocks(each, self.rng.randint(1, each["max_tokens"])) for each in chosen)
+            longest = self.rng.choice([1, 4, 30])
+            outputs = [self.rng.randint(1, min(each["max_tokens"], longest)) for each in chosen]
+            size = sum(map(blocks, chosen, outputs))
         else:
             size = sum(blocks(each, each["max_tokens"]) for each in requests) + 2
         self.pick("pool.num_blocks", size)
@@ -145,7 +150,7 @@ class _Scenario:
             if rng.random() < 0.5:
                 self.pick("thinking.start_token", rng.randrange(vocab))
 
-    def _replicas(self, end_ms: int) -> list[dict[str, Any]]:
+    def _replicas(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Also returns the events that kill some."""
         if "replicas" in self.on or self.base.fixes("replicas.router"):
             self.pick("replicas.count", 2, 3)
@@ -161,10 +166,12 @@ class _Scenario:
             self.pick("streaming.crash_after", *range(1, 12))
         keys = self.keys | self.base.keys
         total = keys.get("replicas.count", 1) + keys.get("replicas.prefill", 0)
-        return [
-            {"at_ms": self.rng.randrange(0, end_ms, 5), "kill_replica": self.rng.randrange(total)}
-            for _ in range(self.rng.randint(0, 2))
-        ]
+        events = []
+        for request in self.rng.choices(requests, k=self.rng.randint(0, 2)):
+            at_ms = request["at_ms"] + self.rng.choice([0, 5, 12, 15, 20, 40])
+            replica = max(self.rng.choices(range(total), k=2))  # prefill replicas come last
+            events.append({"at_ms": at_ms, "kill_replica": replica})
+        return events
 
 
 _CONSTANT = {"kind": "constant", "step_ms": STEP_MS}

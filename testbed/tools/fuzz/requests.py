@@ -19,7 +19,9 @@ class Requests:
         self.rng, self.on, self.base, self.vocab = rng, on, base, vocab
         self.reach = min((8 if "long_prompts" in on else 3) * block_size + 2, 200)  # of a prompt
         self.longest = 30 if "long_outputs" in on else 8  # of an output
-        self.window_ms = rng.choice([0, 20, 60, 150])  # of the arrivals
+        self.window_ms = rng.choice(
+            [0, 10, 30] if "crowd" in on else [0, 20, 60, 120]
+        )  # of the arrivals
         self.end_ms = self.window_ms + 6 * STEP_MS
         self.stems = [self._tokens(self.reach) for _ in range(rng.randint(1, 2))]
 
@@ -37,8 +39,11 @@ class Requests:
         return sorted(requests, key=lambda request: request["at_ms"])
 
     def _relate(self, request: Data, other: Data) -> None:
-        if self.uses("id_reuse", 0.8):  # its id, one of its samples', or one that begins alike
-            request["id"] = other["id"] + self.rng.choice(["", "", "", "", "_1", "_10"])
+        if self.uses("id_reuse", 0.4):  # the id of one of its samples, or one that begins alike
+            request["id"] = other["id"] + self.rng.choice(["_0", "_1", "_10"])
+            request["at_ms"] = max(other["at_ms"] + self.rng.choice([-10, -5, 0, 5, 20]), 0)
+        elif self.uses("id_reuse"):
+            request["id"] = other["id"]
             gap_ms = self.rng.choice([self._delay_ms(), STEP_MS * other["max_tokens"] + 15])
             request["at_ms"] = other["at_ms"] + gap_ms
             if self.rng.random() < 0.5:  # a timer of the first life that fires in the second
@@ -79,7 +84,8 @@ class Requests:
         return keys
 
     def _stops(self, beams: bool) -> Data:
-        rng, keys = self.rng, {}
+        rng = self.rng
+        keys: Data = {}
         if beams or rng.random() < 0.6:
             keys["stop_token_ids"] = self._tokens(rng.randint(1, 1 + min(self.vocab // 6, 6)))
         if not beams and rng.random() < 0.4:
@@ -116,6 +122,13 @@ class Requests:
             if self.uses(feature, 1.2):
                 names = rng.sample(list(options), rng.randint(1, len(options) // 2 + 1))
                 keys |= {name: rng.choice(options[name]) for name in names}
+        if self.uses("filters", 0.5):  # together, or their order would not matter
+            order = rng.choice(["joint", "top_k_first"])
+            keys |= {"top_k": rng.choice([2, 3]), "top_p": 0.6, "filter_order": order}
+        if self.uses("stops", 0.4):
+            keys["min_tokens"] = rng.randint(1, 3)
+        if "edits" in self.on and self.uses("few_tokens", 0.6):  # rows and beams then run dry
+            keys["no_repeat_ngram_size"] = rng.choice([1, 2, 2])
         if self.uses("rejection"):  # it takes many rounds only where it keeps little
             keys = {"top_k": rng.choice([1, 2, 5])} | keys | {"algorithm": "rejection"}
         if self.uses("greedy", 0.8):

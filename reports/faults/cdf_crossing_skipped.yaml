@@ -1,0 +1,6 @@
+# Breaks valid_row_samples; found by `testbed fuzz` at seed 0.
+faults: [cdf_crossing_skipped]
+workload:
+  requests:
+    - {id: c, prompt_len: 1, max_tokens: 1, sampling: {algorithm: rejection}}
+checks: full

@@ -1,0 +1,202 @@
+"""Campaigns, users' components, shrinking and the command."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from testbed.cli import main
+from testbed.core.errors import InputError
+from testbed.core.probe import COUNTERS
+from testbed.engine.clock import NEVER, Clock
+from testbed.scenario.yaml_io import parse_yaml
+from testbed.tools.fuzz import trial
+from testbed.tools.fuzz.base import Base
+from testbed.tools.fuzz.campaign import campaign, try_seeds
+from testbed.tools.fuzz.finding import Finding
+from testbed.tools.fuzz.generate import generate
+from testbed.tools.fuzz.shrink import shrink
+
+COMPONENTS = "tests.faults.components"
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(arguments)
+        return stop.value.code, *capsys.readouterr()
+
+    return call
+
+
+def plugged(key, name):
+    return Base.read(None, {key: name if ":" in name else f"{COMPONENTS}:{name}"}, True)
+
+
+def test_a_short_campaign_is_clean_and_reaches_nearly_every_state():
+    report = try_seeds(range(300), Base())
+    assert report.finding is None, report.finding.message + "\n" + report.finding.as_yaml()
+    assert report.seeds == 300
+    assert len(report.never_reached()) <= 2
+
+
+def test_two_back_ends_agree(gpu_backend):
+    if not gpu_backend.real and gpu_backend != "cupy":
+        pytest.skip("too slow in Numba's simulator")
+    report = try_seeds(range(40 if gpu_backend.real else 3), Base(), ("cpu", str(gpu_backend)))
+    assert report.finding is None, report.finding.message + "\n" + report.finding.as_yaml()
+
+
+def test_back_ends_that_differ_give_a_scenario_that_expects_the_first_digest(monkeypatch):
+    from testbed import simulate
+
+    sound = simulate.simulate
+
+    def reseeded(scenario, backend, **options):
+        changes = {"seed": scenario.seed + 1} if backend == "other" else {}
+        return sound(scenario.model_copy(update=changes), "cpu", **options)
+
+    monkeypatch.setattr(simulate, "simulate", reseeded)
+    finding = try_seeds(range(20), Base(), ("cpu", "other")).finding
+    scenario = trial.Draft(finding.scenario).validate(False)
+    assert finding.invariant == "backends_agree"
+    assert not reseeded(scenario, "cpu").summary["unmet"]
+    assert reseeded(scenario, "other").summary["unmet"]
+
+
+def test_a_span_that_runs_past_an_event_is_found(monkeypatch):
+    monkeypatch.setattr(Clock, "horizon", lambda self: NEVER)
+    assert try_seeds(range(200), Base()).finding.invariant == "spans_equal_single_steps"
+
+
+@pytest.mark.parametrize(
+    ("key", "name"),
+    [
+        ("pool.eviction", "OldestFirst"),
+        ("pool.plugin", "testbed.pool:PlainPool"),
+        ("sampler", "own_generator"),
+        ("sampler", "testbed:sample"),
+    ],
+)
+def test_a_sound_component_passes(key, name):
+    report = try_seeds(range(40), plugged(key, name))
+    assert report.finding is None, report.finding.message + "\n" + report.finding.as_yaml()
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "invariant"),
+    [
+        ("pool.eviction", "NeverForgets", "victim_is_evictable"),
+        ("pool.plugin", "IgnoresSalt", "salts_never_share"),
+        ("pool.plugin", "ExtendsRowByRow", "refusal_changes_nothing"),
+        ("sampler", "keeps_one_more", "bans_and_filters_hold"),
+        ("scheduler.policy", "Raises", "no_crash"),
+    ],
+)
+def test_a_broken_component_gives_a_small_scenario_that_names_it(key, name, invariant):
+    finding = try_seeds(range(300), plugged(key, name)).finding
+    assert finding.invariant == invariant
+    assert f"{COMPONENTS}:{name}" in finding.as_yaml()
+    assert len(finding.as_yaml().splitlines()) <= 10
+
+
+def test_a_component_that_never_returns_is_stopped(monkeypatch):
+    monkeypatch.setattr(trial, "PATIENCE_S", 0.3)
+    scenario = generate(0, plugged("scheduler.policy", "Loops"))
+    assert "still runs after 0.3 s" in trial.try_scenario(scenario, ("cpu",)).message
+
+
+def test_a_component_that_kills_its_worker_is_traced_to_a_seed(monkeypatch):
+    from testbed.tools import executor
+
+    monkeypatch.setattr(executor, "_ATTEMPTS", 1)
+    base = plugged("scheduler.policy", "Dies")
+    finding = campaign(range(10), base, workers=1).finding
+    assert (finding.invariant, finding.scenario) == ("no_crash", generate(finding.seed, base))
+    assert 3 in [each["max_tokens"] for each in finding.scenario["workload"]["requests"]]
+
+
+def test_a_base_keeps_its_settings_but_not_its_traffic_or_pool_size():
+    base = Base.read("chat", ["scheduler.policy=sjf"], False)
+    for seed in range(20):
+        scenario = generate(seed, base)
+        assert scenario["sampling"] == {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
+        assert (scenario["pool"]["block_size"], scenario["scheduler"]["policy"]) == (16, "sjf")
+        assert scenario["pool"]["num_blocks"] < 1000
+        assert list(scenario["workload"]) == ["requests"]
+    assert try_seeds(range(10), base).finding is None
+    assert generate(0, Base.read("chat", ["pool.num_blocks=7"], False))["pool"]["num_blocks"] == 7
+
+
+@pytest.mark.parametrize(
+    ("source", "overrides", "message"),
+    [
+        ({"pool": {"eviction": "a:B"}}, None, "--allow-plugins"),
+        ({"pool": {"evicton": "lfu"}}, None, "did you mean 'eviction'"),
+        (None, ["checks=cheap"], "checks cannot be set"),
+        (None, ["model={kind: hf, name: gpt2}"], "hf model"),
+    ],
+)
+def test_a_bad_base_is_refused(source, overrides, message):
+    with pytest.raises(InputError, match=message):
+        Base.read(source, overrides, False)
+
+
+def test_shrinking_keeps_only_what_the_failure_needs():
+    def fails(data):
+        try:
+            scenario = trial.Draft(data).validate(False)
+        except InputError:
+            return False
+        return scenario.seed >= 5 and any(each.n > 2 for each in scenario.workload.requests)
+
+    large = next(filter(fails, (generate(seed, Base()) for seed in range(100))))
+    untouched = json.dumps(large)
+    small = shrink(large, fails)
+    (request,) = small.pop("workload")["requests"]
+    assert small == {"seed": 5, "checks": "full"}
+    assert request == {"id": request["id"], "prompt_len": 1, "max_tokens": 1, "n": 3}
+    assert json.dumps(large) == untouched
+
+
+def test_a_saved_scenario_reads_back_as_it_was_generated():
+    for seed in range(60):
+        data = generate(seed, Base())
+        read = parse_yaml(Finding(seed, "x", "", data).as_yaml(), "finding").data
+        assert trial.Draft(read).validate(False) == trial.Draft(data).validate(False)
+
+
+def test_the_command_saves_a_scenario_that_run_fails_on_in_the_same_way(cli):
+    status, out, _ = cli("fuzz", "--fault", "beam_prune_leak", "--out", "found", "--workers", "2")
+    (saved,) = Path("found").iterdir()
+    assert status == 1
+    assert saved.read_text() in out
+    status, _, error = cli(*shlex.split(out.partition("Replay it: testbed ")[2]))
+    assert status == 1
+    assert error.startswith("invariant refcounts broke")
+    assert error in out
+
+
+def test_a_cluster_and_one_process_give_the_same_report(cli):
+    distributed = pytest.importorskip("distributed")
+    loopback = {"host": "127.0.0.1", "dashboard_address": None, "protocol": "tcp"}
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=2, **loopback) as cluster:
+        where = ["--scheduler", cluster.scheduler_address]
+        status, out, _ = cli("fuzz", "--seeds", "25", "--first-seed", "100", "--json", *where)
+    summary, local = json.loads(out), try_seeds(range(100, 125), Base())
+    assert (status, summary["seeds"], summary["failure"]) == (0, 25, None)
+    assert summary["counters"] == local.reached
+    assert summary["never_reached"] == [name for name in COUNTERS if name not in local.reached]
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--fault", "nope"], ["--seeds", "0"], ["--compare", "tpu"], ["missing.yaml"]]
+)
+def test_bad_input_exits_2(cli, arguments):
+    status, out, error = cli("fuzz", *arguments)
+    assert (status, out) == (2, "")
+    assert "Traceback" not in error
