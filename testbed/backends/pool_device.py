@@ -171,7 +171,9 @@ class DevicePool:
         block = min(_WIDE_BLOCK, self.gpu.max_block) if rows else self.gpu.max_block
         grid = min(-(-32 * rows // block), 16 * self.gpu.multiprocessors) if rows else 1
         address = self._commands.address + 4 * word
-        return self._kernel.bind(grid, block, self._pool, address, stream=self._stream)
+        return self._kernel.bind(
+            grid, block, self._pool, address, stream=self._stream, overlap=word > 0
+        )
 
     def _enlarged(self, old: DeviceArray, shape: tuple[int, ...]) -> DeviceArray:
         self.flush()

@@ -165,16 +165,18 @@ def test_gpu_extend(record, gpu_backend, rig, source):
 def test_gpu_beam_update(record, gpu_backend, rig, prefixes):
     """256 requests of 4 beams of 128 blocks, with random parents and partial tails."""
     pool, device_us = rig
-    rows, rng, times = np.arange(1024, dtype=np.int32), np.random.default_rng(0), []
+    rows, rng, times = np.arange(1024, dtype=np.int32), np.random.default_rng(0), {}
     lengths = np.full_like(rows, 128 * BLOCK_SIZE - 1)
     pool.extend(rows, lengths)
     pool.reparent(rows, rows // 4 * 4)
-    for _ in range(60):
+    for _ in range(100):
         if prefixes == "private":  # the worst case: a pruned beam frees all of its blocks
             pool.release(rows)
             pool.extend(rows, lengths)
         pool.device.flush()
+        tables = pool.tables
         pool.reparent(rows, rows // 4 * 4 + rng.integers(4, size=1024, dtype=np.int32))
-        times.append(device_us())
-    mean = statistics.mean(times[20:])  # and not the median: some updates must repack the tables
+        times.setdefault(pool.tables is not tables, []).append(device_us())
+    # Updates that repack the tables count by their share. Medians shed the host's rare stalls.
+    mean = sum(statistics.median(kind) * len(kind) for kind in times.values()) / 100
     record("pool.beam_update", gpu_backend, mean, "us", beams=1024, prefixes=prefixes)
