@@ -26,7 +26,7 @@ _PARAMETERS = {
     name: dict(ROW.fields or ())[name][1]  # its offset in a row
     for name in ("temperature", "top_k", "top_p", "min_p", "seed", "position")
 }
-_LOGITS_A_THREAD = 8
+_LOGITS_A_THREAD = 4
 _MOST_STEPS_A_GRAPH = 16
 
 
