@@ -53,17 +53,15 @@ def pytest_terminal_summary(terminalreporter, config):
         "date": datetime.date.today().isoformat(),
     }
     path = Path(config.getoption("--benchmark-out") or config.rootpath / "runs/benchmarks.csv")
-    lines = [*filter(None, context.values()), *tables(rows.values())]
-    terminalreporter.section("benchmarks")
-    terminalreporter.write_line("\n".join(lines))
-
     baseline = config.getoption("--benchmark-baseline")
     try:
         try:
             earlier = baseline and benchmarks.load_benchmarks(baseline)  # `path` may be this file
         finally:
             benchmarks.save_benchmarks((row | context for row in rows.values()), path)
-            terminalreporter.write_line(f"\nSaved in {path}")
+            lines = [*filter(None, context.values()), *tables(rows.values()), f"\nSaved in {path}"]
+            terminalreporter.section("benchmarks")
+            terminalreporter.write_line("\n".join(lines))
         if baseline:
             terminalreporter.section(f"against {baseline}")
             terminalreporter.write_line(changes(benchmarks.compare_benchmarks(path, earlier)))

@@ -3,10 +3,11 @@
 import tempfile
 from pathlib import Path
 
-import nbformat
 import pytest
-from jupyter_client import AsyncKernelManager
-from nbclient import NotebookClient
+
+nbclient, nbformat, jupyter, _ = (
+    pytest.importorskip(name) for name in ("nbclient", "nbformat", "jupyter_client", "ipykernel")
+)
 
 REPORTS = Path(__file__).parents[2] / "reports"
 
@@ -25,10 +26,11 @@ def test_a_notebook_runs_to_its_answer(path, monkeypatch):
     with tempfile.TemporaryDirectory() as sockets:  # tmp_path may be too long for a socket's name
         monkeypatch.setenv("IPYTHONDIR", sockets)
         # No kernel of the user's own may stand in for this environment's.
-        kernel = AsyncKernelManager(transport="ipc", ip=f"{sockets}/kernel")
+        kernel = jupyter.AsyncKernelManager(transport="ipc", ip=f"{sockets}/kernel")
         kernel.kernel_spec_manager.kernel_dirs = []
         resources = {"metadata": {"path": REPORTS}}
-        NotebookClient(notebook, kernel, timeout=600, resources=resources).execute(cleanup_kc=True)
+        client = nbclient.NotebookClient(notebook, kernel, timeout=600, resources=resources)
+        client.execute(cleanup_kc=True)
     assert pictures(notebook) == saved_pictures > 0
     answer = "".join(output.text for output in notebook.cells[-1].outputs)
     assert any(map(str.isdigit, answer))
