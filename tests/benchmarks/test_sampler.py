@@ -28,5 +28,6 @@ def test_standard_cells(record, on_gpu):
 
 @pytest.mark.parametrize("on_gpu", DEVICES)
 def test_real_logits(record, data, on_gpu):
+    rows = cells.AWKWARD_BATCHES if on_gpu else [64]
     files = map(str, sorted((data / "logits").glob("*.npy")))
-    measure(record, cells.grid([1], ["float32"], [64], files, ["k50_p90", "p95"]), on_gpu)
+    measure(record, cells.grid([1], ["float32"], rows, files, cells.USUAL_FILTERS), on_gpu)

@@ -224,6 +224,7 @@ def status(*arguments):
 def own_module(tmp_path, monkeypatch):
     source = "import testbed\ndef sound(x, **k): return testbed.sample(x, **k)\n"
     source += "def lazy(x, **k): return x.argmax(1)\nconstant = 3\n"
+    source += "def unfiltered(x, **k): return testbed.sample(x, temperature=9, seed=1)\n"
     (tmp_path / "own_samplers.py").write_text(source)
     monkeypatch.chdir(tmp_path)
 
@@ -254,5 +255,7 @@ def test_the_bench_command_checks_before_it_times(own_module, capsys, monkeypatc
     assert status("bench", "sampler", "own_samplers:lazy", *small) == 1
     assert "always gave the best token" in capsys.readouterr().out
     assert pd.read_csv("out.csv").us.isna().tolist() == [False, True] * 2
+    assert status("bench", "sampler", "own_samplers:unfiltered", *small) == 1
+    assert "outside the kept set" in capsys.readouterr().out
     for bad in ["--rows", "x"], ["--rows", "0"], ["--filter", "x"], ["--logits", "none.npy"]:
         assert status("bench", "sampler", *bad) == 2

@@ -15,6 +15,7 @@ from testbed.sampling.validation import DTYPES
 
 DISTINCT_ROWS = 64  # a larger batch repeats them
 SHAPES = ("zipf", "flat", "equal", "sorted", "masked")
+USUAL_FILTERS, AWKWARD_BATCHES = ("k50_p90", "p95"), (3, 256)
 _WARM = {"temperature": 0.8, "top_k": 0, "top_p": 1.0}
 _K50_P90, _P95 = _WARM | {"top_k": 50, "top_p": 0.9}, _WARM | {"top_p": 0.95}
 _MIX = [_WARM | {"temperature": 0.0}, _K50_P90, _P95]
@@ -80,12 +81,12 @@ def grid(
 
 def standard(on_gpu: bool, dtype: str) -> list[Cell]:
     """The usual filters on Zipf rows, then the mixed batch, and rows that are awkward."""
-    rows, usual = [1, 64, 1024] if on_gpu else [64], ["k50_p90", "p95"]
+    batches, others = ([1, 64, 1024], AWKWARD_BATCHES) if on_gpu else ([64], [64])
     return [
-        *grid([128_256], [dtype], rows, ["zipf"], [*usual, "k1000", "plain"]),
-        *grid([128_256], [dtype], [64], ["zipf"], ["mixed", "parts"]),
-        *grid([128_256], [dtype], [64], SHAPES[1:], usual),
-        *grid([50_257], [dtype], [64], ["zipf"], usual),
+        *grid([128_256], [dtype], batches, ["zipf"], [*USUAL_FILTERS, "k1000", "plain"]),
+        *grid([128_256], [dtype], others, ["zipf"], ["mixed", "parts"]),
+        *grid([128_256], [dtype], others, SHAPES[1:], USUAL_FILTERS),
+        *grid([50_257], [dtype], others, ["zipf"], USUAL_FILTERS),
     ]
 
 
@@ -126,6 +127,26 @@ def distinct_rows(shape: str, vocab: int, dtype: str) -> np.ndarray:
     return narrow(rows, dtype)
 
 
+class _Bounds(NamedTuple):
+    row: int
+    lowest: float  # the least logit that any tie rule or rounding could keep
+    best_chance: float  # at least the probability of drawing a best token
+
+
+@functools.lru_cache(1)
+def _bounds(cell: Cell) -> list[_Bounds]:
+    source, settings = distinct_rows(cell.shape, cell.vocab, cell.dtype), cell.settings()
+    bounds = []
+    for row in np.unique(np.linspace(0, cell.rows - 1, DISTINCT_ROWS).astype(int)):
+        x = np.sort(widen(source[row % len(source)], cell.dtype).astype(np.float32))[::-1]
+        temperature, k, p = (settings[name][row] for name in ("temperature", "top_k", "top_p"))
+        x = x[x > -np.inf][: (k or None) if temperature else 1]
+        sums = np.exp((x - x[0]) / (temperature or 1)).cumsum(dtype=float)
+        last = min(int(np.searchsorted(sums, (p + 0.02) * sums[-1])), len(x) - 1)
+        bounds.append(_Bounds(row, x[last], min(1, (x == x[0]).sum() / (p * sums[-1]))))
+    return bounds
+
+
 def implausible(cell: Cell, tokens: np.ndarray) -> str:
     """Why these cannot be the cell's tokens, or "". It allows any tie rule and some rounding.
 
@@ -133,21 +154,11 @@ def implausible(cell: Cell, tokens: np.ndarray) -> str:
     """
     if tokens.min() < 0 or tokens.max() >= cell.vocab:
         return "a token is outside the vocabulary"
-    source, settings = distinct_rows(cell.shape, cell.vocab, cell.dtype), cell.settings()
-    all_best, its_chance = True, 1.0
-    for row in np.unique(np.linspace(0, cell.rows - 1, DISTINCT_ROWS).astype(int)):
-        x = widen(source[row % len(source)], cell.dtype).astype(np.float32)
-        temperature, k, p = (settings[name][row] for name in ("temperature", "top_k", "top_p"))
-        k = min(k or len(x), len(x)) if temperature else 1
-        weights = np.exp((x - x.max()) / (temperature or 1))
-        mass = (np.partition(weights, -k)[-k:] if k < len(x) else weights).sum()
-        better = x > x[tokens[row]]
-        if (
-            better.sum() >= k
-            or weights[better].sum() > (p + 0.02) * mass
-            or x[tokens[row]] == -np.inf
-        ):
+    source, all_best = distinct_rows(cell.shape, cell.vocab, cell.dtype), True
+    for row, lowest, _ in _bounds(cell):
+        x = widen(source[row % len(source)], cell.dtype)
+        if x[tokens[row]] < lowest:
             return f"row {row} gave a token outside the kept set"
-        all_best &= not better.any()
-        its_chance *= min(1, (x == x.max()).sum() / (p * mass))
-    return "it always gave the best token" if all_best and its_chance < 1e-6 else ""
+        all_best = all_best and x[tokens[row]] == x.max()
+    chance = np.prod([bound.best_chance for bound in _bounds(cell)])
+    return "it always gave the best token" if all_best and chance < 1e-6 else ""

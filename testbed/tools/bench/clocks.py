@@ -17,7 +17,7 @@ from testbed.core.sampling import Array
 
 Step = Callable[[Array], object]
 
-_REPLAYS, _WALK_MS = 5, 200
+_REPLAYS, _WALK_MS = 5, 20
 _CPU_BUDGET_S = 0.25
 
 
