@@ -50,10 +50,12 @@ class TokenChecks(Observer):
         if kind == "commit":
             for job in self._in_flight.pop(subject.replica, ()):
                 if not job.closed:
-                    self._check_dispatched(job, job.transcript.tokens, at_end=False)
+                    self._check_dispatched(job, job.transcript.tokens, may_lack=0)
         elif kind == "result":
             if not subject.search:
-                self._check_dispatched(subject, detail.tokens.tolist(), at_end=True)
+                # An early end may leave behind the token of the step in flight.
+                raised = detail.outcome == "error" and "raise_in_worker" in subject.mishaps
+                self._check_dispatched(subject, detail.tokens.tolist(), raised or not subject.ended)
             if self.alone and detail.outcome != "rejected":
                 self._compare(self.alone, subject, detail)
         elif kind == "replica_died":
@@ -64,14 +66,12 @@ class TokenChecks(Observer):
         if kind in ("end", "result") and subject.ended and subject.closed:
             self._sampled.pop(subject, None)
 
-    def _check_dispatched(self, job: Job, emitted: list[int], at_end: bool) -> None:
+    def _check_dispatched(self, job: Job, emitted: list[int], may_lack: int) -> None:
         sampled = self._sampled.get(job, [])
         if emitted != sampled[: len(emitted)]:
             detail = f"{name_of(job)} sampled {sampled[-8:]}, but emitted {emitted[-8:]}"
             raise InvariantError("emitted_equals_sampled", detail, job.id)
-        # An early end may leave behind the token of the step in flight.
-        excused = at_end and (not job.ended or "raise_in_worker" in job.mishaps)
-        if len(emitted) < len(sampled) - excused:
+        if len(emitted) < len(sampled) - may_lack:
             detail = (
                 f"{name_of(job)} sampled {len(sampled)} tokens, but {len(emitted)} came through"
             )

@@ -53,7 +53,8 @@ def command(
         say("Held fixed: " + ", ".join(f"{key}={value}" for key, value in held.keys.items()))
     with progress_bar("seeds") as progress:
         chosen = range(first_seed, first_seed + seeds)
-        report = campaign(chosen, held, backends, workers, scheduler, progress and progress(seeds))
+        advance = progress(seeds) if progress else lambda: None
+        report = campaign(chosen, held, backends, workers, scheduler, advance)
     wall_s = time.perf_counter() - started
     saved = report.finding.save(out) if out and report.finding else None
     if as_json:

@@ -2,14 +2,17 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import takewhile
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from testbed.core.errors import InputError
 from testbed.core.probe import COUNTERS
+from testbed.sampling import sample
 from testbed.tools.executor import Failure, run_tasks
 from testbed.tools.fuzz.base import Base
 from testbed.tools.fuzz.finding import Finding
@@ -37,42 +40,68 @@ def campaign(
     backends: tuple[str, ...] = ("cpu",),
     workers: int | None = None,
     scheduler: str | None = None,
-    advance: Callable[[], None] | None = None,
+    advance: Callable[[], None] = lambda: None,
 ) -> Report:
     """The report is that of trying `seeds` in order, however many workers share them."""
+    share = partial(_in_order, base, backends, workers, scheduler)
+    total = Report()
+    for chunk, result in share(seeds, _SEEDS_A_TASK):
+        if isinstance(result, Failure):  # as when a plug-in writes out of bounds: find the seed
+            alone = share(chunk, 1)
+            lost = next((pair for pair in alone if isinstance(pair[1], Failure)), (chunk, result))
+            seed, message = lost[0].start, f"invariant no_crash broke: {lost[1].message}"
+            finding = Finding(seed, "no_crash", message, generate(seed, base))
+            result = Report(seed - chunk.start + 1, finding=finding)
+        total = Report(total.seeds + result.seeds, total.reached + result.reached, result.finding)
+        for _ in range(result.seeds):
+            advance()
+    return total
 
-    def run(seeds: range, size: int) -> Report:
-        total, done = Report(), {}
-        chunks = (seeds[at : at + size] for at in range(0, len(seeds), size))
-        failed = False
-        tasks = takewhile(lambda _: not failed, chunks)
-        results = run_tasks(try_seeds, tasks, base, backends, workers=workers, scheduler=scheduler)
-        with closing(results):
-            for chunk, result in results:
-                done[chunk.start] = chunk, result
-                failed |= isinstance(result, Failure) or result.finding is not None
-                while (start := seeds.start + total.seeds) in done:
-                    chunk, result = done.pop(start)
-                    report = lost(chunk, result) if isinstance(result, Failure) else result
-                    total.seeds += report.seeds
-                    total.reached += report.reached
-                    total.finding = report.finding
-                    if total.finding:
-                        return total
-                    for _ in chunk if advance else ():
-                        advance()  # type: ignore[misc]
-        return total
 
-    def lost(chunk: range, failure: Failure) -> Report:
-        """A worker died, as it does when a plug-in writes out of bounds. Find the seed."""
-        if failure.bad_input:
-            raise InputError(failure.message)
-        if len(chunk) > 1 and (report := run(chunk, 1)).finding:
-            return report
-        message = f"invariant no_crash broke: {failure.message}"
-        return Report(1, finding=Finding(chunk[0], "no_crash", message, generate(chunk[0], base)))
+def _in_order(
+    base: Base,
+    backends: tuple[str, ...],
+    workers: int | None,
+    scheduler: str | None,
+    seeds: range,
+    size: int,
+) -> Iterator[tuple[range, Any]]:
+    """Chunks of seeds, each with its `Report` or `Failure`, up to the first that is not clean."""
+    done: dict[int, tuple[range, Any]] = {}
+    failed: set[range] = set()
 
-    return run(seeds, _SEEDS_A_TASK)
+    def tasks() -> Iterator[range | None]:
+        yield None
+        for at in range(0, len(seeds), size):
+            if failed:
+                return
+            yield seeds[at : at + size]
+
+    start, last = seeds.start, None
+    results = run_tasks(_work, tasks(), base, backends, workers=workers, scheduler=scheduler)
+    with closing(results):
+        for chunk, result in results:
+            if isinstance(result, Failure) and result.bad_input:
+                raise InputError(result.message)
+            if chunk is None:
+                continue
+            done[chunk.start] = chunk, result
+            if isinstance(result, Failure) or result.finding:
+                failed.add(chunk)
+            while start in done and done[start][0] not in failed:
+                yield done.pop(start)
+                start += size
+            if last := done.get(start):
+                break
+    if last:  # only now, with the workers gone
+        yield last
+
+
+def _work(seeds: range | None, base: Base, backends: tuple[str, ...]) -> Report | None:
+    if seeds is None:  # on a first start, this compiles the sampler while others compile the rest
+        sample(np.zeros((1, 2), np.float32), seed=0, backend="cpu")
+        return None
+    return try_seeds(seeds, base, backends)
 
 
 def try_seeds(seeds: range, base: Base, backends: tuple[str, ...] = ("cpu",)) -> Report:

@@ -12,32 +12,37 @@ from testbed.tools.fuzz.base import Base
 from testbed.tools.fuzz.requests import STEP_MS, Requests
 
 # The features that meet in one part of the system. Most seeds dwell on one such theme.
-THEMES = (
-    ("beams", "tiny_pool", "few_tokens", "edits"),
-    ("beams", "tiny_pool", "tiny_blocks", "stops", "crowd"),
-    ("samples", "aborts", "tiny_pool", "shared_prefixes"),
-    (
-        "tiny_pool",
-        "tiny_blocks",
-        "small_steps",
-        "policies",
-        "long_outputs",
-        "long_prompts",
-        "crowd",
-    ),
-    ("shared_prefixes", "tiny_blocks", "salts", "weak_hash", "policies"),
-    ("handoff", "outages", "aborts", "shared_prefixes", "retries"),
-    ("id_reuse", "aborts", "timeouts", "batches", "delays", "samples"),
-    ("workers", "exceptions", "samples", "crowd"),
-    ("stops", "few_tokens", "streaming", "thinking", "end_token"),
-    ("filters", "greedy", "edits", "nan_rows", "logprobs", "permuted_rows"),
-    ("filters", "rejection", "samples", "padding", "crowd"),
-    ("long_outputs", "padding", "aborts", "replicas"),
-    ("long_outputs", "crowd", "tiny_pool", "shared_prefixes", "small_steps"),
-)
+THEMES = {
+    "narrow beams": ("beams", "tiny_pool", "few_tokens", "edits"),
+    "many beams": ("beams", "tiny_pool", "tiny_blocks", "stops", "crowd"),
+    "forks": ("samples", "aborts", "tiny_pool", "shared_prefixes"),
+    "preemption": ("tiny_pool", "tiny_blocks", "small_steps", "policies", "long_outputs",
+                   "long_prompts", "crowd"),
+    "cache": ("shared_prefixes", "tiny_blocks", "salts", "weak_hash", "policies"),
+    "eviction": ("shared_prefixes", "tiny_pool", "procession"),
+    "hand-off": ("handoff", "outages", "aborts", "shared_prefixes", "retries"),
+    "ids": ("id_reuse", "aborts", "timeouts", "batches", "delays", "samples"),
+    "dispatch": ("workers", "exceptions", "samples", "crowd"),
+    "stopping": ("stops", "few_tokens", "streaming", "thinking", "end_token"),
+    "edits": ("filters", "greedy", "edits", "nan_rows", "logprobs", "permuted_rows"),
+    "draws": ("filters", "rejection", "samples", "padding", "crowd"),
+    "replicas": ("long_outputs", "padding", "aborts", "replicas"),
+    "spans": ("long_outputs", "crowd", "tiny_pool", "shared_prefixes", "small_steps"),
+}  # fmt: skip
+# A user's component gets about half of all seeds for the themes that call on it most.
+THEMES_OF_COMPONENT = {
+    "pool.eviction": ("eviction",),
+    "pool.plugin": ("eviction", "cache", "forks", "many beams", "hand-off"),
+    "sampler": ("edits", "draws"),
+    "scheduler.policy": ("preemption",),
+    "scheduler.preemption": ("preemption",),
+    "replicas.router": ("replicas", "hand-off"),
+}
 OTHERS = ("embeddings", "shutdown", "roofline")
 RARE = ("no_cache", "no_logits")
-FEATURES = tuple(dict.fromkeys(name for names in (*THEMES, OTHERS, RARE) for name in names))
+FEATURES = tuple(
+    dict.fromkeys(name for names in (*THEMES.values(), OTHERS, RARE) for name in names)
+)
 
 
 def generate(seed: int, base: Base) -> dict[str, Any]:
@@ -45,8 +50,10 @@ def generate(seed: int, base: Base) -> dict[str, Any]:
     rng = random.Random(f"fuzz {seed}")
     density = rng.choice([0.05, 0.2, 0.2, 0.35, 0.5])
     on = {name: 0.5 for name in FEATURES if rng.random() < density / (3 if name in RARE else 1)}
-    if rng.random() < 0.85:
-        on |= {name: 0.75 for name in rng.choice(THEMES) if rng.random() < 0.9}
+    favoured = [name for key in base.components() for name in THEMES_OF_COMPONENT.get(key, ())]
+    if rng.random() < 0.9:
+        theme = rng.choice(favoured if favoured and rng.random() < 0.5 else list(THEMES))
+        on |= {name: 0.75 for name in THEMES[theme] if rng.random() < 0.9}
     return _Scenario(rng, on, base).make(seed)
 
 

@@ -1,6 +1,7 @@
 """The requests of a generated scenario, and the events that are aimed at them."""
 
 import random
+from string import ascii_lowercase
 from typing import Any
 
 from testbed.models.synthetic import SyntheticModel
@@ -22,8 +23,11 @@ class Requests:
         self.window_ms = rng.choice(
             [0, 10, 30] if "crowd" in on else [0, 20, 60, 120]
         )  # of the arrivals
+        self.count = rng.randint(*((5, 8) if "crowd" in on else (1, 5)))
+        if "procession" in on and "crowd" not in on:  # each finds what the others left behind
+            self.count, self.window_ms, self.longest = rng.randint(6, 10), 300, 3
         self.end_ms = self.window_ms + 6 * STEP_MS
-        self.stems = [self._tokens(self.reach) for _ in range(rng.randint(1, 2))]
+        self.stems = [self._tokens(self.reach) for _ in range(rng.choice([1, 1, 2, 3]))]
 
     def uses(self, feature: str, weight: float = 1.0) -> bool:
         """Whether one request takes a feature: never, if the seed has it off."""
@@ -31,7 +35,7 @@ class Requests:
 
     def make(self) -> list[Data]:
         requests: list[Data] = []
-        for letter in "abcdefgh"[: self.rng.randint(*((5, 8) if "crowd" in self.on else (1, 5)))]:
+        for letter in ascii_lowercase[: self.count]:
             request = {"id": letter, "at_ms": self.rng.randrange(0, self.window_ms + 1, 5)}
             if requests:
                 self._relate(request, self.rng.choice(requests))
@@ -156,7 +160,7 @@ class Requests:
         actions = {
             "aborts": ["abort", "abort", "disconnect"],
             "nan_rows": ["nan_logits"] if self.base.samples("nan") else [],
-            "exceptions": ["raise_in_worker", "raise_in_teardown"],
+            "exceptions": ["raise_in_worker", "raise_in_worker", "raise_in_teardown"],
             "outages": ["fail_transfer"] if "handoff" in self.on else [],
         }
         events = []
