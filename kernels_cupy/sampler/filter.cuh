@@ -17,9 +17,20 @@ struct Limits {
 };
 
 // How many groups to try first for a nucleus. Like the other guesses here, it decides speed alone.
-DEVICE int guess_nucleus(u64 row_mass) {
+DEVICE int guess_nucleus(const Scale& scale, u64 row_mass, u64 target) {
   float spread = fminf(row_mass * 0x1p-41f, 4), cube = spread * spread * spread;
-  return max(int(cube * cube * spread), 48);
+  int by_spread = max(int(cube * cube * spread), 48);
+  if (by_spread < FEW / 2) return by_spread;
+  // Weigh the groups' maxima, with their count in the low bits. They fall short of the target
+  // where the best tokens share groups.
+  const u32* counts = workspace().level_counts;
+  RunningSum<u64, LEVELS> maxima([&](int level) {
+    return counts[level] * (scale.weight(value_at_level(scale, level)) >> 12 << 16 | 1);
+  });
+  u64 goal = (target + (row_mass - target) / 8) >> 12;
+  if (goal >= maxima.total >> 16) return __syncthreads(), by_spread;
+  Crossing found = maxima.exceeds(goal << 16);
+  return (found.before & 0xffff) + counts[found.index];
 }
 
 // Lists a superset of the kept tokens and raises the floor to it, or returns TOO_MANY.
@@ -30,10 +41,9 @@ DEVICE int shortlist(const Row& row, const Summaries& s, const Scale& scale, con
   if (nucleus && !small && limits.row_mass > 256 * ONE && limits.likely == LOWEST_KEY)
     return TOO_MANY;
   int widest = small ? TOO_MANY : min(MAX_LIVE_GROUPS * 7 / 8, 2 * s.quads);
-  int wanted = nucleus   ? min(guess_nucleus(limits.row_mass), widest)
-               : f.top_k ? f.top_k
-                         : MAX_VOCAB;
   count_groups(s, scale);
+  int wanted = f.top_k ? f.top_k : MAX_VOCAB;
+  if (nucleus) wanted = min(guess_nucleus(scale, limits.row_mass, limits.target(f, 0)), widest);
   for (;; wanted = min(wanted * 8, widest)) {
     u32 floor = floor_of_groups(s, scale, limits.floor, wanted);
     int n = list_candidates(row, s, floor);

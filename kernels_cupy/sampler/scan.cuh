@@ -23,11 +23,9 @@ DEVICE Stored<4> fetch_own_tile(const Row& row, const Summaries& s, int tile) {
   return stored;
 }
 
-// Finds the best of each group and tile, and if asked each tile's sum. `next` is the warp's first
-// tile. Where registers allow, a tile is fetched before the one ahead of it is worked on.
-DEVICE void scan(const Row& row, const Summaries& s, const Scale& scale, bool with_sums,
-                 Stored<4> next) {
-  constexpr bool FETCH_EARLY = RESIDENT == 1;
+template <bool FETCH_EARLY>
+DEVICE void scan_tiles(const Row& row, const Summaries& s, const Scale& scale, bool with_sums,
+                       Stored<4> next) {
   float* group_best = (float*)s.group_best + lane_id() % 4 * 8 + lane_id() / 4;
   FOR_EACH_OWN_TILE (tile, s) {
     Stored<4> stored = next;
@@ -41,6 +39,16 @@ DEVICE void scan(const Row& row, const Summaries& s, const Scale& scale, bool wi
     if (lane_id() == 0) s.found[tile] = {sum, best};
     if (!FETCH_EARLY) next = fetch_own_tile(row, s, tile + warp_count());
   }
+}
+
+// Finds the best of each group and tile, and if asked each tile's sum. `first` is the warp's first
+// tile. Where registers allow, a tile is fetched before the one ahead of it is worked on.
+DEVICE void scan(const Row& row, const Summaries& s, const Scale& scale, bool with_sums,
+                 const Stored<4>& first) {
+  if (RESIDENT == 1 || (ITEM_BYTES == 2 && !EDITED && !FROM_PROBS && !with_sums))
+    scan_tiles<true>(row, s, scale, with_sums, first);
+  else
+    scan_tiles<false>(row, s, scale, with_sums, first);
 }
 
 // Reads the team's findings. Returns the best key among this thread's tiles.

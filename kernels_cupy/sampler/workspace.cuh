@@ -113,7 +113,14 @@ struct RunningSum {
     }
 #pragma unroll
     for (int j = 1; j < STRETCH; j++) through[j] += through[j - 1];
-    before = block_exclusive_sum(through[STRETCH - 1], total);
+    // One barrier is enough, since another always comes before the next running sum.
+    __shared__ T of_warps[WARP];
+    T mine = through[STRETCH - 1], through_me = warp_inclusive_sum(mine);
+    if (lane_id() == WARP - 1) of_warps[warp_id()] = through_me;
+    __syncthreads();
+    T of_warp = lane_id() < warp_count() ? of_warps[lane_id()] : 0;
+    total = warp_sum(of_warp);
+    before = warp_sum(lane_id() < warp_id() ? of_warp : 0) + through_me - mine;
   }
 
   // Where the sum first exceeds `target`, which is less than the total.

@@ -5,6 +5,7 @@ and a packed launch costs a fraction of their argument handling.
 """
 
 import ctypes
+import threading
 from typing import Any
 
 from testbed.core.errors import BackendError
@@ -17,6 +18,8 @@ class Driver:
     """Calls in one device's primary context, which torch and CuPy use too."""
 
     def __init__(self, device: int, backend: str) -> None:
+        self._thread = threading.local()
+        self._context = 0
         try:
             self._library = ctypes.CDLL("libcuda.so.1")
             self._check("cuInit", self._library.cuInit(0))
@@ -36,6 +39,8 @@ class Driver:
         return function
 
     def call(self, name: str, *arguments: Any) -> None:
+        if self._context and not hasattr(self._thread, "has_context"):
+            self._adopt_thread()
         function = self.function(name)
         status = function(*arguments)
         if status in _WRONG_CONTEXT:
@@ -56,6 +61,14 @@ class Driver:
         self._library.cuCtxPushCurrent_v2(ctypes.c_void_p(self._context))
         self.function(name)(handle)
         self._library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+    def _adopt_thread(self) -> None:
+        """Give a thread our context if it has none, as the CUDA runtime would."""
+        current = ctypes.c_void_p()
+        self._library.cuCtxGetCurrent(ctypes.byref(current))
+        if not current.value:
+            self._library.cuCtxSetCurrent(ctypes.c_void_p(self._context))
+        self._thread.has_context = True
 
     def _check(self, name: str, status: int) -> None:
         if status == _OUT_OF_MEMORY:

@@ -25,7 +25,7 @@ def strided(address: int, item_size: int, stride: int) -> Words:
 
 
 def signed(value: int) -> int:
-    return value - (value >> 63 << 64)
+    return value - (1 << 64) if value >= 1 << 63 else value
 
 
 class Packer:

@@ -272,7 +272,8 @@ class GpuSampler:
         return _kernel(gpu, "sample", SampleCall(None, "float32", rows, vocab), False).bind(
             rows * blocks, threads,
             (tokens, 0, 0),
-            (logits, 4 * vocab, 4, rows, vocab), column("indices") if "indices" in columns else ABSENT,
+            (logits, 4 * vocab, 4, rows, vocab),
+            column("indices") if "indices" in columns else ABSENT,
             _NO_PATCHES,
             *map(column, ("seed", "position", "temperature", "top_k", "top_p", "min_p")),
             int(joint), SEED_A_LINE,

@@ -56,3 +56,11 @@ def test_the_largest_vocabulary(quick, backend, rng):
     result = quick(logits, **arguments)
     assert result.tokens[0] == (1 << 21) - 1
     assert_same_bits(result, testbed.sample(logits, backend="cpu", **arguments))
+
+
+@pytest.mark.parametrize("scalars", [{"top_k": -1, "seed": 2**64 - 1}, {"seed": -(2**63)}])
+def test_scalars_at_the_ends_of_64_bits(gpu_backend, rng, scalars):
+    logits = rng.standard_normal((1, 300), np.float32)
+    scalars = scalars | {"position": 2**63 - 1}
+    expected = testbed.sample(logits, backend="cpu", **scalars)
+    assert_same_bits(testbed.sample(logits, backend=gpu_backend, **scalars), expected)

@@ -157,10 +157,12 @@ def logprob(x: Real, best: Real, temperature: Real, total: int) -> Real:
 @device
 def philox_uniform(seed: int, position: int, stream: int, round_number: int) -> Any:
     """u times 2^64, as the bits of an int64."""
-    c0, c1, c2, c3 = position & WORD, position >> 32 & WORD, stream, round_number
-    k0, k1 = seed & WORD, seed >> 32 & WORD
+    # Unsigned, since Numba lets the compiler assume that a signed product does not overflow.
+    c0, c1, c2, c3 = u32(position & WORD), u32(position >> 32), u32(stream), u32(round_number)
+    k0, k1, low, half = u64(seed & WORD), u64(seed >> 32 & WORD), u64(WORD), u64(32)
     for _ in range(10):
-        a, b = c0 * 0xD2511F53, c2 * 0xCD9E8D57
-        c0, c1, c2, c3 = (b >> 32 ^ c1 ^ k0) & WORD, b & WORD, (a >> 32 ^ c3 ^ k1) & WORD, a & WORD
-        k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
-    return i64(u64(c0) << u64(32) | u64(c1 & ~0x7FF))
+        a, b = u64(c0) * u64(0xD2511F53), u64(c2) * u64(0xCD9E8D57)
+        c0, c1 = u32((b >> half ^ u64(c1) ^ k0) & low), u32(b & low)
+        c2, c3 = u32((a >> half ^ u64(c3) ^ k1) & low), u32(a & low)
+        k0, k1 = k0 + u64(0x9E3779B9), k1 + u64(0xBB67AE85)
+    return i64((u64(c0) << half | u64(c1)) >> u64(11) << u64(11))

@@ -31,7 +31,13 @@ from kernels_numba.gpu.sampler.exact import (
 from kernels_numba.gpu.sampler.row import Row
 from kernels_numba.gpu.sampler.scan import count_groups, floor_of_groups, list_candidates
 from kernels_numba.gpu.sampler.search import search_row, total_tile_mass
-from kernels_numba.gpu.sampler.select import add_to_tiles, candidate_mass, quad_sum, select_rank
+from kernels_numba.gpu.sampler.select import (
+    add_to_tiles,
+    candidate_mass,
+    quad_sum,
+    select_rank,
+    value_at_level,
+)
 from kernels_numba.gpu.sampler.variant import THREADS
 
 TOP_K, TOP_P, MIN_P = range(3)
@@ -51,18 +57,37 @@ def _target(f: Settings, limits: Limits, top_k_mass: int) -> int:
 
 
 @device
+def _guess_nucleus(scale: Scale, row_mass: int, target: int) -> int:
+    """How many groups to try first. It decides speed alone."""
+    spread = min(f32(row_mass) * f32(1 / ONE), f32(4))
+    cube = spread * spread * spread
+    by_spread = max(i64(cube * cube * spread), 48)
+    if by_spread < w.FEW // 2:
+        return by_spread
+    # Weigh the groups' maxima, with their count in the low bits.
+    counts, maxima = shared_view(w.LEVEL_COUNTS, np.uint32), shared_view(w.CANDIDATES, np.int64)
+    for level in range(w.thread_id(), w.LEVELS, THREADS):
+        each = weight(scale, value_at_level(scale, f32(level))) >> 12 << 16 | 1
+        maxima[level] = i64(counts[level]) * each
+    w.barrier()
+    sums, goal = w.running_sum(maxima, w.LEVELS), (target + ((row_mass - target) >> 3)) >> 12
+    if goal >= sums.total >> 16:
+        return by_spread
+    level, before = w.exceeds(maxima, sums, goal << 16)
+    return (before & 0xFFFF) + i64(counts[level])
+
+
+@device
 def shortlist(row: Row, s: w.Summaries, scale: Scale, f: Settings, limits: Limits) -> Any:
     """List a superset of the kept tokens. Returns their number or TOO_MANY, and the new floor."""
     nucleus, small = f.top_p < f32(1) and not f.top_k, row.vocab <= w.MAX_CANDIDATES
     if nucleus and not small and limits.row_mass > 256 * ONE and limits.likely == LOWEST_KEY:
         return i64(w.TOO_MANY), limits.floor
     widest = i64(w.TOO_MANY) if small else min(w.MAX_LIVE_GROUPS * 7 // 8, s.groups >> 1)
+    count_groups(s, scale)
     wanted = f.top_k if f.top_k else i64(MAX_VOCAB)
     if nucleus:
-        spread = min(f32(limits.row_mass) * f32(1 / ONE), f32(4))
-        cube = spread * spread * spread
-        wanted = min(max(i64(cube * cube * spread), 48), widest)
-    count_groups(s, scale)
+        wanted = min(_guess_nucleus(scale, limits.row_mass, _target(f, limits, i64(0))), widest)
     while True:
         floor = floor_of_groups(s, scale, limits.floor, wanted)
         n = list_candidates(row, s, floor)
