@@ -111,7 +111,8 @@ def _exchange(value: Any) -> tuple[Any, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def view(address: int, dtype: Any) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * 2**40).from_address(int(address)), dtype)
+    memory: Any = (ctypes.c_char * 2**40).from_address(int(address))
+    return np.frombuffer(memory, dtype)
 
 
 def shared_view(offset: int, dtype: Any) -> np.ndarray:
@@ -123,7 +124,7 @@ def warp_slots() -> np.ndarray:
     return _warp_slots
 
 
-def load_16_bytes(address: int) -> tuple[np.uint32, ...]:
+def load_16_bytes(address: int) -> Any:
     return tuple(_aligned_words(address))
 
 
@@ -145,11 +146,11 @@ def float_bits(value: Any) -> Any:
     return value.view(np.uint32) if isinstance(value, np.float32) else np.float64(value).view("u8")
 
 
-def float32_from_bits(bits: Any) -> np.float32:
+def float32_from_bits(bits: Any) -> Any:
     return np.uint32(int(bits) & 0xFFFFFFFF).view(np.float32)
 
 
-def float64_from_bits(bits: Any) -> np.float64:
+def float64_from_bits(bits: Any) -> Any:
     return np.uint64(int(bits) % 2**64).view(np.float64)
 
 
@@ -213,7 +214,7 @@ def pause(nanoseconds: int) -> None:
     pass
 
 
-def cluster_size() -> np.int64:
+def cluster_size() -> Any:
     return np.int64(1)
 
 

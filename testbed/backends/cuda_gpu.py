@@ -107,8 +107,8 @@ class CudaGpu(Gpu):
     def pinned(self, count: int, dtype: DTypeLike) -> np.ndarray:
         nbytes = max(1, int(count) * np.dtype(dtype).itemsize)
         address = self._driver.create("cuMemHostAlloc", nbytes, _PORTABLE_AND_MAPPED)
-        memory = (ctypes.c_char * nbytes).from_address(address)
-        memory.owner = _Resource(self._driver, "cuMemFreeHost", address)  # type: ignore[attr-defined]
+        memory: Any = (ctypes.c_char * nbytes).from_address(address)
+        memory.owner = _Resource(self._driver, "cuMemFreeHost", address)
         return np.frombuffer(memory, dtype, count)
 
     def copy(self, target: int, source: int, nbytes: int, stream: int = 0) -> None:

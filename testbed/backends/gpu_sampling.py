@@ -49,9 +49,9 @@ def shared_bytes(gpu: Gpu, vocab: int) -> int:
     tiles = -(-vocab // _TILE)
     quads = tiles * 8 if vocab <= _MAX_GROUPED_VOCAB else -(-tiles // 4)
     needed = _WORKSPACE_BYTES + 32 * tiles + 16 * quads
-    if needed + 1024 > gpu.max_shared:
+    if needed + 4096 > gpu.max_shared:
         raise BackendError(
-            f"a vocabulary of {vocab:,} needs {needed // 1024 + 2} KiB of shared memory, and this "
+            f"a vocabulary of {vocab:,} needs {needed // 1024 + 5} KiB of shared memory, and this "
             f"GPU has {gpu.max_shared // 1024} KiB: use the cpu back end"
         )
     return needed
@@ -153,8 +153,8 @@ class PreparedCall:
         out = library.empty((rows, vocab), "float32")
         warps = self._threads // _WARP
         grid = -(-rows * -(-vocab // _TILE) // warps)
-        arguments = (*row, kept, rows, library.address(out))
-        self._kernel("probs")(grid, warps * _WARP, *arguments, stream=stream)
+        rest = (kept, rows, library.address(out))
+        self._kernel("probs")(grid, warps * _WARP, *row, rest, stream=stream)
         return library.result(out)
 
     def _kernel(self, name: str, raw: bool = False) -> Kernel:
@@ -202,9 +202,9 @@ class PreparedCall:
     def _reject(self, row: tuple[Words, ...], kept: int, tokens: int, stream: int) -> Any:
         call = self._call
         rounds = self._library.empty(call.rows, "int32")
-        arguments = (*row, kept, call.max_rounds, tokens, self._library.address(rounds))
+        rest = (kept, call.max_rounds, tokens, self._library.address(rounds))
         launch = self._kernel("reject")
-        launch(call.rows, self._threads, *arguments, shared=self._shared, stream=stream)
+        launch(call.rows, self._threads, *row, rest, shared=self._shared, stream=stream)
         return rounds
 
     def _logprobs(
@@ -213,10 +213,11 @@ class PreparedCall:
         call, library = self._call, self._library
         raw, top = call.logprobs == "raw", call.top_logprobs
         made = {"logprobs": library.empty(call.rows, "float32")}
-        cumulative, best = (*ABSENT, 0), (0, 0, 0)
+        cumulative: Words = (*ABSENT, 0)
+        best = (0, 0, 0)
         if call.cumulative_logprobs is not None:
             made["cumulative_logprobs"] = sums = library.empty(call.rows, "float32")
-            cumulative = (*self._earlier, library.address(sums))  # type: ignore[assignment]
+            cumulative = (*self._earlier, library.address(sums))
         if top:
             made["top_tokens"] = ids = library.empty((call.rows, top), "int32")
             made["top_logprobs"] = values = library.empty((call.rows, top), "float32")

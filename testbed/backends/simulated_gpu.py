@@ -56,7 +56,8 @@ class HostGpu(Gpu):
         pass
 
     def capture(self, stream: int, enqueue: Callable[[], None]) -> Callable[[], None]:
-        self._recording = recorded = []
+        recorded: list[Callable[[], object]] = []
+        self._recording = recorded
         try:
             enqueue()
         finally:

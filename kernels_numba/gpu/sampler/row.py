@@ -18,7 +18,8 @@ from kernels_numba.gpu.sampler.call import SPAN, Logits, Patches, integer_at
 from kernels_numba.gpu.sampler.exact import MASKED, NAN, ZERO, Scale, add_weight, flush
 from kernels_numba.gpu.sampler.variant import DTYPE, EDITED, FROM_PROBS
 
-Pack = Packs = Any
+Pack = tuple[Real, ...]
+Packs = tuple[Pack, ...]
 FLOAT32, FLOAT16 = DTYPE == 0, DTYPE == 1
 ITEM_BYTES = 4 if FLOAT32 else 2
 PACK = 8
