@@ -1,7 +1,7 @@
-# Breaks fitting_update_succeeds; found by `testbed fuzz` at seed 42.
-pool: {block_size: 2, num_blocks: 5}
+# Breaks fitting_update_succeeds; found by `testbed fuzz` at seed 29.
+pool: {block_size: 3, num_blocks: 10}
 faults: [beam_no_reuse]
 workload:
   requests:
-    - {id: f, prompt_len: 4, max_tokens: 3, beam_width: 3}
+    - {id: c, prompt_len: 9, max_tokens: 7, beam_width: 4}
 checks: full

@@ -1,9 +1,7 @@
-# Breaks holds_count_in_full; found by `testbed fuzz` at seed 2.
-pool: {block_size: 1}
+# Breaks holds_count_in_full; found by `testbed fuzz` at seed 27.
 replicas: {prefill: 1}
 faults: [cache_hold_miscount]
 workload:
   requests:
-    - {id: a, prompt: [228], max_tokens: 2}
-    - {id: c, prompt: [228, 121], max_tokens: 2}
+    - {id: a_1, prompt_len: 16, max_tokens: 2, n: 2}
 checks: full

@@ -1,6 +1,6 @@
-# Breaks hit_counted_once; found by `testbed fuzz` at seed 5.
+# Breaks hit_counted_once; found by `testbed fuzz` at seed 3.
 faults: [cache_keys_reset]
 workload:
   requests:
-    - {id: f, prompt_len: 17, max_tokens: 2, beam_width: 1}
+    - {id: g, prompt_len: 17, max_tokens: 2, beam_width: 1}
 checks: full

@@ -2,5 +2,5 @@
 faults: [cdf_crossing_skipped]
 workload:
   requests:
-    - {id: c, prompt_len: 1, max_tokens: 1, sampling: {algorithm: rejection}}
+    - {id: a, prompt_len: 1, max_tokens: 1}
 checks: full

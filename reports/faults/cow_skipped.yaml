@@ -1,4 +1,4 @@
-# Breaks tail_is_private; found by `testbed fuzz` at seed 5.
+# Breaks tail_is_private; found by `testbed fuzz` at seed 0.
 faults: [cow_skipped]
 workload:
   requests:

@@ -1,4 +1,4 @@
-# Breaks one_final_chunk; found by `testbed fuzz` at seed 2.
+# Breaks one_final_chunk; found by `testbed fuzz` at seed 0.
 faults: [final_chunk_lost]
 workload:
   requests:

@@ -1,4 +1,4 @@
-# Breaks nan_row_fails; found by `testbed fuzz` at seed 86.
+# Breaks nan_row_fails; found by `testbed fuzz` at seed 26.
 faults: [greedy_hides_nan]
 workload:
   requests:

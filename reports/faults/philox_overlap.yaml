@@ -1,6 +1,6 @@
-# Breaks counters_are_disjoint; found by `testbed fuzz` at seed 0.
+# Breaks counters_are_disjoint; found by `testbed fuzz` at seed 2.
 faults: [philox_overlap]
 workload:
   requests:
-    - {id: a, prompt_len: 1, max_tokens: 5, sampling: {top_k: 1, algorithm: rejection}}
+    - {id: b, prompt_len: 1, max_tokens: 1, sampling: {top_k: 1, algorithm: rejection}}
 checks: full

@@ -1,4 +1,4 @@
-# Breaks streams_are_independent; found by `testbed fuzz` at seed 5.
+# Breaks streams_are_independent; found by `testbed fuzz` at seed 0.
 faults: [sibling_same_stream]
 workload:
   requests:

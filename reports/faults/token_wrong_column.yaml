@@ -1,4 +1,4 @@
-# Breaks emitted_equals_sampled; found by `testbed fuzz` at seed 2.
+# Breaks emitted_equals_sampled; found by `testbed fuzz` at seed 0.
 faults: [token_wrong_column]
 workload:
   requests:

@@ -184,6 +184,9 @@ class WatchedPool:
         except ValueError as misuse:
             name = "release_only_held" if action.startswith("release") else "pool_accepts_update"
             raise self._broken(name, f"{action} raised: {misuse}", *slots) from None
+        except Exception:
+            self._journal.note(f"the pool was asked to {action}, and raised")
+            raise
 
     def _look(self, action: str) -> None:
         old, self.seen = self.seen, self._pool.snapshot()

@@ -39,11 +39,14 @@ def command(
 ) -> None:
     """Run generated scenarios under every invariant, and shrink the first that fails."""
     from testbed.backends import resolve
+    from testbed.faults import find
     from testbed.tools.fuzz.base import Base
     from testbed.tools.fuzz.campaign import campaign
 
     started = time.perf_counter()
     held = Base.read(base, overrides, allow_plugins).with_faults(fault or [])
+    for name in held.keys.get("faults", ()):
+        find(name)
     backends: tuple[str, ...] = (backend, compare) if compare else (backend,)
     if not scheduler:  # a cluster may have GPUs that we lack
         backends = tuple(map(resolve, backends))

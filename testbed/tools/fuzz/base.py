@@ -6,7 +6,6 @@ from typing import Any
 
 from testbed.core.errors import InputError
 from testbed.core.plugins import load_plugin
-from testbed.faults import find
 from testbed.sampling.outside import OutsideSampler
 from testbed.scenario.overrides import Overrides
 from testbed.scenario.read import Draft, Source
@@ -61,8 +60,6 @@ class Base:
 
     def with_faults(self, names: list[str]) -> "Base":
         faults = [*self.keys.get("faults", []), *names]
-        for name in faults:
-            find(name)
         return replace(self, keys=self.keys | {"faults": faults}) if faults else self
 
     def components(self) -> list[str]:

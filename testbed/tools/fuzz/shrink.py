@@ -16,7 +16,10 @@ _FIXED_NUMBERS = ("step_ms",)
 def shrink(data: Data, fails: Fails, fixed: Collection[str] = ()) -> Data:
     """A scenario that `fails` and from which no single piece can go. `fixed` keys stay."""
     tried = {repr(data)}
-    passes = (_fewer_items, _fewer_keys, _earlier, _plainer, _smaller_numbers, _cut_prompts)
+    passes = (
+        *(_fewer_items, _fewer_keys, _earlier, _plainer),
+        *(_smaller_numbers, _cut_prompts, _fewer_in_less_room),
+    )
     while True:
         before = data
         for simplify in passes:
@@ -81,6 +84,14 @@ def _fewer_items(data: Data) -> Iterator[Data]:
         yield _changed(data, ("events",))
     if len(requests) > 1:
         yield from (_changed(data, place) for place, _ in _requests(data))
+
+
+def _fewer_in_less_room(data: Data) -> Iterator[Data]:
+    """Some requests only fill the pool, and a smaller pool does that as well."""
+    size, requests = data.get("pool", {}).get("num_blocks", 0), list(_requests(data))
+    for place, _ in requests if len(requests) > 1 else ():
+        for smaller in range(size - 1, max(size - 7, 0), -1):
+            yield _changed(_changed(data, place), ("pool", "num_blocks"), smaller)
 
 
 def _fewer_keys(data: Data) -> Iterator[Data]:
