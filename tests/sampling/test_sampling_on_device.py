@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import testbed
+from testbed.sampling import flashinfer
 from tests.support.sampling import assert_same_bits, awkward_rows, mixed_edits, mixed_filters
 
 torch = pytest.importorskip("torch")
@@ -174,3 +175,25 @@ def test_no_token_differs_in_a_large_random_run(gpu_backend, rng, dtype):
             result = testbed.sample(on_device, **on_gpu(given), backend=gpu_backend)
             expected = testbed.sample(logits, **given, backend="cpu")
             assert_same_bits(on_host(result), on_host(expected))
+
+
+def test_flashinfers_signatures_take_device_tensors(rng):
+    logits = torch.from_numpy(rng.standard_normal((6, 3000), np.float32))
+    indices, top_k = torch.tensor([5, 0, 0, 2]), torch.arange(1, 7, dtype=torch.int32) * 9
+
+    def results(to):
+        random = {"indices": to(indices), "seed": to(torch.tensor([3])), "offset": 4}
+        probs = to(logits.softmax(-1))
+        return [
+            flashinfer.top_k_top_p_sampling_from_probs(probs, to(top_k), 0.9, **random),
+            *flashinfer.min_p_sampling_from_probs(probs, 0.1, return_valid=True, **random),
+            *flashinfer.top_k_top_p_sampling_from_logits(
+                to(logits), 50, 0.9, return_logprob=True, **random
+            ),
+        ]
+
+    for found, expected in zip(results(torch.Tensor.cuda), results(torch.clone), strict=True):
+        assert found.is_cuda
+        assert torch.equal(found.cpu(), expected)
+    unseeded = [flashinfer.sampling_from_logits(logits.cuda()).tolist() for _ in range(2)]
+    assert unseeded[0] != unseeded[1]
