@@ -15,6 +15,7 @@ _REPLACED = (
     *("workload", "events", "expect", "checks", "cost", "goodput", "seed", "description"),
     *("version", "pool.num_blocks", "pool.memory_gib", "pool.model"),
 )
+_NAME_TOKENS = ("sampling.logit_bias", "sampling.allowed_tokens", "model.end_token", "thinking.")
 _STAND_IN = {"requests": [{"prompt_len": 1}]}
 # What a user's sampler must take for a key of `sampling`, where that is more than the key.
 _NEEDS = {
@@ -56,6 +57,8 @@ class Base:
         if "kind" not in changed.data.get("model", {}):
             written.get("model", {}).pop("kind", None)
         keys = {key: _plain(value) for key, value in _flatten(written)}
+        if any(key.startswith(_NAME_TOKENS) for key in keys):
+            keys["model.vocab_size"] = scenario.model.vocab_size
         return cls(keys, _parameters(scenario.sampler) if scenario.sampler else None)
 
     def with_faults(self, names: list[str]) -> "Base":

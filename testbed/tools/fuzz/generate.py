@@ -136,7 +136,8 @@ class _Scenario:
             self.pick("scheduler.graph_sizes", [4], [8], [2, 4, 8], [3, 16])
         if self.rng.random() < 0.5:
             self.pick("scheduler.max_span", 2, 3, 5, 8)
-        self.pick("cost", {"kind": "roofline"} if "roofline" in self.on else _CONSTANT.copy())
+        constant = {"kind": "constant", "step_ms": STEP_MS}
+        self.pick("cost", {"kind": "roofline"} if "roofline" in self.on else constant)
 
     def _serving(self, vocab: int) -> None:
         rng = self.rng
@@ -179,6 +180,3 @@ class _Scenario:
             replica = max(self.rng.choices(range(total), k=2))  # prefill replicas come last
             events.append({"at_ms": at_ms, "kill_replica": replica})
         return events
-
-
-_CONSTANT = {"kind": "constant", "step_ms": STEP_MS}

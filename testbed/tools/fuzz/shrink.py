@@ -10,7 +10,6 @@ Data = dict[str, Any]
 Fails = Callable[[Data], bool]
 
 _KEPT = ("checks", "faults", "workload")
-_FIXED_NUMBERS = ("step_ms",)
 
 
 def shrink(data: Data, fails: Fails, fixed: Collection[str] = ()) -> Data:
@@ -118,12 +117,11 @@ def _plainer(data: Data) -> Iterator[Data]:
 
 def _smaller_numbers(data: Data) -> Iterator[Data]:
     for place, value in _places(data):
-        if type(value) is int and value > 0 and place[-1] not in _FIXED_NUMBERS:
+        if type(value) is int and value > 0 and place[-1] != "step_ms":
             is_time = str(place[-1]).endswith("_ms")
-            near = (value - 10, value - 5) if is_time else (value - 1,)
-            for smaller in sorted(
-                {0 if is_time else 1, value // 2, *(near if value < 200 else ())}
-            ):
+            steps = () if value >= 200 else (10, 5) if is_time else (1,)
+            least = 0 if is_time else 1
+            for smaller in sorted({least, value // 2, *(value - step for step in steps)}):
                 if 0 <= smaller < value:
                     yield _changed(data, place, smaller)
 
@@ -133,12 +131,8 @@ def _cut_prompts(data: Data) -> Iterator[Data]:
     written = [(place, r["prompt"]) for place, r in _requests(data) if "prompt" in r]
     for group in [written, *([each] for each in written)] if written else []:
         longest = max(len(prompt) for _, prompt in group)
-        for part in (
-            slice(longest // 2),
-            slice(longest // 2, None),
-            slice(longest - 1),
-            slice(1, None),
-        ):
+        half = longest // 2
+        for part in (slice(half), slice(half, None), slice(longest - 1), slice(1, None)):
             candidate = data
             for place, prompt in group:
                 candidate = _changed(candidate, (*place, "prompt"), prompt[part] or prompt[:1])

@@ -10,6 +10,8 @@ from testbed.core.errors import InvariantError
 from testbed.scenario.read import Draft
 
 PATIENCE_S = 10.0  # of CPU time, where a scenario takes hundredths of a second
+# Time spent importing, compiling or simulating a GPU does not count.
+_SLOW_BY_NATURE = ("importlib.", "_frozen", "numba.", "cupy.", "torch.", "kernels_numba.gpu.")
 
 
 class Verdict(NamedTuple):
@@ -60,7 +62,3 @@ def _watchdog() -> Iterator[None]:
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
-
-
-# Time spent importing, compiling or simulating a GPU does not count.
-_SLOW_BY_NATURE = ("importlib.", "_frozen", "numba.", "cupy.", "torch.", "kernels_numba.gpu.")
