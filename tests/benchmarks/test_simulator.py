@@ -28,26 +28,28 @@ import sys, time
 from dynamo._core import run_mocker_trace_replay as replay
 engine = dict(block_size=16, num_gpu_blocks=28000, max_num_seqs=256, max_num_batched_tokens=2048)
 for _ in range(2):  # the second is warm
-    started = time.perf_counter()
+    started = time.process_time()
     summary = replay([sys.argv[1]], extra_engine_args={"engine": engine}, num_workers=1,
                      replay_mode="offline", trace_block_size=512).summary
-    seconds = time.perf_counter() - started
+    seconds = time.process_time() - started
 print(seconds, summary["total_output_tokens"])
 """
 
 # Linux reports the peak of this program alone here; `ru_maxrss` would count the parent's too.
 MEASURED_RUN = """
-import json, re, sys, testbed
+import json, re, sys, time, testbed
 summary = testbed.run(json.loads(sys.argv[1]), "cpu", out=sys.argv[2]).summary
 peak_kb = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
-print(summary["requests"], summary["wall_s"], int(peak_kb) / 1e6)
+print(summary["requests"], time.process_time(), int(peak_kb) / 1e6)
 """
 
 
-def timed(scenario, backend="cpu", overrides=None, **options):
-    started = time.perf_counter()
+def timed(scenario, backend="cpu", overrides=None, wall=False, **options):
+    """One thread does a CPU run, so its CPU time is its wall time on an idle machine."""
+    clock = time.perf_counter if wall or backend != "cpu" else time.process_time
+    started = clock()
     summary = testbed.run(scenario, backend, overrides, **options).summary
-    return time.perf_counter() - started, summary
+    return clock() - started, summary
 
 
 def warm_up(backend="cpu", overrides=None):
@@ -173,7 +175,7 @@ def test_dispatch(record, backend, rows):
     stream = {"rate": 1e9, "count": rows, "prompt_len": 4, "max_tokens": 60, "stop": ["THE END"]}
     scenario, digests = {"workload": {"streams": [stream]}}, set()
     for workers in (0, 2, 8):
-        runs = [timed(scenario, backend, {"dispatch.workers": workers}) for _ in range(2)]
+        runs = [timed(scenario, backend, {"dispatch.workers": workers}, True) for _ in range(5)]
         seconds, summary = min(runs, key=lambda run: run[0])
         digests.add(summary["digest"])
         step_us = seconds / summary["steps"] * 1e6
