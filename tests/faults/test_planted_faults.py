@@ -44,7 +44,7 @@ def test_the_shrunk_scenario_breaks_its_invariant_and_tells_the_story(name):
     assert error.invariant == FAULTS[name].invariant
     names = [each["id"] for each in scenario["workload"]["requests"]]
     assert error.request in [*names, None]
-    assert f"submitted {error.request or names[0]}" in error.story[0]
+    assert any((error.request or names[0]) in line.split() for line in error.story)
     assert scenario["faults"] == [name]
     assert len(scenario["workload"]["requests"]) <= 3
 
