@@ -1,7 +1,5 @@
 """The scenario's keys for cost models."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults)
-
 from typing import Annotated, Literal
 
 from pydantic import Field

@@ -1,7 +1,5 @@
 """The scenario: everything that decides a run, apart from the back end."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults)
-
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 

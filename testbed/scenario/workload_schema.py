@@ -1,7 +1,5 @@
 """The scenario's keys for requests: explicit ones, generated streams and traces."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults)
-
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 

@@ -1,6 +1,7 @@
-"""How benchmarks record their results, which are saved and printed when the session ends."""
+"""How benchmarks record their results, which are saved after each and printed at the end."""
 
 import datetime
+import functools
 import math
 import platform
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 
 from testbed import InputError
 
-ROWS = pytest.StashKey[dict]()
+ROWS, BASELINE = pytest.StashKey[dict](), pytest.StashKey[object]()
 LIBRARIES = (
     *("numpy", "numba", "numba_cuda", "cupy"),
     *("torch", "transformers", "flashinfer", "vllm", "dynamo"),
@@ -41,32 +42,52 @@ def record(pytestconfig):
     return add
 
 
+@pytest.fixture(scope="session")
+def baseline(pytestconfig):
+    """Read before anything is saved, since the results may go to the same file."""
+    from testbed.results.benchmarks import load_benchmarks
+
+    if name := pytestconfig.getoption("--benchmark-baseline"):
+        try:
+            pytestconfig.stash[BASELINE] = load_benchmarks(name)
+        except InputError as error:
+            pytest.exit(str(error), returncode=pytest.ExitCode.USAGE_ERROR)
+
+
+@pytest.fixture(autouse=True)
+def save_so_far(pytestconfig, baseline):
+    """A session that is killed keeps what it has measured."""
+    from testbed.results.benchmarks import save_benchmarks
+
+    yield
+    if rows := pytestconfig.stash.get(ROWS, None):
+        machine = context()
+        save_benchmarks((row | machine for row in rows.values()), results_path(pytestconfig))
+
+
+def results_path(config):
+    return Path(config.getoption("--benchmark-out") or config.rootpath / "runs/benchmarks.csv")
+
+
+def context():
+    from testbed.results.benchmarks import processor_name
+
+    date = datetime.date.today().isoformat()
+    return {"cpu": processor_name(), "gpu": gpu_name(), "software": software(), "date": date}
+
+
 def pytest_terminal_summary(terminalreporter, config):
     if not (rows := config.stash.get(ROWS, None)):
         return
-    from testbed.results import benchmarks
+    from testbed.results.benchmarks import compare_benchmarks
 
-    context = {
-        "cpu": benchmarks.processor_name(),
-        "gpu": gpu_name(),
-        "software": software(),
-        "date": datetime.date.today().isoformat(),
-    }
-    path = Path(config.getoption("--benchmark-out") or config.rootpath / "runs/benchmarks.csv")
-    baseline = config.getoption("--benchmark-baseline")
-    try:
-        try:
-            earlier = baseline and benchmarks.load_benchmarks(baseline)  # `path` may be this file
-        finally:
-            benchmarks.save_benchmarks((row | context for row in rows.values()), path)
-            lines = [*filter(None, context.values()), *tables(rows.values()), f"\nSaved in {path}"]
-            terminalreporter.section("benchmarks")
-            terminalreporter.write_line("\n".join(lines))
-        if baseline:
-            terminalreporter.section(f"against {baseline}")
-            terminalreporter.write_line(changes(benchmarks.compare_benchmarks(path, earlier)))
-    except InputError as error:
-        pytest.exit(str(error), returncode=pytest.ExitCode.USAGE_ERROR)
+    path = results_path(config)
+    lines = [*filter(None, context().values()), *tables(rows.values()), f"\nSaved in {path}"]
+    terminalreporter.section("benchmarks")
+    terminalreporter.write_line("\n".join(lines))
+    if BASELINE in config.stash:
+        terminalreporter.section(f"against {config.getoption('--benchmark-baseline')}")
+        terminalreporter.write_line(changes(compare_benchmarks(path, config.stash[BASELINE])))
 
 
 def tables(rows):
@@ -97,6 +118,7 @@ def changes(comparison):
     return "\n".join(lines)
 
 
+@functools.cache
 def gpu_name():
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     try:
@@ -106,9 +128,12 @@ def gpu_name():
     return listed.stdout.partition("\n")[0]
 
 
+package_owners = functools.cache(metadata.packages_distributions)
+
+
 def software():
     """The versions of the libraries that the benchmarks have used."""
-    owners = metadata.packages_distributions()
+    owners = package_owners()
     used = [owners[module][0] for module in LIBRARIES if module in sys.modules and module in owners]
     versions = [f"{name} {metadata.version(name)}" for name in used]
     return ", ".join([f"Python {platform.python_version()}", *versions])
