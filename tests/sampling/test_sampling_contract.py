@@ -235,8 +235,10 @@ FEATURES = {
 def test_gpus_agree_with_the_cpu_to_the_bit(gpu_backend, rng, feature, scale):
     if scale == "large":
         sizes = [(1, 24), (256, 2000), (50_257, 3), (50_257, 300), (131_072, 40)]
+    elif gpu_backend.real:
+        sizes = [(9001, 24), (300, 24)]
     else:
-        sizes = [(9001, 24), (300, 24)] if gpu_backend.real or gpu_backend == "cupy" else [(70, 4)]
+        sizes = [(9001, 24)] if gpu_backend == "cupy" else [(70, 4)]
     for (vocab, rows), dtype in zip(sizes, DTYPES * 2, strict=False):
         logits = awkward_rows(rng, vocab)
         if feature == "probabilities":

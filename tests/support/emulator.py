@@ -15,7 +15,7 @@ from testbed import backends
 from testbed.backends.simulated_gpu import HostGpu, HostKernel
 
 CACHE = Path(tempfile.gettempdir()) / f"decode-testbed-emulator-{os.getuid()}"
-FLAGS = ["-std=c++17", "-O1", "-g", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing"]
+FLAGS = ["-std=c++17", "-Og", "-march=native", "-ffp-contract=off", "-fno-strict-aliasing"]
 # A misaligned vector access is a fault on a GPU.
 FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-w", "-shared", "-fPIC"]
 FLAGS += ["-fno-gnu-unique", "-fvisibility-inlines-hidden", "-Wl,-Bsymbolic"]
