@@ -24,8 +24,10 @@ $(BIN)/python:
 
 .venv/.core: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python -m compileall -q testbed kernels_numba
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m compileall -q testbed kernels_numba
 	touch .venv/.core $@
