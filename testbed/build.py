@@ -15,7 +15,7 @@ from testbed.core.plugins import load_plugin
 from testbed.core.probe import Probe
 from testbed.core.records import Recorder
 from testbed.engine.clock import Clock
-from testbed.engine.cost import Cost, kv_bytes_per_token, make_cost
+from testbed.engine.cost import Cost, make_cost
 from testbed.engine.engine import Engine
 from testbed.engine.forks import Beams, Samples
 from testbed.engine.policies import PREEMPTION_POLICIES, QUEUE_POLICIES
@@ -177,7 +177,9 @@ class _Assembly:
 
     def link(self) -> Link:
         given = self.scenario.replicas.transfer
-        ns_per_token = kv_bytes_per_token(self.scenario) / given.gb_per_s if given.gb_per_s else 0.0
+        ns_per_token = (
+            self.scenario.kv_bytes_per_token() / given.gb_per_s if given.gb_per_s else 0.0
+        )
         return Link(to_ns(given.latency_ms), ns_per_token, given.failure_rate, self.scenario.seed)
 
 

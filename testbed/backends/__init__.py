@@ -7,7 +7,7 @@ import importlib.util
 import os
 from typing import TYPE_CHECKING
 
-from testbed.core.errors import BackendError, InputError
+from testbed.core.errors import BackendError, InputError, missing_extra
 
 if TYPE_CHECKING:
     from testbed.backends.gpu import Gpu
@@ -51,10 +51,7 @@ OPEN_GPUS: dict[tuple[str, int], Gpu] = {}
 
 def _open(name: str, device: int) -> Gpu:
     if importlib.util.find_spec(_PACKAGES[name]) is None:
-        raise BackendError(
-            f"the {name} back end needs the {name} extra: "
-            f"run pip install '.[{name}]' in a checkout of decode-testbed"
-        )
+        raise missing_extra(name, f"the {name} back end")
     if name == "numba-cuda" and os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0"):
         from testbed.backends.simulated_gpu import NumbaSimulator
 

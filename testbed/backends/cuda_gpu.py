@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from testbed.backends.driver import Driver
 from testbed.backends.gpu import Argument, Gpu, Kernel, Launch, flatten
-from testbed.core.errors import BackendError
+from testbed.core.errors import missing_extra
 
 # Enumerators of cuda.h.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_OPT_IN = 16, 75, 76, 97
@@ -174,10 +174,7 @@ class CudaGpu(Gpu):
         try:
             handle, owner = self._load(module, name, constants)
         except ImportError as error:
-            raise BackendError(
-                f"the {self.name} back end cannot compile ({error}): "
-                f"run pip install '.[{self.name}]' in a checkout of decode-testbed"
-            ) from error
+            raise missing_extra(self.name, f"the {self.name} back end", error) from error
         static = self._driver.create("cuFuncGetAttribute", _STATIC_SHARED, handle)
         dynamic = self.max_shared - static
         self._driver.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED, dynamic)

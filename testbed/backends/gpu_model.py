@@ -13,13 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from testbed.backends.gpu import DeviceArray, Gpu
+from testbed.backends.gpu import DeviceArray, Gpu, Launch
 from testbed.backends.gpu_sampling import GpuSampler
 from testbed.backends.mirrored_pool import MirroredPool
 from testbed.core.batch import EMBEDDING_SIZE, ROW, Batch, LogitShape
 from testbed.core.plan import NO_TOKEN, Floats, Ints, Lane
-
-Launch = Callable[[], None]
 
 _ROW_WORDS = ROW.itemsize // 4
 _PARAMETERS = {
@@ -199,7 +197,6 @@ class GpuModel:
             self._shape.vocab,
             self.output.device.address,
             self.stream,
-            joint=False,
             **{name: (rows + offset, ROW.itemsize) for name, offset in _PARAMETERS.items()},
         )
 

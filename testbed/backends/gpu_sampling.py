@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from testbed.backends import get_gpu
-from testbed.backends.gpu import Gpu, Kernel
+from testbed.backends.gpu import Gpu, Kernel, Launch
 from testbed.backends.gpu_arguments import (
     ABSENT,
     NO_MATRIX,
@@ -61,10 +61,6 @@ def _threads(gpu: Gpu) -> int:
     return min(512, gpu.max_block)
 
 
-def _wave(gpu: Gpu) -> int:
-    return 2 * gpu.multiprocessors
-
-
 def _kernel(gpu: Gpu, name: str, call: SampleCall, edited: bool) -> Kernel:
     # While every block has a multiprocessor to itself, it may use all the registers.
     crowded = name == "sample" and call.rows > gpu.multiprocessors
@@ -80,6 +76,17 @@ def _kernel(gpu: Gpu, name: str, call: SampleCall, edited: bool) -> Kernel:
     )
 
 
+def _sample_launcher(
+    gpu: Gpu, call: SampleCall, layout: Words, patches: Words, parameters: Words
+) -> Callable[..., None]:
+    """What launches `sample`, given a stream and the addresses of tokens, ok, kept and logits."""
+    blocks, wave = team_size(gpu, call.rows, call.vocab), 2 * gpu.multiprocessors
+    return _kernel(gpu, "sample", call, call.edits is not None).bind_rest(
+        4, call.rows * blocks, _threads(gpu), layout, patches, parameters, wave,
+        shared=shared_bytes(gpu, call.vocab), cluster=blocks, overlap=True,
+    )  # fmt: skip
+
+
 class PreparedCall:
     """A call with its parameters packed, to be made on any logits of the same layout.
 
@@ -90,16 +97,14 @@ class PreparedCall:
         self._call = call
         self._gpu = gpu = get_gpu(backend, device_number(call.logits))
         self._library = library_for(call.logits.__class__, gpu)
-        self._packer = packer = Packer(gpu, self._library)
+        self._packer = packer = Packer(gpu, self._library)  # it owns the uploads
         address, strides = packer.locate("logits", call.logits)
         self._upload = address if isinstance(call.logits, np.ndarray) else None
         indices = ABSENT if call.indices is None else packer.column("indices", call.indices)
         self._layout = (*strides, call.logits.shape[0], call.vocab, *indices)
         self._parameters = packer.parameters(call)
         self._needs_seed = call.seed is None and call.uniforms is None
-        self._blocks, self._threads = team_size(gpu, call.rows, call.vocab), _threads(gpu)
-        self._shared = shared_bytes(gpu, call.vocab)
-        self._sample = self._kernel("sample")
+        self._threads, self._shared = _threads(gpu), shared_bytes(gpu, call.vocab)
         self._has_sequel = bool(call.logprobs or call.max_rounds)
         if call.edits is not None:
             self._edits = packer.edits(call.edits)
@@ -129,11 +134,7 @@ class PreparedCall:
         call, library = self._call, self._library
         if self._has_sequel or self._needs_seed or call.edits is not None:
             return self.sample
-        launch = self._sample.bind_rest(
-            4, call.rows * self._blocks, self._threads,
-            self._layout, _NO_PATCHES, self._parameters, _wave(self._gpu),
-            shared=self._shared, cluster=self._blocks, overlap=True,
-        )  # fmt: skip
+        launch = _sample_launcher(self._gpu, call, self._layout, _NO_PATCHES, self._parameters)
         like_tokens, like_ok = library.empty(call.rows, "int32"), library.empty(call.rows, "bool")
         empty_like, address = library.empty_like, library.address
 
@@ -192,11 +193,9 @@ class PreparedCall:
     def _draw(self, row: tuple[Words, ...], kept: int, stream: int) -> tuple[Any, Any]:
         library, rows = self._library, self._call.rows
         tokens, ok = library.empty(rows, "int32"), library.empty(rows, "bool")
-        self._sample.bind(
-            rows * self._blocks, self._threads,
-            (library.address(tokens), library.address(ok), kept), *row, _wave(self._gpu),
-            shared=self._shared, stream=stream, cluster=self._blocks, overlap=True,
-        )()  # fmt: skip
+        source, patches, parameters = row
+        launch = _sample_launcher(self._gpu, self._call, source[1:], patches, parameters)
+        launch(stream, library.address(tokens), library.address(ok), kept, source[0])
         return tokens, ok
 
     def _reject(self, row: tuple[Words, ...], kept: int, tokens: int, stream: int) -> Any:
@@ -223,7 +222,7 @@ class PreparedCall:
             made["top_logprobs"] = values = library.empty((call.rows, top), "float32")
             best = (top, library.address(ids), library.address(values))
         out = (int(raw), library.address(made["logprobs"]), *cumulative, *best)
-        blocks = self._blocks if raw or top else 1
+        blocks = team_size(self._gpu, call.rows, call.vocab) if raw or top else 1
         self._kernel("logprobs", raw)(
             call.rows * blocks, self._threads, *row, tokens, kept, out,
             shared=self._shared, stream=stream, cluster=blocks,
@@ -248,36 +247,20 @@ class GpuSampler:
         return None if prepared.has_uploads else prepared.repeatable()
 
     def bind(
-        self,
-        logits: int,
-        rows: int,
-        vocab: int,
-        tokens: int,
-        stream: int,
-        *,
-        joint: bool = False,
-        **columns: tuple[int, int],
-    ) -> Callable[[], None]:
+        self, logits: int, rows: int, vocab: int, tokens: int, stream: int, **columns: Words
+    ) -> Launch:
         """A capturable launch from contiguous float32 logits to int32 tokens, both by address.
 
-        `columns` gives the (address, stride in bytes) of temperature, top_k, top_p, min_p, seed,
-        position and perhaps indices. Seeds have 8 bytes, and the others 4.
+        `columns` gives the (address, stride in bytes) of seed, position, temperature, top_k, top_p
+        and min_p. Seeds have 8 bytes, and the others 4.
         """
-
-        def column(name: str) -> Words:
+        parameters: list[int] = []
+        for name in "seed", "position", "temperature", "top_k", "top_p", "min_p":
             address, stride = columns[name]
-            return strided(address, 8 if name == "seed" else 4, stride)
-
-        gpu = get_gpu(self.name)
-        blocks, threads = team_size(gpu, rows, vocab), _threads(gpu)
-        return _kernel(gpu, "sample", SampleCall(None, "float32", rows, vocab), False).bind(
-            rows * blocks, threads,
-            (tokens, 0, 0),
-            (logits, 4 * vocab, 4, rows, vocab),
-            column("indices") if "indices" in columns else ABSENT,
-            _NO_PATCHES,
-            *map(column, ("seed", "position", "temperature", "top_k", "top_p", "min_p")),
-            int(joint), SEED_A_LINE,
-            _wave(gpu),
-            shared=shared_bytes(gpu, vocab), stream=stream, cluster=blocks, overlap=True,
-        )  # fmt: skip
+            parameters += strided(address, 8 if name == "seed" else 4, stride)
+        call = SampleCall(None, "float32", rows, vocab)
+        layout, rest = (4 * vocab, 4, rows, vocab, *ABSENT), (int(call.joint), SEED_A_LINE)
+        launch = _sample_launcher(
+            get_gpu(self.name), call, layout, _NO_PATCHES, (*parameters, *rest)
+        )
+        return functools.partial(launch, stream, tokens, 0, 0, logits)

@@ -80,6 +80,7 @@ class PolicyPool(CpuPool):
             raise InvariantError(
                 "victim_is_evictable",
                 f"{name}.evict() named {block!r}, which is not a cached block without references",
+                block=int(block) if isinstance(block, int | np.integer) else None,
             )
         self._evictable.remove(int(block))
         return int(block)

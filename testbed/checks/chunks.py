@@ -55,10 +55,8 @@ class ChunkChecks(Observer):
         if chunks[-1].cached_local_tokens != record.cached_tokens:
             return "chunks_add_up", f"was told of {chunks[-1].cached_local_tokens} cached tokens"
         options, sizes = job.settings.options, [len(chunk.tokens) for chunk in chunks]
-        streams, interval = (
-            options.stream and not job.search,
-            options.stream_interval or self.interval,
-        )
+        streams = options.stream and not job.search
+        interval = options.stream_interval or self.interval
         due = [1, *[interval] * len(sizes)][: len(sizes)] if streams else [len(record.tokens)]
         if sizes[:-1] != due[:-1] or sizes[-1] > due[-1]:
             return "chunks_on_time", f"got chunks of {sizes} tokens at an interval of {interval}"

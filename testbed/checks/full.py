@@ -23,6 +23,10 @@ from testbed.sampling import Sampler
 from testbed.scenario.schema import Scenario
 
 Summary = Mapping[str, Any]
+_SAME_IN_SPANS = (
+    *("outcomes", "token_digest", "steps", "digest"),
+    *("ttft_ms", "e2e_ms", "cached_tokens"),
+)
 
 
 def with_full_checks(
@@ -65,15 +69,7 @@ def check_spans(scenario: Scenario, single: Summary, run: Callable[[Scenario], S
     if not _predictable(scenario):
         return
     spans = run(scenario.model_copy(update={"checks": "cheap"}))
-    for key in (
-        "outcomes",
-        "token_digest",
-        "steps",
-        "digest",
-        "ttft_ms",
-        "e2e_ms",
-        "cached_tokens",
-    ):
+    for key in _SAME_IN_SPANS:
         if spans[key] != single[key]:
             detail = (
                 f"{key} is {single[key]} in single steps, and {spans[key]} with `checks: cheap`"

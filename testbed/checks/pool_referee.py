@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from testbed.core.errors import InvariantError
-from testbed.core.pool import PRUNE, OutOfBlocks, Pool, PoolSnapshot
+from testbed.core.pool import PRUNE, OutOfBlocks, Pool, PoolSnapshot, blocks_for
 from testbed.pool.audit import audit
 from testbed.pool.plain import PlainPool
 
@@ -45,7 +45,7 @@ class Referee:
 
     def match(self, seq: int, tokens: list[int], salt: str | None) -> int | None:
         """The tokens hit, or None after a refusal."""
-        blocks = self._blocks_for(len(tokens))
+        blocks = blocks_for(len(tokens), self.block_size)
         worst = blocks - len(self.state.free_order)  # hits on blocks in use need less
         hit = self._update("match", (seq, tokens, salt), range(worst - blocks, worst + 1))
         if hit is _REFUSED:
@@ -72,7 +72,7 @@ class Referee:
         self.seqs |= new
         self._judge()
         for seq in counts:  # what a new block held for its last owner is nobody's now
-            for block in self.state.tables[seq][self._blocks_for(old[seq].length) :]:
+            for block in self.state.tables[seq][blocks_for(old[seq].length, self.block_size) :]:
                 self._kv.pop(block, None)
         return True
 
@@ -204,11 +204,8 @@ class Referee:
             if not slots.items() <= self._kv.get(block, {}).items():
                 raise InvariantError("held_kv_stays", "it was written while held", block=block)
 
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
-
     def _blocks_of(self, seqs: dict[int, _Sequence]) -> int:
-        return sum(self._blocks_for(sequence.length) for sequence in seqs.values())
+        return sum(blocks_for(sequence.length, self.block_size) for sequence in seqs.values())
 
 
 def _call(pool: Pool, name: str, arguments: tuple[Any, ...]) -> Any:

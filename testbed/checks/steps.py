@@ -96,9 +96,7 @@ class StepChecks(Observer):
 
     def _check_owners(self, engine: Any) -> None:
         scheduler = engine.scheduler
-        reserved = {
-            job.slots[0] for job in self._transfers if job.engine is engine and job.slots
-        }  # fmt: skip
+        reserved = {job.slots[0] for job in self._transfers if job.engine is engine and job.slots}
         for slot, table in engine.pool.seen.tables.items():
             if slot not in scheduler.order and slot not in reserved and table:
                 detail = f"slot {slot} still has the table {table}, and nothing runs there"

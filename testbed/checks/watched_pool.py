@@ -8,7 +8,7 @@ import numpy as np
 from testbed.checks.cache import CacheChecks
 from testbed.checks.journal import Journal
 from testbed.core.errors import InvariantError
-from testbed.core.pool import PRUNE, Int32s, Int64s, OutOfBlocks, PoolSnapshot, SpanPool
+from testbed.core.pool import PRUNE, Int32s, Int64s, OutOfBlocks, PoolSnapshot, SpanPool, blocks_for
 from testbed.pool import audit
 
 # An engine rarely asks for too much. So once this few blocks are to spare, an update is first
@@ -40,7 +40,7 @@ class WatchedPool:
         self, action: str, spare: int, seq: int, tokens: Int32s, salt: str | None, *others: Any
     ) -> int:
         self._journal.owners.pop((self._replica, seq), None)  # the scheduler names the new one
-        old, blocks = self.seen, self._blocks(len(tokens))
+        old, blocks = self.seen, blocks_for(len(tokens), self._size)
         # Hits that are in use make it need fewer.
         hit = int(self._update(action, [seq], blocks + spare, seq, tokens, salt, *others))
         if hit % self._size or not 0 <= hit < len(tokens):
@@ -56,7 +56,9 @@ class WatchedPool:
     def extend(self, seqs: Int32s, counts: Int32s) -> None:
         slots, lengths = seqs.tolist(), self.seen.lengths
         grown = zip((lengths[slot] for slot in slots), counts.tolist(), strict=True)
-        need = sum(self._blocks(had + more) - self._blocks(had) for had, more in grown)
+        need = sum(
+            blocks_for(had + more, self._size) - blocks_for(had, self._size) for had, more in grown
+        )
         if need and 0 <= (spare := len(self.seen.free_order) - need) < _NEARLY_FULL:
             more = counts.copy()
             more[-1] += (spare + 1) * self._size
@@ -207,6 +209,3 @@ class WatchedPool:
     def _broken(self, invariant: str, detail: str, *slots: int) -> InvariantError:
         job = self._journal.owners.get((self._replica, slots[0])) if slots else None
         return InvariantError(invariant, detail, job.id if job else None)
-
-    def _blocks(self, tokens: int) -> int:
-        return -(-tokens // self._size)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from testbed.cli import options
 from testbed.cli.terminal import aligned, say
 from testbed.core.errors import InputError
 from testbed.results.atomic import write_file
@@ -51,9 +52,9 @@ def sampler(
         raise InputError(f"--logits takes .npy files, not {others[0]}")
     if rows or vocab or dtype or shape or logits or filters:
         chosen = cells.grid(
-            _numbers("--vocab", vocab or "128256"),
+            options.numbers("--vocab", vocab or None) or [128_256],
             _words(dtype or _usual_dtype(on_gpu, user)),
-            _numbers("--rows", rows or "64"),
+            options.numbers("--rows", rows or None) or [64],
             [*_words(shape), *map(str, logits or ())] or ["zipf"],
             _words(filters or "k50_p90,p95"),
         )
@@ -94,13 +95,6 @@ def _usual_dtype(on_gpu: bool, user: Any) -> str:
 
 def _words(text: str) -> list[str]:
     return text.replace(",", " ").split()
-
-
-def _numbers(option: str, text: str) -> list[int]:
-    try:
-        return [int(word) for word in text.split(",")]
-    except ValueError:
-        raise InputError(f"{option} takes whole numbers between commas, not {text!r}") from None
 
 
 def _table(records: list[dict[str, Any]]) -> list[str]:

@@ -1,9 +1,11 @@
 """Arguments and options that several commands take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from testbed.core.errors import InputError
 
 Scenario = Annotated[
     str, Argument(metavar="SCENARIO", help="A YAML file, or a name from `testbed scenarios`.")
@@ -28,3 +30,12 @@ Workers = Annotated[
 Scheduler = Annotated[
     str | None, Option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 ]
+
+
+def numbers(flag: str, text: str | None, kind: type = int) -> list[Any] | None:
+    """The value of an option that takes numbers between commas."""
+    try:
+        return None if text is None else [kind(part) for part in text.rstrip(",").split(",")]
+    except ValueError:
+        what = "whole numbers" if kind is int else "numbers"
+        raise InputError(f"{flag} takes {what} between commas, not {text!r}") from None

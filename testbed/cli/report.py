@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from testbed.cli import options
 from testbed.cli.terminal import say
 from testbed.core.errors import InputError
 
@@ -31,16 +32,10 @@ def command(
             raise InputError(f"--perfetto exports one run, but {len(folders)} were named")
         if out is not None and out.resolve() == perfetto.resolve():
             raise InputError("--out and --perfetto name the same file")
-        path = to_perfetto(folders[0], perfetto, between_ms=_stretch(between_ms))
+        stretch = options.numbers("--between-ms", between_ms, float)
+        path = to_perfetto(folders[0], perfetto, between_ms=stretch)
         say(f"Saved {path}; open it at https://ui.perfetto.dev")
     if out is not None:
         from testbed.reports.page import report
 
         say(f"Saved {report(folders, out)}")
-
-
-def _stretch(text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(part) for part in text.split(",")]
-    except ValueError:
-        raise InputError(f"--between-ms should look like 1000,2500, not {text!r}") from None

@@ -11,6 +11,7 @@ import typer
 from testbed.cli import options
 from testbed.cli.terminal import aligned, complain, progress_bar, say
 from testbed.results.display import figure
+from testbed.results.summary import LATENCY_NAMES
 
 
 def command(
@@ -65,15 +66,9 @@ def describe(summary: dict[str, Any]) -> list[str]:
     if errors := summary["teardown_errors"]:
         facts["teardown"] = f"went on after {len(errors):,} exceptions; the first was {errors[0]}"
     facts |= {"digest": summary["digest"], "token digest": summary["token_digest"]}
-    names = {
-        "ttft_ms": "first token (TTFT)",
-        "tpot_ms": "each later one (TPOT)",
-        "itl_ms": "between chunks (ITL)",
-        "e2e_ms": "end to end",
-    }
     latencies = [
         [label, *map(figure, summary[key].values())]
-        for key, label in names.items()
+        for key, label in LATENCY_NAMES.items()
         if key in summary
     ]
     return [

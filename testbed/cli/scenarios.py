@@ -12,8 +12,8 @@ def command(
     name: Annotated[str | None, typer.Argument(help="Print this one, to copy and change.")] = None,
 ) -> None:
     """List the bundled scenarios, or print one."""
+    from testbed.core.arguments import nearest
     from testbed.scenario.read import bundled_scenarios
-    from testbed.scenario.text import nearest
 
     texts = {key: path.read_text("utf-8") for key, path in bundled_scenarios().items()}
     if name is None:

@@ -8,7 +8,6 @@ from typer import Option
 
 from testbed.cli import options
 from testbed.cli.terminal import aligned, complain, progress_bar, say
-from testbed.core.errors import InputError
 from testbed.results.display import estimate
 
 _SHOWN = (
@@ -53,7 +52,7 @@ def command(
     from testbed.scenario.read import Draft
     from testbed.tools.sweep import Sweep
 
-    listed = _numbers("--seeds", seeds, int)
+    listed = options.numbers("--seeds", seeds, int)
     sweep = Sweep(
         Draft.of(scenario, trace).changed(overrides),
         vary,
@@ -61,7 +60,7 @@ def command(
         backend=backend,
         search=search,
         limits=limit,
-        between=_numbers("--between", between, float),
+        between=options.numbers("--between", between, float),
         allow_plugins=allow_plugins,
     )
     with progress_bar("runs", plain_lines=True) as progress:
@@ -91,13 +90,6 @@ def command(
             complain(f"{row['failed']} failed{point and ' at'}{point}: {row['error']}")
     if table["failed"].any():
         raise typer.Exit(1)
-
-
-def _numbers(flag: str, text: str | None, kind: type) -> list[Any] | None:
-    try:
-        return None if text is None else [kind(part) for part in text.rstrip(",").split(",")]
-    except ValueError:
-        raise InputError(f"{flag} should be numbers with commas between, not {text!r}") from None
 
 
 def _estimate(row: dict[Any, Any], name: str) -> str:

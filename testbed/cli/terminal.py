@@ -49,16 +49,12 @@ def progress_bar(
 
     Off a terminal there is none, unless `plain_lines` asks for a line at each twentieth.
     """
+
+    def in_lines(total: int) -> Callable[[], None]:
+        return _counter(total, 20, lambda done: complain(f"{done:,} of {total:,} {unit}"))
+
     if not sys.stderr.isatty():
-        yield (
-            (
-                lambda total: _counter(
-                    total, 20, lambda done: complain(f"{done:,} of {total:,} {unit}")
-                )
-            )
-            if plain_lines
-            else None
-        )
+        yield in_lines if plain_lines else None
         return
     from rich import progress
     from rich.console import Console

@@ -9,6 +9,13 @@ class BackendError(RuntimeError):
     """A back end cannot run here: exit status 2. The message says what to install."""
 
 
+def missing_extra(extra: str, needed_by: str, cause: object = None) -> BackendError:
+    return BackendError(
+        f"{needed_by} needs the {extra} extra{f' ({cause})' if cause else ''}: "
+        f"run pip install '.[{extra}]' in a checkout of decode-testbed"
+    )
+
+
 class InvariantError(Exception):
     """A rule that a sound system never breaks was broken. Exit status 1."""
 

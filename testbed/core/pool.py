@@ -20,6 +20,10 @@ PRUNE: Final = -1
 """The parent of a sequence that `reparent` is to release."""
 
 
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)
+
+
 class OutOfBlocks(Exception):
     """The pool refused an update, and changed nothing. It would fit with `short` more blocks."""
 

@@ -88,13 +88,8 @@ def log_span(
                 h = (h ^ (h >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
                 mixed += (h ^ (h >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
         row = log[at + step]
-        row[0], row[1], row[2], row[3], row[4] = (
-            start_ns,
-            ends[step],
-            batch_tokens,
-            running,
-            waiting,
-        )
+        row[0], row[1], row[2] = start_ns, ends[step], batch_tokens
+        row[3], row[4] = running, waiting
         row[5], row[6], row[7], row[8] = usage[step, 0], usage[step, 1], usage[step, 2], shared
         row[9], row[10], row[11] = preemptions, sampled, np.int64(mixed >> np.uint64(1))
         start_ns, batch_tokens, preemptions = ends[step], len(counts), 0

@@ -9,7 +9,7 @@ import numpy as np
 from testbed.core.errors import InvariantError
 from testbed.core.plan import Ints, Runner, Sequences, WrongKvError
 from testbed.core.policy import PreemptionPolicy
-from testbed.core.pool import OutOfBlocks, SpanPool
+from testbed.core.pool import OutOfBlocks, SpanPool, blocks_for
 from testbed.core.probe import Probe
 from testbed.engine import rows
 from testbed.engine.job import NO_TOKENS, Ending, Job
@@ -139,7 +139,7 @@ class Scheduler:
         if search and search.beams[0]:  # first what all beams share; `Beams` does the rest
             trunk = search.beams[0][: search.next_split(0)]
             tokens = np.concatenate([tokens, np.array(trunk, np.int32)])
-            spare = self._blocks(job) - self._blocks_for(len(tokens))
+            spare = self._blocks(job) - blocks_for(len(tokens), self.pool.block_size)
         hit = self.pool.admit(self.free_slots[-1], tokens, job.settings.salt, budget, spare)
         self._seat(job, seats, hit)
         self.start(job, tokens, hit)
@@ -277,7 +277,5 @@ class Scheduler:
         """The blocks that a job without a slot needs for its next step."""
         if job.search:
             return job.search.blocks(job.request.prompt_len, self.pool.block_size)
-        return self._blocks_for(job.request.prompt_len if job.tokens is None else len(job.tokens))
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.pool.block_size)
+        tokens = job.request.prompt_len if job.tokens is None else len(job.tokens)
+        return blocks_for(tokens, self.pool.block_size)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from testbed.core.arguments import nearest
 from testbed.core.errors import InputError
 from testbed.faults.catalogue import FAULTS, Fault
 from testbed.pool import create_pool
-from testbed.scenario.text import nearest
 
 
 def find(spec: str) -> Fault:

@@ -11,11 +11,9 @@ from testbed.checks.rejection import draw_by_rejection
 from testbed.core.sampling import Array, SampleResult
 from testbed.sampling import Sampler, reference
 from testbed.sampling.arrays import HOST
-from testbed.sampling.edits import OFF
-from testbed.sampling.validation import checked_call
+from testbed.sampling.validation import EDITS, checked_call
 
 _NO_LIMIT = 2**30
-_EDITS = {"logit_bias", "history", "history_len", "end_tokens", "allowed_bitmask", *OFF}
 
 
 class SoundSampler:
@@ -93,7 +91,7 @@ class ReadsTopKAsFloat(SoundSampler):
 class RestoresGreedyRows(SoundSampler):
     def __call__(self, logits: Array, **given: Any) -> SampleResult:
         result, greedy = super().__call__(logits, **given), given["temperature"] == 0
-        restored = self.kernel(logits, **{name: given[name] for name in given.keys() - _EDITS})
+        restored = self.kernel(logits, **{name: given[name] for name in given.keys() - EDITS})
         for field, unedited in zip(result, restored, strict=True):
             if field is not None and unedited is not None:
                 field[greedy] = unedited[greedy]

@@ -9,12 +9,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from testbed.core.arguments import nearest
 from testbed.core.errors import InputError
 from testbed.figures import style
 from testbed.results.display import figure
 from testbed.results.sources import Runs, Sweep, as_runs, as_sweep
 from testbed.results.summary import STATISTICS, flatten
-from testbed.scenario.text import nearest
 
 # A summary's keys, with a title and a unit for each.
 METRICS = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from testbed.core.errors import BackendError, InputError
+from testbed.core.errors import InputError, missing_extra
 from testbed.core.plan import Model
 from testbed.models.lengths import LengthsModel
 from testbed.models.synthetic import SyntheticModel
@@ -30,7 +30,5 @@ def load_model(
     try:
         from testbed.models.hf import HfModel
     except ImportError as error:
-        raise BackendError(
-            f"an hf model needs torch and transformers: pip install 'decode-testbed[hf]' ({error})"
-        ) from error
+        raise missing_extra("hf", "an hf model", error) from error
     return HfModel(name, save_logits)

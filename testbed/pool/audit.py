@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 
 from testbed.core.errors import InvariantError
-from testbed.core.pool import PoolSnapshot
+from testbed.core.pool import PoolSnapshot, blocks_for
 
 
 def audit(snapshot: PoolSnapshot, block_size: int) -> None:
@@ -33,15 +33,23 @@ def audit(snapshot: PoolSnapshot, block_size: int) -> None:
         )
     for seq, table in snapshot.tables.items():
         length = snapshot.lengths[seq]
-        if len(table) != -(-length // block_size):
-            detail = f"sequence {seq} has {len(table)} blocks for {length} tokens"
-            raise InvariantError("table_fits_length", detail)
+        require_fitting_table(seq, len(table), length, block_size)
         if length % block_size and (in_tables[table[-1]] > 1 or snapshot.keyed[table[-1]]):
             detail = f"sequence {seq} will write to a partial block that others can read"
             raise InvariantError("tail_is_private", detail, block=table[-1])
 
 
-def _occurrences(blocks: np.ndarray, num_blocks: int, where: str) -> np.ndarray:
+def require_fitting_table(seq: int, blocks: int, length: int, block_size: int) -> None:
+    if blocks != blocks_for(length, block_size):
+        detail = f"sequence {seq} has {blocks} blocks for {length} tokens"
+        raise InvariantError("table_fits_length", detail)
+
+
+def require_known_blocks(blocks: np.ndarray, num_blocks: int, where: str) -> None:
     for block in blocks[(blocks < 0) | (blocks >= num_blocks)][:1].tolist():
         raise InvariantError("blocks_add_up", f"{where} names an unknown block", block=block)
+
+
+def _occurrences(blocks: np.ndarray, num_blocks: int, where: str) -> np.ndarray:
+    require_known_blocks(blocks, num_blocks, where)
     return np.bincount(blocks, minlength=num_blocks)

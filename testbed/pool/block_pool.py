@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from testbed import backends
+from testbed.core.arguments import bounded_int
 from testbed.core.pool import PRUNE, Int32s, OutOfBlocks, PoolSnapshot
 from testbed.pool.audit import audit
 from testbed.pool.factory import create_pool, policy_for
@@ -41,10 +42,10 @@ class BlockPool:
         eviction: Any = "lru",
         hash_bits: int = 64,
     ) -> None:
-        self.num_blocks = _integer("num_blocks", num_blocks, 1, _MAX_BLOCKS)
-        self.block_size = _integer("block_size", block_size, 1, _INT32_MAX // self.num_blocks)
+        self.num_blocks = bounded_int("num_blocks", num_blocks, 1, _MAX_BLOCKS)
+        self.block_size = bounded_int("block_size", block_size, 1, _INT32_MAX // self.num_blocks)
         sizes = (self.num_blocks, self.block_size)
-        hash_bits, policy = _integer("hash_bits", hash_bits, 0, 64), policy_for(eviction)
+        hash_bits, policy = bounded_int("hash_bits", hash_bits, 0, 64), policy_for(eviction)
         self.backend = backends.resolve(backend)
         self._pool: Any
         if self.backend == "cpu" or policy is not None:  # a policy runs on the host
@@ -139,7 +140,7 @@ class BlockPool:
 
     def allocate(self, count: int) -> Int32s:
         """Blocks that belong to no sequence, each with one hold."""
-        if _integer("count", count, 0, _INT32_MAX) > self.num_blocks:
+        if bounded_int("count", count, 0, _INT32_MAX) > self.num_blocks:
             raise OutOfBlocks(count - self.num_blocks + self.usage()[0])
         return self._pool.allocate(int(count))
 
@@ -197,14 +198,6 @@ class BlockPool:
 
     def _close(self, names: list[Name]) -> None:
         self._spare_slots += [self._slots.pop(name) for name in names]
-
-
-def _integer(what: str, value: Any, lowest: int, highest: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{what} must be an integer, not {value!r}")
-    if not lowest <= value <= highest:
-        raise ValueError(f"{what} must be from {lowest} to {highest:,}, not {value:,}")
-    return int(value)
 
 
 def _integers(what: str, values: Any) -> Int32s:

@@ -18,14 +18,12 @@ def create_pool(
     backend: str = "cpu",
     prefix_cache: bool = True,
     eviction: Any = "lru",
-    gpu: Any = None,
     custom: Callable[[int, int], Pool] | None = None,
     hash_bits: int = 64,
 ) -> SpanPool:
-    """A pool that answers from the host. On a GPU back end, its `device` follows it on `gpu`."""
+    """A pool that answers from the host. On a GPU back end, its `device` follows it."""
     policy = policy_for(eviction)
-    if gpu is None and backend != "cpu":
-        gpu = backends.get_gpu(backend)
+    gpu = None if backend == "cpu" else backends.get_gpu(backend)
     if custom is not None:
         if policy is not None:
             raise InputError("a plug-in pool chooses its own victims: leave pool.eviction out")
@@ -35,11 +33,11 @@ def create_pool(
         options["policy"] = policy
     if gpu is not None:
         options["gpu"] = gpu
-    kind = pool_class(with_policy=policy is not None, on_gpu=gpu is not None)
+    kind = _pool_class(with_policy=policy is not None, on_gpu=gpu is not None)
     return kind(num_blocks, block_size, prefix_cache, hash_bits, **options)
 
 
-def pool_class(*, with_policy: bool, on_gpu: bool) -> Any:
+def _pool_class(*, with_policy: bool, on_gpu: bool) -> Any:
     from testbed.backends.cpu_pool import CpuPool
     from testbed.backends.mirrored_pool import MirroredPolicyPool, MirroredPool
     from testbed.backends.policy_pool import PolicyPool

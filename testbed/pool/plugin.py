@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from testbed.core.errors import InputError, InvariantError
-from testbed.core.pool import PRUNE, Int32s, Int64s, OutOfBlocks, Pool, PoolSnapshot
+from testbed.core.errors import InputError
+from testbed.core.pool import PRUNE, Int32s, Int64s, OutOfBlocks, Pool, PoolSnapshot, blocks_for
+from testbed.pool.audit import require_fitting_table, require_known_blocks
 
 if TYPE_CHECKING:
     from testbed.backends.gpu import Gpu
@@ -74,7 +75,9 @@ class PluginPool:
 
     def admit(self, seq: int, tokens: Int32s, salt: str | None, budget: int, spare: int = 0) -> int:
         if spare:  # as if nothing hit, which errs on the side of waiting
-            short = self.usage()[0] + self._blocks_for(len(tokens)) + spare - self.num_blocks
+            short = (
+                self.usage()[0] + blocks_for(len(tokens), self.block_size) + spare - self.num_blocks
+            )
             if short > 0:
                 raise OutOfBlocks(short)
         hit = self.match(seq, tokens, salt)
@@ -90,7 +93,7 @@ class PluginPool:
             self._lengths[seq] = self._lengths.get(seq, 0) + count
             self._inserted.setdefault(seq, 0)
             table = self._tables.get(seq)
-            if table is None or len(table) != self._blocks_for(self._lengths[seq]):
+            if table is None or len(table) != blocks_for(self._lengths[seq], self.block_size):
                 self._changed([seq])
 
     def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
@@ -110,7 +113,7 @@ class PluginPool:
 
     def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
         copies = np.array(self._pool.reparent(seqs, parents), np.int32).reshape(-1, 2)
-        self._check_ids(copies, "reparent()")
+        require_known_blocks(copies, self.num_blocks, "reparent()")
         self._inherit(dict(zip(seqs.tolist(), parents.tolist(), strict=True)))
         return copies
 
@@ -157,17 +160,8 @@ class PluginPool:
         self._flat = self._snapshot = None
         for seq in seqs:
             self._tables[seq] = table = self.table(seq)
-            self._check_ids(table, f"table({seq})")
-            if len(table) != self._blocks_for(self._lengths[seq]):
-                detail = f"sequence {seq} has {len(table)} blocks for {self._lengths[seq]} tokens"
-                raise InvariantError("table_fits_length", detail)
-
-    def _check_ids(self, blocks: Int32s, origin: str) -> None:
-        for block in blocks[(blocks < 0) | (blocks >= self.num_blocks)][:1].tolist():
-            raise InvariantError("blocks_add_up", f"{origin} names an unknown block", block=block)
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+            require_known_blocks(table, self.num_blocks, f"table({seq})")
+            require_fitting_table(seq, len(table), self._lengths[seq], self.block_size)
 
     def _flatten(self) -> tuple[Int32s, Int64s]:
         if self._flat is None:

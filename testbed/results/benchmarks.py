@@ -2,9 +2,7 @@
 
 import io
 import os
-import platform
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -92,16 +90,6 @@ def case_names(table: pd.DataFrame) -> pd.Series:
 
     rows = table[sorted(_parameters(table))].astype(object).to_dict("index").values()
     return pd.Series([name(row) for row in rows] or "", table.index, dtype=object)
-
-
-def processor_name() -> str:
-    name = platform.processor() or platform.machine()
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                name = line.partition(":")[2].strip()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{name}, {cores} cores"
 
 
 def as_table(results: Results) -> pd.DataFrame:

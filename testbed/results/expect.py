@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from testbed.core.arguments import nearest
 from testbed.core.errors import InputError
 from testbed.results.summary import flatten
 from testbed.scenario.schema import Expect
-from testbed.scenario.text import nearest
 
 
 def meets(actual: Any, wanted: Any) -> bool:

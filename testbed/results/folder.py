@@ -13,12 +13,12 @@ import pyarrow.parquet as pq
 
 from testbed.core.errors import InputError
 from testbed.results.atomic import partial_name, swap_folders, sync, writing
+from testbed.results.run import RUN_FILES
 from testbed.scenario.read import scenario_data
 from testbed.scenario.schema import Scenario
 from testbed.scenario.tables import frame_to_arrow
 from testbed.scenario.yaml_io import dump_yaml
 
-_ALWAYS = {"scenario.yaml", "summary.json", "requests.parquet", "steps.parquet"}
 _TRACE = "workload.parquet"  # only for a trace that was given as a DataFrame
 _ROW_GROUP_BYTES = 8 * 2**20
 
@@ -79,8 +79,8 @@ class RunFolder:
         if self.path == Path.cwd().resolve() or os.path.ismount(self.path):
             raise InputError(f"{self._named}: cannot be replaced; name a new folder inside it")
         names = {path.name for path in self.path.iterdir()}
-        others = names - _ALWAYS - {"chunks.parquet", _TRACE} if names >= _ALWAYS else names
-        if others:
+        earlier = {*RUN_FILES, "chunks.parquet", _TRACE} if names.issuperset(RUN_FILES) else set()
+        if others := names - earlier:
             raise InputError(
                 f"{self._named}: holds {min(others)}, which a run would replace; name a new folder"
             )

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from testbed.scenario.schema import Scenario
 
+RUN_FILES = ("summary.json", "scenario.yaml", "requests.parquet", "steps.parquet")
 _SUMMARY_KEYS = (
     *("digest", "token_digest", "backend", "requests", "steps", "simulated_s", "outcomes.length"),
     *(f"{latency}.{statistic}" for latency in LATENCIES for statistic in STATISTICS),
@@ -129,7 +130,7 @@ def load(folder: str | os.PathLike[str]) -> Run:
             raise InputError(f"{path}: {'not a' if path.exists() else 'no such'} run folder")
         if path.name.endswith(".partial"):
             raise InputError(f"{path}: left by a run that did not finish")
-        for name in ("summary.json", "scenario.yaml", "requests.parquet", "steps.parquet"):
+        for name in RUN_FILES:
             if not (path / name).is_file():
                 raise InputError(f"{path}: not a run folder: it has no {name}")
     return Run(_read_summary(path), path.absolute())

@@ -13,6 +13,12 @@ from testbed.core.records import OUTCOMES, ChunkRecord, SequenceRecord
 FORMAT_VERSION = 1
 COMPLETED = ("length", "stop")
 LATENCIES = ("ttft_ms", "tpot_ms", "e2e_ms")
+LATENCY_NAMES = {
+    "ttft_ms": "first token (TTFT)",
+    "tpot_ms": "each later token (TPOT)",
+    "itl_ms": "between chunks (ITL)",
+    "e2e_ms": "end to end",
+}
 STATISTICS = ("mean", "p50", "p90", "p99")
 
 Floats = NDArray[np.float64]

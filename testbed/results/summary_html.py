@@ -5,14 +5,7 @@ from typing import Any
 
 from testbed.results.display import figure, shortened
 from testbed.results.markup import Html, table, tag
-from testbed.results.summary import STATISTICS, flatten
-
-_LATENCIES = {
-    "ttft_ms": "first token (TTFT)",
-    "tpot_ms": "each later token (TPOT)",
-    "itl_ms": "between chunks, at the client",
-    "e2e_ms": "end to end",
-}
+from testbed.results.summary import LATENCY_NAMES, STATISTICS, flatten
 
 
 def facts(summary: Mapping[str, Any]) -> dict[str, str]:
@@ -47,7 +40,7 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
 def summary_html(summary: Mapping[str, Any]) -> Html:
     rows = [
         [name, *(figure(summary[key].get(statistic)) for statistic in STATISTICS)]
-        for key, name in _LATENCIES.items()
+        for key, name in LATENCY_NAMES.items()
         if summary.get(key)
     ]
     return tag(
@@ -66,7 +59,7 @@ def summaries_html(summaries: Mapping[str, Mapping[str, Any]]) -> Html:
         facts(summary)
         | {
             f"{name}, {statistic} in ms": figure(summary[key].get(statistic))
-            for key, name in _LATENCIES.items()
+            for key, name in LATENCY_NAMES.items()
             for statistic in ("mean", "p99")
             if summary.get(key)
         }

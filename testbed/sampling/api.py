@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from testbed import backends
+from testbed.core.arguments import one_of
 from testbed.core.errors import BackendError
 from testbed.core.sampling import Array, PerRow, SamplerBackend, SampleResult
 from testbed.sampling.arrays import HOST, device_of, from_numpy, library_of
-from testbed.sampling.parameters import one_of
 from testbed.sampling.validation import DEFAULTS, changed, checked_call
 
 _SCALARS = (int, float, str, type(None))

@@ -125,9 +125,8 @@ def _from_logits(logits: Array, temperature: PerRow, **given: Any) -> Any:
             shared = {"temperature": temperature, "logprobs": "processed", "top_logprobs": 1}
             fixed = given | {"seed": 0, "offset": 0, "out": None}
             kept: Array = _draw(logits, fixed, **shared)[1].top_logprobs
-            whole: Array = _draw(logits, fixed | {"top_k": 0, "top_p": 1.0}, **shared)[
-                1
-            ].top_logprobs
+            unfiltered = fixed | {"top_k": 0, "top_p": 1.0}
+            whole: Array = _draw(logits, unfiltered, **shared)[1].top_logprobs
             full = full + (whole - kept)[:, 0]
         returned.append(_into(given["logprob_out"], full))
     if wants_kept:

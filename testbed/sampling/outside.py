@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from testbed.core.arguments import one_of
 from testbed.core.errors import BackendError, InputError
 from testbed.core.sampling import SampleCall, SampleResult
 from testbed.sampling.arrays import HOST, from_numpy, library_of, to_numbers
-from testbed.sampling.parameters import one_of
 from testbed.sampling.validation import DEFAULTS, DTYPES
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -128,17 +128,3 @@ def host_numbers(name: str, value: Any, dtype: str) -> np.ndarray:
         if wants_float:
             raise ValueError(f"{name} holds a number too large for a float") from None
         return np.array([int(item) for item in array.flat], object).reshape(array.shape)
-
-
-def one_of(name: str, value: Any, *choices: Any) -> Any:
-    if not (value is None or isinstance(value, str)) or value not in choices:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
-    return value
-
-
-def bounded_int(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{name} must be one integer, not {type(value).__name__}")
-    if not low <= value <= high:
-        raise ValueError(f"{name} must be in [{low}, {high}], not {value}")
-    return int(value)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from testbed.core.arguments import bounded_int, one_of
 from testbed.core.sampling import MAX_ROUNDS, MAX_TOP_LOGPROBS, MAX_VOCAB, Array, SampleCall
 from testbed.sampling.arrays import HOST, device_of, dtype_name, library_of, to_numpy
 from testbed.sampling.edits import OFF, checked_edits
-from testbed.sampling.parameters import Rule, bounded_int, checked_array, one_of, per_row
+from testbed.sampling.parameters import Rule, checked_array, per_row
 
 DTYPES = ("float32", "float16", "bfloat16")
 # Every parameter but `logits` and `backend`, with its default.
@@ -32,7 +33,7 @@ DEFAULTS: dict[str, Any] = {
     "algorithm": "inverse_cdf",
     "max_rounds": 32,
 }
-_EDITS = frozenset(["logit_bias", "history", "history_len", "end_tokens", "allowed_bitmask", *OFF])
+EDITS = frozenset(["logit_bias", "history", "history_len", "end_tokens", "allowed_bitmask", *OFF])
 _PLAIN = ("temperature", "top_k", "top_p", "min_p", "seed", "position")
 _USUAL = frozenset(_PLAIN)
 
@@ -74,7 +75,7 @@ def checked_call(logits: Array, given: dict[str, Any], device: int) -> SampleCal
             setattr(call, name, per_row(name, given[name], call.rows, device))
     if not _USUAL.issuperset(given):
         _add_options(call, DEFAULTS | given, device)
-        if not _EDITS.isdisjoint(given):
+        if not EDITS.isdisjoint(given):
             call.edits = checked_edits(DEFAULTS | given, call.rows, call.vocab, device)
         if call.from_probs:
             _refuse_logit_options(call)

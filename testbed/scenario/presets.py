@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from testbed.core.arguments import nearest
 from testbed.core.errors import InputError
 from testbed.scenario import limits
-from testbed.scenario.text import nearest, read_text
+from testbed.scenario.text import read_text
 
 
 class Gpu(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from testbed.core.arguments import nearest
 from testbed.scenario.fields import Place, Section
 from testbed.scenario.schema import Scenario
-from testbed.scenario.text import nearest
 
 _MAPPING = "should be a mapping of keys to values"
 _PLAIN_WORDS = {

@@ -1,4 +1,4 @@
-"""From a name, a file or a dict to a validated scenario, and back to YAML."""
+"""From a name, a file or a dict to a validated scenario, and back to plain data."""
 
 import difflib
 import os
@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from testbed.core.arguments import nearest
 from testbed.core.errors import InputError
 from testbed.scenario import limits, presets
 from testbed.scenario.cost_schema import Roofline
@@ -16,9 +17,9 @@ from testbed.scenario.fields import Place
 from testbed.scenario.overrides import Overrides, as_pairs, override
 from testbed.scenario.problems import explain
 from testbed.scenario.schema import HfModel, PoolSection, Scenario
-from testbed.scenario.text import nearest, read_text, reading
+from testbed.scenario.text import read_text, reading
 from testbed.scenario.vocabulary import tokens_outside
-from testbed.scenario.yaml_io import dump_yaml, parse_yaml
+from testbed.scenario.yaml_io import parse_yaml
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 
@@ -54,10 +55,6 @@ def scenario_data(scenario: Scenario) -> dict[str, Any]:
     data |= scenario.model_dump(exclude_none=True, exclude_unset=True, include=parts)
     first = ("version", "description", "seed", "model", "pool", "scheduler", "cost", "sampling")
     return plain_copy({key: data[key] for key in first if key in data} | data)
-
-
-def dump_scenario(scenario: Scenario) -> str:
-    return dump_yaml(scenario_data(scenario))
 
 
 @dataclass
@@ -127,18 +124,15 @@ class Draft:
         if scenario.pool.memory_gib is not None:
             scenario = scenario.model_copy(update={"pool": self._pool_in_blocks(scenario)})
         pool, replicas = scenario.pool, scenario.replicas.count + scenario.replicas.prefill
-        if (blocks := replicas * pool.num_blocks) > (most := _most_blocks(pool)):
+        if (blocks := replicas * pool.num_blocks) > (most := limits.most_blocks(pool.block_size)):
             problem = f"their pools have {blocks:,} blocks in all, but the limit is {most:,}"
             raise self._error([(("replicas",), problem)])
         return scenario
 
     def _pool_in_blocks(self, scenario: Scenario) -> PoolSection:
-        pool, token_bytes = (
-            scenario.pool,
-            presets.model_shape(scenario.sized_model()).kv_bytes_per_token,
-        )
-        blocks = (pool.memory_gib or 0) * 2**30 / (token_bytes * pool.block_size)
-        most = _most_blocks(pool)
+        pool = scenario.pool
+        blocks = (pool.memory_gib or 0) * 2**30 / (scenario.kv_bytes_per_token() * pool.block_size)
+        most = limits.most_blocks(pool.block_size)
         if not 1 <= blocks < most + 1:
             problem = f"makes {blocks:.3g} blocks, but the limit is 1 to {most:,}"
             raise self._error([(("pool", "memory_gib"), problem)])
@@ -175,10 +169,6 @@ def _find(name: str) -> Path:
         return bundled[wanted]
     hint = "" if path.is_absolute() else nearest(wanted, bundled)
     raise InputError(f"{name}: no such file or bundled scenario{hint}")
-
-
-def _most_blocks(pool: PoolSection) -> int:
-    return min(limits.POOL_BLOCKS, limits.POOL_TOKENS // pool.block_size)
 
 
 def _problems(scenario: Scenario) -> Iterator[tuple[Place, str]]:

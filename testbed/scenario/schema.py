@@ -23,6 +23,7 @@ from testbed.scenario.fields import (
     builtin_or_plugin,
     default_kind,
 )
+from testbed.scenario.presets import model_shape
 from testbed.scenario.serving_schema import ServingSections
 from testbed.scenario.workload_schema import Sampling, WorkloadSection
 
@@ -181,10 +182,10 @@ class Scenario(ServingSections):
     expect: Expect | None = None
     """What the run must show."""
 
-    def sized_model(self) -> str:
-        """The preset or `config.json` that says how large a token's KV is."""
+    def kv_bytes_per_token(self) -> int:
+        """Of the preset or `config.json` that the pool names, or else the cost model."""
         roofline = self.cost if isinstance(self.cost, Roofline) else Roofline()
-        return self.pool.model or roofline.model
+        return model_shape(self.pool.model or roofline.model).kv_bytes_per_token
 
     def plugins(self) -> list[str]:
         """Every `MODULE:NAME` that running this scenario would import."""

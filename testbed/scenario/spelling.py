@@ -78,9 +78,8 @@ def _parse_seconds(text: str, order: str) -> tuple[int, bool]:
         day, month = (first, second) if order == "dmy" else (second, first)
         if int(month) > 12:
             raise ValueError(f"is not a date in the order {order}")
-        text = (
-            f"{year.rjust(4, '0').replace('00', '20', len(year) == 2)}-{month:0>2}-{day:0>2}{rest}"
-        )
+        century = "20" if len(year) == 2 else ""
+        text = f"{century}{year}-{month:0>2}-{day:0>2}{rest}"
     try:
         if len(text) > 100 or not _WHOLE_DATE.search(text):
             raise ValueError

@@ -220,16 +220,19 @@ class Table:
             if hasattr(self.source, "columns"):
                 table = frame_to_arrow(self.source)
                 names, count = table.schema.names, table.num_rows
-                batches = lambda columns: table.to_batches(_BATCH_ROWS)  # noqa: E731
+                file = None
             else:
                 file = pq.ParquetFile(self.source)
                 names, count = file.schema_arrow.names, file.metadata.num_rows
-                batches = lambda columns: file.iter_batches(_BATCH_ROWS, columns=columns)  # noqa: E731
             if count > limits.REQUESTS:
                 raise InputError(f"{self.label}: over the limit of {limits.REQUESTS:,} rows")
             header = {role: names[at] for role, at in self._positions(names, self.label).items()}
+            if file is None:
+                batches = table.to_batches(_BATCH_ROWS)
+            else:
+                batches = file.iter_batches(_BATCH_ROWS, columns=list(set(header.values())))
             first = 1
-            for batch in batches(list(set(header.values()))):
+            for batch in batches:
                 columns = {role: _arrow_cells(batch[name]) for role, name in header.items()}
                 yield Batch(self.label, ": row ", range(first, first + len(batch)), header, columns)
                 first += len(batch)

@@ -1,11 +1,10 @@
 """Text files as people save them: any common encoding, any line ending, gzipped or not."""
 
 import codecs
-import difflib
 import gzip
 import io
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -93,15 +92,3 @@ def read_lines(path: Path) -> Iterator[str]:
             if len(rest) == longest:
                 raise InputError(f"{path}: a line is over the limit of {longest // 2**20} MiB")
             yield from io.StringIO(text + rest)
-
-
-def nearest(name: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest right one, or all of them."""
-    names = list(known)
-    wanted = str(name).lower().replace("-", "_")
-    close = difflib.get_close_matches(wanted, names, n=1) or [
-        other for other in names if len(wanted) > 2 and wanted in other
-    ]
-    if close:
-        return f"; did you mean {close[0]!r}?"
-    return f"; choose from {', '.join(names)}" if names else ""

@@ -46,9 +46,9 @@ def parse_yaml(text: str, source: str) -> Document:
     return Document(reader.convert(root, ()), reader.lines, holders)
 
 
-def dump_yaml(data: Any) -> str:
+def dump_yaml(data: Any, one_line: bool = False) -> str:
     yaml = YAML(typ="safe", pure=True)
-    yaml.default_flow_style = None
+    yaml.default_flow_style = one_line or None
     yaml.width = 2**30  # folding a long line can change the spaces in it
     yaml.allow_unicode = False
     yaml.indent(mapping=2, sequence=4, offset=2)

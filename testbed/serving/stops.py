@@ -128,10 +128,8 @@ class ThinkingBudget:
             return True
         if self.start_token not in prompt:
             return False
-        rest, size = (
-            prompt[len(prompt) - prompt[::-1].index(self.start_token) :],
-            len(self.end_tokens),
-        )
+        rest = prompt[len(prompt) - prompt[::-1].index(self.start_token) :]
+        size = len(self.end_tokens)
         return not any(rest[at : at + size] == self.end_tokens for at in range(len(rest)))
 
     def forced(self, tokens: list[int]) -> int | None:

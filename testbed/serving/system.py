@@ -33,11 +33,8 @@ class System:
     ) -> None:
         self.backend, self.model, self.front_end, self.events = backend, model, front_end, events
         self.cluster, self.results = front_end.cluster, front_end.results
-        self.engines, self.clock, self.probe = (
-            self.cluster.engines,
-            front_end.clock,
-            front_end.probe,
-        )
+        self.engines = self.cluster.engines
+        self.clock, self.probe = front_end.clock, front_end.probe
         self.results.streamer.on_crash = self._crash
 
     def run(self, requests: Iterable[Request]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from testbed import InputError
+from testbed.core.host import processor_name, usable_cores
 
 ROWS, BASELINE = pytest.StashKey[dict](), pytest.StashKey[object]()
 LIBRARIES = (
@@ -70,10 +71,8 @@ def results_path(config):
 
 
 def context():
-    from testbed.results.benchmarks import processor_name
-
-    date = datetime.date.today().isoformat()
-    return {"cpu": processor_name(), "gpu": gpu_name(), "software": software(), "date": date}
+    cpu, date = f"{processor_name()}, {usable_cores()} cores", datetime.date.today().isoformat()
+    return {"cpu": cpu, "gpu": gpu_name(), "software": software(), "date": date}
 
 
 def pytest_terminal_summary(terminalreporter, config):

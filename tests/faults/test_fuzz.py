@@ -111,9 +111,9 @@ def test_a_component_that_never_returns_is_stopped(monkeypatch):
 
 
 def test_a_component_that_kills_its_worker_is_traced_to_a_seed(monkeypatch):
-    from testbed.tools import executor
+    from testbed.tools.executor import processes
 
-    monkeypatch.setattr(executor, "_ATTEMPTS", 1)
+    monkeypatch.setattr(processes, "_ATTEMPTS", 1)
     base = plugged("scheduler.policy", "Dies")
     finding = campaign(range(10), base, workers=1).finding
     assert (finding.invariant, finding.scenario) == ("no_crash", generate(finding.seed, base))

@@ -14,11 +14,12 @@ from testbed.engine.cost.measured import read_sampler_times
 from testbed.results.measured import read_measured
 from testbed.scenario.cost_schema import SamplerCost
 from testbed.scenario.presets import model_shape
-from testbed.scenario.read import dump_scenario, read_scenario
+from testbed.scenario.read import read_scenario
 from testbed.scenario.reference import json_schema
 from testbed.scenario.traces import read_trace
 from testbed.scenario.workload import Workload
 from testbed.scenario.workload_schema import Trace
+from tests.support.runs import dump_scenario
 
 fuzz = settings(max_examples=int(os.environ.get("TESTBED_FUZZ_EXAMPLES", 100)), deadline=None)
 

@@ -8,7 +8,8 @@ import pytest
 
 from testbed.core.errors import InputError
 from testbed.scenario import limits
-from testbed.scenario.read import bundled_scenarios, dump_scenario, read_scenario
+from testbed.scenario.read import bundled_scenarios, read_scenario
+from tests.support.runs import dump_scenario
 
 CLEAN = """\
 seed: 7

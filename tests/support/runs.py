@@ -1,6 +1,8 @@
 """Small simulations for tests: 10 ms steps, blocks of 16, and every invariant on."""
 
 import testbed
+from testbed.scenario.read import scenario_data
+from testbed.scenario.yaml_io import dump_yaml
 
 
 def request(name, prompt_len=16, max_tokens=16, **keys):
@@ -28,3 +30,8 @@ def column(run, name):
 
 def digests(run):
     return run.summary["digest"], run.summary["token_digest"]
+
+
+def dump_scenario(scenario):
+    """As a run folder stores it."""
+    return dump_yaml(scenario_data(scenario))

@@ -11,6 +11,7 @@ from scipy import stats
 import testbed
 from testbed.core.errors import InputError
 from testbed.tools import executor
+from testbed.tools.executor.attempt import attempt
 from testbed.tools.sweep import grid, table
 
 SCENARIO = {
@@ -29,7 +30,7 @@ def started(monkeypatch):
     def run_here(function, tasks, *shared, **_):
         for task in tasks:
             started.append(task)
-            yield task, executor._attempt(function, task, shared)
+            yield task, attempt(function, task, shared)
 
     monkeypatch.setattr(grid, "run_tasks", run_here)
     return started

@@ -14,9 +14,9 @@ from testbed.checks.sampler.probe import (
     Wrong,
 )
 from testbed.checks.sampler.statistics import FALSE_ALARM
+from testbed.core.arguments import bounded_int
 from testbed.core.errors import InputError
 from testbed.sampling.outside import OutsideSampler
-from testbed.sampling.parameters import bounded_int
 
 __all__ = ["FALSE_ALARM", "Finding", "assert_sampler", "check_sampler"]
 

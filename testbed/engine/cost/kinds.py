@@ -22,10 +22,6 @@ def make_cost(scenario: Scenario) -> Cost:
     )
 
 
-def kv_bytes_per_token(scenario: Scenario) -> int:
-    return model_shape(scenario.sized_model()).kv_bytes_per_token
-
-
 def _flat(milliseconds: float) -> Curve:
     return Curve([0, 1], [milliseconds * 1e6] * 2)
 

@@ -3,16 +3,15 @@
 import contextlib
 import functools
 import importlib
-import platform
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from testbed.backends import cpu_sampling
+from testbed.core.host import processor_name
 from testbed.core.sampling import Array
 
 Step = Callable[[Array], object]
@@ -31,11 +30,7 @@ class CpuClock:
     """Wall time: the median step, over inputs that are too many for the caches."""
 
     def name(self) -> str:
-        model = platform.processor() or platform.machine()
-        with contextlib.suppress(OSError, IndexError):
-            text = Path("/proc/cpuinfo").read_text()
-            model = text.split("model name")[1].split(":")[1].splitlines()[0].strip()
-        return f"{model}, {cpu_sampling.THREADS} threads"
+        return f"{processor_name()}, {cpu_sampling.THREADS} threads"
 
     def time(self, step: Step, inputs: list[Array]) -> Timing:
         times: list[float] = []

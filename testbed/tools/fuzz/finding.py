@@ -1,13 +1,11 @@
 """A failure that the fuzzer found, and its scenario file."""
 
-import io
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ruamel.yaml import YAML
-
 from testbed.results.atomic import write_file
+from testbed.scenario.yaml_io import dump_yaml
 
 
 class Finding(NamedTuple):
@@ -38,8 +36,4 @@ class Finding(NamedTuple):
 
 
 def _one_line(value: Any) -> str:
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.default_flow_style, yaml.width = True, 2**30
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump(value, text)
-    return text.getvalue().strip()
+    return dump_yaml(value, one_line=True).strip()

@@ -20,13 +20,11 @@ class Requests:
         self.rng, self.on, self.base, self.vocab = rng, on, base, vocab
         self.reach = min((8 if "long_prompts" in on else 3) * block_size + 2, 200)  # of a prompt
         self.longest = 30 if "long_outputs" in on else 8  # of an output
-        self.window_ms = rng.choice(
-            [0, 10, 30] if "crowd" in on else [0, 20, 60, 120]
-        )  # of the arrivals
+        self.arrivals_ms = rng.choice([0, 10, 30] if "crowd" in on else [0, 20, 60, 120])
         self.count = rng.randint(*((5, 8) if "crowd" in on else (1, 5)))
         if "procession" in on and "crowd" not in on:  # each finds what the others left behind
-            self.count, self.window_ms, self.longest = rng.randint(6, 10), 300, 3
-        self.end_ms = self.window_ms + 6 * STEP_MS
+            self.count, self.arrivals_ms, self.longest = rng.randint(6, 10), 300, 3
+        self.end_ms = self.arrivals_ms + 6 * STEP_MS
         self.stems = [self._tokens(self.reach) for _ in range(rng.choice([1, 1, 2, 3]))]
 
     def uses(self, feature: str, weight: float = 1.0) -> bool:
@@ -36,7 +34,7 @@ class Requests:
     def make(self) -> list[Data]:
         requests: list[Data] = []
         for letter in ascii_lowercase[: self.count]:
-            request = {"id": letter, "at_ms": self.rng.randrange(0, self.window_ms + 1, 5)}
+            request = {"id": letter, "at_ms": self.rng.randrange(0, self.arrivals_ms + 1, 5)}
             if requests:
                 self._relate(request, self.rng.choice(requests))
             requests.append(request | self._generation() | self._call())

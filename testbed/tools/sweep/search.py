@@ -51,7 +51,7 @@ class Search:
             start, overrides = _rate_scale(scenario)
             easiest, hardest = self.between or (start / _RATE_REACH, start * _RATE_REACH)
         else:
-            most = min(bounds.POOL_BLOCKS, bounds.POOL_TOKENS // scenario.pool.block_size)
+            most = bounds.most_blocks(scenario.pool.block_size)
             start, overrides = scenario.pool.num_blocks, lambda blocks: {"pool.num_blocks": blocks}
             hardest, easiest = map(math.ceil, self.between or (1, min(64 * start, most)))
         low, high = sorted((easiest, hardest))
