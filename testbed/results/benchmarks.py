@@ -1,7 +1,7 @@
 """The results of `pytest --benchmark`: a CSV with a row for each measured value."""
 
-import io
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,14 +12,15 @@ import pandas as pd
 from testbed.core.errors import InputError
 from testbed.results.atomic import write_file
 from testbed.results.display import to_csv
-from testbed.scenario.text import read_text
+from testbed.scenario.columns import NumberColumn
+from testbed.scenario.spelling import parse_number, tidy
+from testbed.scenario.tables import Table, Wanted, plain_name
 
 Results: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 
 # Every other column is a parameter of the case, and is empty where a benchmark has no such one.
 MEASURE = ("benchmark", "subject", "value", "unit")
 CONTEXT = ("cpu", "gpu", "software", "date")
-_FILE_BYTES = 2**26
 
 
 def save_benchmarks(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
@@ -109,20 +110,30 @@ def _files(path: Path) -> list[Path]:
 
 
 def _read(path: Path) -> pd.DataFrame:
-    text = read_text(path, _FILE_BYTES)
+    fixed = {name: Wanted([name]) for name in (*MEASURE, *CONTEXT)}
+    header = Table(path, fixed, "; was it saved by `pytest --benchmark`?")
+    if next(iter(header), None) is None:
+        raise InputError(f"{path}: has no results")
+    names = [name for name in header.names if name and plain_name(name) not in fixed]
+    columns: dict[str, list[Any]] = defaultdict(list)
+    values = NumberColumn("value")
+    for batch in Table(path, fixed | {name: Wanted([name]) for name in names}):
+        for role, cells in batch.columns.items():
+            texts = ["" if cell is None else str(cell).strip() for cell in cells]
+            if role in MEASURE and not all(texts):
+                batch.fail(texts.index(""), role, "is empty")
+            columns[role] += map(float, values.decimals(batch)) if role == "value" else texts
+    cases = {name: _parameter_values(columns[name], values.mark or ".") for name in names}
+    return pd.DataFrame({name: columns[name] for name in fixed} | cases)
+
+
+def _parameter_values(texts: list[str], mark: str) -> list[Any]:
+    if {text.lower() for text in texts} <= {"true", "false", ""}:
+        return [text.lower() == "true" if text else None for text in texts]
     try:
-        table = pd.read_csv(io.StringIO(text), keep_default_na=False, na_values=[""])
-    except ValueError as error:
-        raise InputError(f"{path}: cannot be read as CSV: {error}") from None
-    if missing := [name for name in (*MEASURE, *CONTEXT) if name not in table]:
-        raise InputError(
-            f"{path}: not saved by `pytest --benchmark`: it has no column {missing[0]}"
-        )
-    values = pd.to_numeric(table["value"], errors="coerce")
-    if (bad := values.isna() | table[list(MEASURE)].isna().any(axis=1)).any():
-        line = int(bad.argmax()) + 2
-        raise InputError(f"{path}:{line}: needs a benchmark, a subject, a number and its unit")
-    return table.assign(value=values.astype(float), gpu=table["gpu"].astype(object).fillna(""))
+        return [float(parse_number(tidy(text), mark)) if text else np.nan for text in texts]
+    except ValueError:
+        return [text or None for text in texts]
 
 
 def _with_case_and_hardware(table: pd.DataFrame) -> pd.DataFrame:

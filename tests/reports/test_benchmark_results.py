@@ -80,15 +80,29 @@ def test_a_folder_loads_whole_and_compares_by_machine(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "cannot be read as CSV"),
+        ("", "the file is empty"),
         ("a,b\n1,2\n", "no column benchmark"),
-        ("benchmark,subject,value,unit,cpu,gpu,software,date\nx,y,fast,us,,,,\n", ":2: needs"),
+        (
+            "benchmark,subject,value,unit,cpu,gpu,software,date\nx,y,fast,us,,,,\n",
+            ":2: value: 'fast'",
+        ),
+        ("benchmark,subject,value,unit,cpu,gpu,software,date\nx,,1,us,,,,\n", "subject is empty"),
     ],
 )
 def test_another_file_is_refused(tmp_path, text, cause):
     (tmp_path / "other.csv").write_text(text)
     with pytest.raises(testbed.InputError, match=cause):
         testbed.load_benchmarks(tmp_path / "other.csv")
+
+
+def test_results_load_as_a_spreadsheet_saves_them(tmp_path):
+    file = saved(tmp_path / "plain.csv", ("time", "cpu", 2.5, "us", {"on": True, "share": 0.5}))
+    header, row = file.read_text().replace(",", ";").replace(".", ",").splitlines()
+    fixed = header.replace("benchmark", "Benchmark ")
+    (tmp_path / "sheet.csv").write_text(f"Baseline\n\n{fixed};\n{row};\n", "utf-16")
+    table = testbed.load_benchmarks(tmp_path / "sheet.csv")
+    assert table[["value", "on", "share"]].values.tolist() == [[2.5, True, 0.5]]
+    assert table.equals(testbed.load_benchmarks(file))
 
 
 def test_the_sampler_figure_draws_one_case(tmp_path):
