@@ -10,8 +10,9 @@ struct Beams {
   i64 width;
 };
 
-// A block a group. Its line of `scores` gets the best `keep` sums, and that of `picks` their indices
-// in `tokens`, or -1 past the last finite one. A candidate's place is the number that beat it.
+// A block a group. Its line of `scores` gets the best `keep` sums, and that of `picks` their
+// indices in `tokens`, or -1 past the last finite one. A candidate's place is the number that beat
+// it.
 extern "C" __global__ void select_candidates(Beams beams, i64 keep, float* scores, int* picks) {
   const float masked = __int_as_float(0xFF800000);
   int width = beams.width, low = beams.bounds[blockIdx.x], high = beams.bounds[blockIdx.x + 1];

@@ -39,7 +39,8 @@ DEVICE u32 token_hash(u32 token, u32 position) {
 DEVICE u32& kv_at(const Cache& cache, int slot, int position) {
   int size = cache.block_size;
   i64 entry = cache.starts[slot] + position / size, at = -1;
-  if (entry >= 0 && entry < cache.table_entries) at = i64(cache.tables[entry]) * size + position % size;
+  if (entry >= 0 && entry < cache.table_entries)
+    at = i64(cache.tables[entry]) * size + position % size;
   return cache.kv[at >= 0 && at < cache.spare ? at : cache.spare];
 }
 

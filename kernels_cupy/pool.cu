@@ -2,8 +2,22 @@
 #include "pool_update.cuh"
 
 enum Operation {
-  END, ATTACH, EXTEND, KEY, ALLOCATE, HOLD, RELEASE_BLOCKS, EVICT,
-  PLAN_UPDATE, SHARE, COUNT_DYING, JUDGE_UPDATE, SETTLE, COPY_TAILS, PLAN_REPACK, MOVE_TABLES
+  END,
+  ATTACH,
+  EXTEND,
+  KEY,
+  ALLOCATE,
+  HOLD,
+  RELEASE_BLOCKS,
+  EVICT,
+  PLAN_UPDATE,
+  SHARE,
+  COUNT_DYING,
+  JUDGE_UPDATE,
+  SETTLE,
+  COPY_TAILS,
+  PLAN_REPACK,
+  MOVE_TABLES
 };
 constexpr int COMMAND_HEADER = 3;
 
@@ -22,14 +36,22 @@ extern "C" __global__ void __launch_bounds__(1024) run_commands(Pool pool, const
       case RELEASE_BLOCKS: release_blocks(pool, words, size); break;
       case EVICT: evict(pool, words, size); break;
       case PLAN_UPDATE: plan_update(pool, words, second, size); break;
-      case SHARE: if (!status) share(pool, size, 1); break;
-      case COUNT_DYING: if (!status) count_dying(pool, size); break;
-      case JUDGE_UPDATE: if (!status) judge_update(pool, size); break;
+      case SHARE:
+        if (!status) share(pool, size, 1);
+        break;
+      case COUNT_DYING:
+        if (!status) count_dying(pool, size);
+        break;
+      case JUDGE_UPDATE:
+        if (!status) judge_update(pool, size);
+        break;
       case SETTLE:
         if (!status) settle(pool, size);
         if (status == SHORT) share(pool, size, -1);
         break;
-      case COPY_TAILS: if (!status) copy_tails(pool); break;
+      case COPY_TAILS:
+        if (!status) copy_tails(pool);
+        break;
       case PLAN_REPACK: plan_repack(pool); break;
       case MOVE_TABLES: move_tables(pool); break;
     }

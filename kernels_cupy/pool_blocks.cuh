@@ -6,8 +6,22 @@
 #include "warp.cuh"
 
 enum Counter {
-  BLOCK_SIZE, BLANKS, CACHED, QUEUE_HEAD, QUEUE_TAIL, ARENA_TOP, STAMP, DETAIL, LISTED_BLOCKS,
-  STATUS = 11, REFUSALS, ARENA_END, WANTED, COPIES, OLD_BLANKS, OLD_TAIL
+  BLOCK_SIZE,
+  BLANKS,
+  CACHED,
+  QUEUE_HEAD,
+  QUEUE_TAIL,
+  ARENA_TOP,
+  STAMP,
+  DETAIL,
+  LISTED_BLOCKS,
+  STATUS = 11,
+  REFUSALS,
+  ARENA_END,
+  WANTED,
+  COPIES,
+  OLD_BLANKS,
+  OLD_TAIL
 };
 enum Status { SHORT = -1, NEEDS_ARENA = -2, NOT_HELD = -10, FREE_BLOCK = -11 };
 constexpr int NONE = -1;
@@ -151,8 +165,7 @@ DEVICE void key(const Pool& pool, const int* blocks, int count) {
 DEVICE void allocate(const Pool& pool, int count) {
   if (!check_room(pool, count, 0)) return;
   take(pool, count);
-  for (int i = threadIdx.x; i < count; i += blockDim.x)
-    pool.holds[pool.taken[i]] = 1;
+  for (int i = threadIdx.x; i < count; i += blockDim.x) pool.holds[pool.taken[i]] = 1;
 }
 
 DEVICE void hold(const Pool& pool, const int* blocks, int count) {
@@ -162,8 +175,7 @@ DEVICE void hold(const Pool& pool, const int* blocks, int count) {
   bad = block_max(bad);
   if (!report(pool, bad == NONE ? 0 : FREE_BLOCK, bad)) return;
   reference(pool, blocks, count);
-  for (int i = threadIdx.x; i < count; i += blockDim.x)
-    atomicAdd(pool.holds + blocks[i], 1);
+  for (int i = threadIdx.x; i < count; i += blockDim.x) atomicAdd(pool.holds + blocks[i], 1);
 }
 
 DEVICE void release_blocks(const Pool& pool, const int* blocks, int count) {

@@ -27,8 +27,7 @@ DEVICE void copy_each(int* target, i64 to, const int* source, i64 from, i64 coun
 // Open a sequence on its cache hits, if all of its `blocks`, and `spare` more, would fit.
 DEVICE void attach(const Pool& pool, const int* hits, int count, int seq, int blocks, int spare) {
   int in_use = 0;
-  for (int i = threadIdx.x; i < count; i += blockDim.x)
-    in_use += pool.refs[hits[i]] != 0;
+  for (int i = threadIdx.x; i < count; i += blockDim.x) in_use += pool.refs[hits[i]] != 0;
   i64 start = pool.counters[ARENA_TOP];
   if (!check_room(pool, i64(blocks) + spare - block_sum(in_use), extent(blocks))) return;
   reference(pool, hits, count);

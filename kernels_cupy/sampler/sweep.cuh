@@ -7,9 +7,11 @@ template <class T>
 DEVICE void merge(T* sums, int n) {
   if (team_size() > 1) {
     team_publish();
-    int slice = divide_by_power(n, team_size());
-    FOR_EACH_IN_BLOCK (j, slice) {
-      int i = team_place() * slice + j;
+    constexpr int PER_LOAD = sizeof(uint4) / sizeof(T);
+    u32 loads = team_share(n / PER_LOAD);
+    int first = team_place() * loads * PER_LOAD;
+    FOR_EACH_IN_BLOCK (j, min(int(loads * PER_LOAD), n - first)) {
+      int i = first + j;
       T sum = 0;
 #pragma unroll
       for (int place = 0; place < MAX_TEAM; place++)
@@ -17,9 +19,8 @@ DEVICE void merge(T* sums, int n) {
       sums[i] = sum;
     }
     team_publish();
-    constexpr int PER_LOAD = sizeof(uint4) / sizeof(T);
     FOR_EACH_IN_BLOCK (i, n / PER_LOAD) {
-      int owner = divide_by_power(i * PER_LOAD, slice);
+      int owner = i / loads;
       if (owner != team_place()) ((uint4*)sums)[i] = in_block((uint4*)sums, owner)[i];
     }
   }

@@ -12,6 +12,7 @@ constexpr int MAX_TEAM = 16;
 #if __CUDA_ARCH__ >= 900 || HAS_CLUSTERS
 DEVICE int team_size() { return __clusterSizeInBlocks(); }
 DEVICE int team_place() { return __clusterRelativeBlockRank(); }
+DEVICE int team_line() { return __clusterIdx().x; }
 template <class T>
 DEVICE const T* in_block(const T* mine, int place) {
   return (const T*)__cluster_map_shared_rank(mine, place);
@@ -35,6 +36,7 @@ DEVICE void team_reclaim() {
 #else
 DEVICE int team_size() { return 1; }
 DEVICE int team_place() { return 0; }
+DEVICE int team_line() { return blockIdx.x; }
 template <class T>
 DEVICE const T* in_block(const T* mine, int) {
   return mine;
@@ -44,5 +46,5 @@ DEVICE void team_release() {}
 DEVICE void team_reclaim() {}
 #endif
 
-DEVICE int divide_by_power(int n, int power_of_two) { return n >> (31 - __clz(power_of_two)); }
-DEVICE int team_line() { return divide_by_power(blockIdx.x, team_size()); }
+// A block's share of n things. The last blocks may have fewer, or none.
+DEVICE int team_share(u32 n) { return (n + team_size() - 1) / team_size(); }

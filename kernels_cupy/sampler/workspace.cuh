@@ -59,7 +59,7 @@ struct Summaries {
   u64* tile_mass;
 
   DEVICE explicit Summaries(int vocab) : tiles(tiles_in(vocab)) {
-    int share = divide_by_power(tiles + team_size() - 1, team_size());
+    int share = team_share(tiles);
     own_start = team_place() * share, own_end = min(own_start + share, tiles),
     owners_per_tile = 1.f / share;
     quads = LARGE ? (tiles + 3) / 4 : tiles * 8;

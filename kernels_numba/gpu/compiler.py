@@ -17,6 +17,7 @@ from typing import Any
 from kernels_numba.caching import source_digest
 
 _HERE = Path(__file__).parent
+_ENTRY = re.compile(rb"\.nv\.constant0\.(\w+)")  # the section of a kernel's arguments
 _one_import_at_a_time = threading.Lock()
 
 
@@ -63,12 +64,14 @@ def compile_cubin(
     # Device functions are otherwise compiled for Numba's current GPU, and there may be none.
     gpu = SimpleNamespace(compute_capability=capability)
     with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=gpu):
-        ptx, _ = runtime.cuda.compile(
-            kernel, signature, device=False, abi="numba", cc=capability, launch_bounds=bounds
-        )
-    options = LinkerOptions(arch="sm_{}{}".format(*capability))
-    cubin = Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin")
-    return re.findall(r"\.entry\s+(\w+)", ptx)[0], bytes(cubin.code)
+        code, _ = runtime.cuda.compile(
+            kernel, signature, device=False, abi="numba", cc=capability,
+            launch_bounds=bounds, output="ltoir",
+        )  # fmt: skip
+    # Linked as PTX, every division would be a call around which registers are saved.
+    options = LinkerOptions(arch="sm_{}{}".format(*capability), link_time_optimization=True)
+    cubin = bytes(Linker(ObjectCode.from_ltoir(code), options=options).link("cubin").code)
+    return _ENTRY.findall(cubin)[0].decode(), cubin
 
 
 def cached_cubin(

@@ -107,6 +107,19 @@ def load_16_bytes(typing: Any, address: Any) -> Any:
 
 
 @intrinsic
+def stream_16_bytes(typing: Any, address: Any) -> Any:
+    words = types.UniTuple(types.uint32, 4)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        text = "ld.global.nc.L1::no_allocate.v4.u32 {$0, $1, $2, $3}, [$4];"
+        loaded = emit(builder, text, [I32] * 4, arguments[0], pure=False)
+        parts = [builder.extract_value(loaded, i) for i in range(4)]
+        return context.make_tuple(builder, words, parts)
+
+    return words(types.int64), generate
+
+
+@intrinsic
 def store_16_bytes(typing: Any, address: Any, words: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         parts = [builder.extract_value(arguments[1], i) for i in range(4)]
@@ -266,15 +279,43 @@ def wait_for_previous_kernel(typing: Any) -> Any:
 
 
 @intrinsic
+def stay_a_call(typing: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.function.attributes.discard("alwaysinline")
+        builder.function.attributes.add("noinline")
+
+    return types.void(), generate
+
+
+@intrinsic
 def pause(typing: Any, nanoseconds: Any) -> Any:
     return _on_hopper("nanosleep.u32 $0;", types.uint32)
 
 
+def _cluster_register(name: str, without_clusters: str, mask: int) -> tuple[Any, Any]:
+    """The mask tells the compiler that the upper half of the result needs no register."""
+    source = name if target.capability >= (9, 0) else without_clusters
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        value = emit(builder, f"mov.u32 $0, {source};", [I32])
+        return builder.zext(builder.and_(value, I32(mask)), I64)
+
+    return types.int64(), generate
+
+
 @intrinsic
 def cluster_size(typing: Any) -> Any:
-    blocks = "%cluster_nctarank" if target.capability >= (9, 0) else "1"
-    text = f"{{ .reg .u32 blocks; mov.u32 blocks, {blocks}; cvt.u64.u32 $0, blocks; }}"
-    return _instruction(text, types.int64)
+    return _cluster_register("%cluster_nctarank", "1", 31)
+
+
+@intrinsic
+def cluster_place(typing: Any) -> Any:
+    return _cluster_register("%cluster_ctarank", "0", 15)
+
+
+@intrinsic
+def cluster_id(typing: Any) -> Any:
+    return _cluster_register("%clusterid.x", "%ctaid.x", 2**31 - 1)
 
 
 @intrinsic

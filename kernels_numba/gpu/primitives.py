@@ -18,6 +18,7 @@ shared_view = _impl.shared_view  # the same at a byte offset into dynamic shared
 # 32 int64 of shared memory. `cuda.shared.array` fails to link in a function with two callers.
 warp_slots = _impl.warp_slots
 load_16_bytes = _impl.load_16_bytes  # four uint32 from an aligned address that nothing writes
+stream_16_bytes = _impl.stream_16_bytes  # the same, passing L1 by
 store_16_bytes = _impl.store_16_bytes  # (address, four uint32)
 
 # Arithmetic
@@ -42,10 +43,13 @@ warp_inclusive_sum = _impl.warp_inclusive_sum
 
 # Clusters. Without them, a block is a cluster of one.
 cluster_size = _impl.cluster_size
+cluster_place = _impl.cluster_place  # of this block in its cluster
+cluster_id = _impl.cluster_id
 cluster_view = _impl.cluster_view  # (offset, dtype, block): `shared_view` in another block
 cluster_arrive = _impl.cluster_arrive  # (whether to make this block's shared memory visible)
 cluster_wait = _impl.cluster_wait
 
+stay_a_call = _impl.stay_a_call  # keeps the function that calls it from being inlined
 pause = _impl.pause  # for about so many nanoseconds
 
 # A kernel launched with `overlap` calls this before it touches global memory.

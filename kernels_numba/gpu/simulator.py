@@ -128,6 +128,9 @@ def load_16_bytes(address: int) -> Any:
     return tuple(_aligned_words(address))
 
 
+stream_16_bytes = load_16_bytes
+
+
 def store_16_bytes(address: int, words: tuple[np.uint32, ...]) -> None:
     _aligned_words(address)[:] = words
 
@@ -210,12 +213,24 @@ def wait_for_previous_kernel() -> None:
     pass
 
 
+def stay_a_call() -> None:
+    pass
+
+
 def pause(nanoseconds: int) -> None:
     pass
 
 
 def cluster_size() -> Any:
     return np.int64(1)
+
+
+def cluster_place() -> Any:
+    return np.int64(0)
+
+
+def cluster_id() -> Any:
+    return np.int64(threading.current_thread().blockIdx.x)  # type: ignore[attr-defined]
 
 
 def cluster_view(offset: int, dtype: Any, block: int) -> np.ndarray:

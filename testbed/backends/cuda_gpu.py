@@ -54,6 +54,10 @@ class CudaKernel(Kernel):
 
         return launch_with
 
+    def clusters_at_once(self, cluster: int, block: int, shared: int) -> int:
+        config, _ = self._pack(cluster, block, [], shared, cluster=cluster)
+        return self._driver.create("cuOccupancyMaxActiveClusters", self._handle, config)
+
     def _pack(
         self,
         grid: int,

@@ -103,6 +103,7 @@ _ARITY = {
     "cuMemsetD8Async": 4,
     "cuModuleGetFunction": 3,
     "cuModuleLoadData": 2,
+    "cuOccupancyMaxActiveClusters": 3,
     "cuStreamBeginCapture_v2": 2,
     "cuStreamCreate": 2,
     "cuStreamDestroy_v2": 1,

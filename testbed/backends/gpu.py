@@ -52,6 +52,10 @@ class Kernel(ABC):
     def __call__(self, grid: int, block: int, *arguments: Argument, **options: Any) -> None:
         self.bind(grid, block, *arguments, **options)()
 
+    @abstractmethod
+    def clusters_at_once(self, cluster: int, block: int, shared: int) -> int:
+        """How many clusters of this size the device holds at a time."""
+
     def bind_rest(
         self, leading: int, grid: int, block: int, *rest: Argument, **options: Any
     ) -> Callable[..., None]:

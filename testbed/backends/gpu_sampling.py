@@ -30,19 +30,17 @@ _WORKSPACE_BYTES, _KEPT_BYTES, _MAX_GROUPED_VOCAB = 51456, 32, 1 << 19
 
 
 @functools.lru_cache(maxsize=4096)
-def team_size(gpu: Gpu, lines: int, vocab: int) -> int:
-    """The blocks that share a row: a power of two, on which only speed depends.
+def team_size(gpu: Gpu, kernel: Kernel, lines: int, vocab: int) -> int:
+    """The blocks that share a row, on which only speed depends.
 
-    Few rows are split until they fill the GPU, since their time is all latency.
+    Few rows are split until they fill the GPU, since their time is all latency. A cluster must lie
+    in one group of multiprocessors, so only the driver knows how many fit.
     """
-    blocks = 1
-    while 2 * blocks <= min(gpu.max_cluster, -(-vocab // _TILE) // 2):
-        # A cluster must lie in one group of multiprocessors, so large ones cannot use them all.
-        room = gpu.multiprocessors if blocks == 1 else 0.8 * gpu.multiprocessors
-        if 2 * blocks * lines > room:
-            break
-        blocks *= 2
-    return blocks
+    most = min(gpu.max_cluster, -(-vocab // _TILE) // 2, gpu.multiprocessors // max(lines, 1))
+    for blocks in range(most, 1, -1):
+        if kernel.clusters_at_once(blocks, _threads(gpu), shared_bytes(gpu, vocab)) >= lines:
+            return blocks
+    return 1
 
 
 def shared_bytes(gpu: Gpu, vocab: int) -> int:
@@ -80,8 +78,9 @@ def _sample_launcher(
     gpu: Gpu, call: SampleCall, layout: Words, patches: Words, parameters: Words
 ) -> Callable[..., None]:
     """What launches `sample`, given a stream and the addresses of tokens, ok, kept and logits."""
-    blocks, wave = team_size(gpu, call.rows, call.vocab), 2 * gpu.multiprocessors
-    return _kernel(gpu, "sample", call, call.edits is not None).bind_rest(
+    kernel = _kernel(gpu, "sample", call, call.edits is not None)
+    blocks, wave = team_size(gpu, kernel, call.rows, call.vocab), 2 * gpu.multiprocessors
+    return kernel.bind_rest(
         4, call.rows * blocks, _threads(gpu), layout, patches, parameters, wave,
         shared=shared_bytes(gpu, call.vocab), cluster=blocks, overlap=True,
     )  # fmt: skip
@@ -222,8 +221,9 @@ class PreparedCall:
             made["top_logprobs"] = values = library.empty((call.rows, top), "float32")
             best = (top, library.address(ids), library.address(values))
         out = (int(raw), library.address(made["logprobs"]), *cumulative, *best)
-        blocks = team_size(self._gpu, call.rows, call.vocab) if raw or top else 1
-        self._kernel("logprobs", raw)(
+        kernel = self._kernel("logprobs", raw)
+        blocks = team_size(self._gpu, kernel, call.rows, call.vocab) if raw or top else 1
+        kernel(
             call.rows * blocks, self._threads, *row, tokens, kept, out,
             shared=self._shared, stream=stream, cluster=blocks,
         )  # fmt: skip

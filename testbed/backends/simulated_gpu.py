@@ -96,6 +96,9 @@ class HostKernel(Kernel):
 
         return lambda: self._gpu.submit(run)
 
+    def clusters_at_once(self, cluster: int, block: int, shared: int) -> int:
+        return self._gpu.multiprocessors // cluster
+
 
 class NumbaSimulator(HostGpu):
     name = "numba-cuda"

@@ -4,6 +4,7 @@ Dynamo (`pip install ai-dynamo-runtime==1.6.1`) runs in this Python, or in the o
 TESTBED_DYNAMO_PYTHON names. Without it, our times stand alone.
 """
 
+import functools
 import importlib.util
 import json
 import os
@@ -50,6 +51,11 @@ def timed(scenario, backend="cpu", overrides=None, wall=False, **options):
     started = clock()
     summary = testbed.run(scenario, backend, overrides, **options).summary
     return clock() - started, summary
+
+
+@functools.cache
+def cpu_digest(scenario, trace=None):
+    return timed(scenario, trace=trace)[1]["digest"]
 
 
 def warm_up(backend="cpu", overrides=None):
@@ -104,7 +110,7 @@ def test_the_azure_hour_beside_dynamo(record, data, tmp_path):
 def test_the_azure_hour_on_a_gpu(record, data, gpu_backend):
     warm_up(gpu_backend)
     seconds, summary = timed("chat", gpu_backend, trace=data / AZURE)
-    assert summary["digest"] == timed("chat", trace=data / AZURE)[1]["digest"]
+    assert summary["digest"] == cpu_digest("chat", data / AZURE)
     record("simulator.azure", gpu_backend, seconds, "s", model="synthetic", vocab=256)
 
 
@@ -124,7 +130,7 @@ def test_beams_under_pressure(record, backend):
     seconds, summary = timed("beam-pressure", backend)
     assert not summary["unmet"]
     if backend != "cpu":
-        assert summary["digest"] == timed("beam-pressure")[1]["digest"]
+        assert summary["digest"] == cpu_digest("beam-pressure")
     record("simulator.beams", backend, seconds, "s", requests=summary["requests"])
 
 

@@ -10,12 +10,13 @@ from kernels_numba.gpu.primitives import (
     float32_from_half_bits,
     load_16_bytes,
     max_or_nan,
+    stream_16_bytes,
     view,
     warp_sum,
 )
 from kernels_numba.gpu.runtime import Real, device, i64, u32
 from kernels_numba.gpu.sampler.call import SPAN, Logits, Patches, integer_at
-from kernels_numba.gpu.sampler.exact import MASKED, NAN, ZERO, Scale, add_weight, flush
+from kernels_numba.gpu.sampler.exact import MASKED, MAX_VOCAB, NAN, ZERO, Scale, add_weight, flush
 from kernels_numba.gpu.sampler.variant import DTYPE, EDITED, FROM_PROBS
 
 Pack = tuple[Real, ...]
@@ -47,7 +48,7 @@ def open_row(logits: Logits, edits: Patches, line: int) -> Row:
     return Row(
         logits.address + source * logits.row_stride if 0 <= source < logits.rows else i64(0),
         logits.item_stride,
-        logits.vocab,
+        logits.vocab & (2 * MAX_VOCAB - 1),  # which lets the compiler keep it in 32 bits
         edits.spans + 8 * line * ((logits.vocab + SPAN - 1) // SPAN),
         edits.patches + 8 * line * edits.capacity,
         mask.first.word + line * (mask.first.format >> 8) if mask.width else i64(0),
@@ -106,19 +107,24 @@ def _gather_pack(row: Row, at: int) -> Pack:
 
 
 @device
-def _fetch_words(row: Row, at: int) -> Any:
+def _fetch_words(row: Row, at: int, streamed: bool) -> Any:
+    """A pack as it is stored. Only float32 needs the second four words."""
     low = high = (_MASKED_WORD, _MASKED_WORD, _MASKED_WORD, _MASKED_WORD)
     if at < row.vocab:
-        low = load_16_bytes(row.address + at * ITEM_BYTES)
+        address = row.address + at * ITEM_BYTES
+        low = stream_16_bytes(address) if streamed else load_16_bytes(address)
         if FLOAT32:
-            high = load_16_bytes(row.address + at * ITEM_BYTES + 16)
-    if FLOAT32:
-        return low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]
-    return low[0], low[0], low[1], low[1], low[2], low[2], low[3], low[3]
+            high = load_16_bytes(address + 16)
+    return low, high
 
 
 @device
-def _unpack(w: Any) -> Pack:
+def _unpack(words: Any) -> Pack:
+    a, b = words
+    if FLOAT32:
+        w = a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]
+    else:
+        w = a[0], a[0], a[1], a[1], a[2], a[2], a[3], a[3]
     return (
         _widen(w[0], False), _widen(w[1], True), _widen(w[2], False), _widen(w[3], True),
         _widen(w[4], False), _widen(w[5], True), _widen(w[6], False), _widen(w[7], True),
@@ -126,13 +132,35 @@ def _unpack(w: Any) -> Pack:
 
 
 @device
+def is_fetchable(row: Row) -> bool:
+    """Whether the row can be read 16 bytes at a time."""
+    return not EDITED and row.item_stride == ITEM_BYTES and not (row.address & 15 or row.vocab & 7)
+
+
+@device
+def fetch_packs(row: Row, starts: Any, streamed: bool) -> Any:
+    """The four packs at `starts` of a fetchable row, as they are stored."""
+    a, b, c, d = starts
+    w, x = _fetch_words(row, a, streamed), _fetch_words(row, b, streamed)
+    return w, x, _fetch_words(row, c, streamed), _fetch_words(row, d, streamed)
+
+
+@device
+def unpack(stored: Any) -> Packs:
+    return _unpack(stored[0]), _unpack(stored[1]), _unpack(stored[2]), _unpack(stored[3])
+
+
+@device
+def load_pack(row: Row, at: int) -> Pack:
+    return _unpack(_fetch_words(row, at, False)) if is_fetchable(row) else _gather_pack(row, at)
+
+
+@device
 def load_packs(row: Row, starts: Any) -> Packs:
     """The four packs at `starts`. All their loads go out together."""
+    if is_fetchable(row):
+        return unpack(fetch_packs(row, starts, False))
     a, b, c, d = starts
-    if not EDITED and row.item_stride == ITEM_BYTES and not (row.address & 15 or row.vocab & 7):
-        w, x = _fetch_words(row, a), _fetch_words(row, b)
-        y, z = _fetch_words(row, c), _fetch_words(row, d)
-        return _unpack(w), _unpack(x), _unpack(y), _unpack(z)
     return _gather_pack(row, a), _gather_pack(row, b), _gather_pack(row, c), _gather_pack(row, d)
 
 
@@ -149,7 +177,7 @@ def pack_max(x: Pack) -> Real:
 
 
 @device
-def _pack_reaching(x: Pack, floor: Real) -> int:
+def pack_reaching(x: Pack, floor: Real) -> int:
     bits = 0
     for i in range(PACK):
         bits |= 1 << i if x[i] >= floor else 0
@@ -159,8 +187,8 @@ def _pack_reaching(x: Pack, floor: Real) -> int:
 @device
 def reaching(x: Packs, floor: Real) -> int:
     """A bit for each of the 32 logits that is at least `floor`."""
-    low = _pack_reaching(x[0], floor) | _pack_reaching(x[1], floor) << 8
-    return i64(u32(low | _pack_reaching(x[2], floor) << 16 | _pack_reaching(x[3], floor) << 24))
+    low = pack_reaching(x[0], floor) | pack_reaching(x[1], floor) << 8
+    return i64(u32(low | pack_reaching(x[2], floor) << 16 | pack_reaching(x[3], floor) << 24))
 
 
 @device

@@ -4,7 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from kernels_numba.gpu.primitives import pause, shared_view, view, wait_for_previous_kernel
+from kernels_numba.gpu.primitives import (
+    pause,
+    shared_view,
+    stay_a_call,
+    view,
+    wait_for_previous_kernel,
+)
 from kernels_numba.gpu.runtime import cuda, device, f32, i64, launch_bounds
 from kernels_numba.gpu.sampler import workspace as w
 from kernels_numba.gpu.sampler.call import (
@@ -39,6 +45,16 @@ from kernels_numba.gpu.sampler.variant import RESIDENT, THREADS
 
 
 @device
+def _sweep_and_draw(row: Row, scale: Scale, f: Settings, limits: Limits) -> Any:
+    if RESIDENT > 1:  # so that the other paths do not spill for its sake
+        stay_a_call()
+    s = w.summaries(row.vocab)
+    cutoff, target = cut_row(row, s, scale, f, limits)
+    token, total = draw_by_tiles(row, s, scale, cutoff, shared_view(w.NOTES, np.int64)[w.UNIFORM])
+    return token, cutoff, total, target
+
+
+@device
 def _choose(row: Row, s: w.Summaries, scale: Scale, f: Settings) -> Any:
     """The token, the cutoff, the total and the target of a row that is scanned and sound."""
     notes, cutoff, target = shared_view(w.NOTES, np.int64), i64(0), i64(NO_TARGET)
@@ -53,10 +69,9 @@ def _choose(row: Row, s: w.Summaries, scale: Scale, f: Settings) -> Any:
         limits = Limits(floor, likely, row_mass)
         if n <= w.FEW:
             return draw_from_few(n, scale, f, limits, notes[w.UNIFORM])
-        if n < w.TOO_MANY:
-            cutoff, target = cut_list(s, n, scale, f, limits)
-        else:
-            cutoff, target = cut_row(row, s, scale, f, limits)
+        if n == w.TOO_MANY:
+            return _sweep_and_draw(row, scale, f, limits)
+        cutoff, target = cut_list(s, n, scale, f, limits)
     elif f.greedy:
         # The draw at u = 0 from the best logit's ties.
         cutoff = key_of(scale.best) << TOKEN_BITS

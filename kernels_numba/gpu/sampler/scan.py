@@ -33,18 +33,25 @@ from kernels_numba.gpu.sampler.exact import (
     value_of,
 )
 from kernels_numba.gpu.sampler.row import (
+    ITEM_BYTES,
     PACK,
+    Packs,
     Row,
+    fetch_packs,
+    is_fetchable,
+    load_pack,
     load_packs,
     logit,
     pack_max,
+    pack_reaching,
     reaching,
     starts_in_tile,
     tile_sum,
+    unpack,
 )
 from kernels_numba.gpu.sampler.select import key_under_level, level_of
 from kernels_numba.gpu.sampler.team import team_place, team_publish, team_release
-from kernels_numba.gpu.sampler.variant import LARGE, THREADS
+from kernels_numba.gpu.sampler.variant import LARGE, RESIDENT, THREADS
 
 _PACKS_A_GROUP = w.GROUP_SIZE // PACK
 
@@ -56,20 +63,38 @@ def _trade(a: Real, b: Real, bit: int) -> Real:
 
 
 @device
+def _note_tile(s: w.Summaries, tile: int, x: Packs, scale: Scale, with_sums: bool) -> None:
+    left = _trade(pack_max(x[0]), pack_max(x[1]), 1)
+    of_group = _trade(left, _trade(pack_max(x[2]), pack_max(x[3]), 1), 2)
+    if not LARGE:
+        group = (lane_id() & 3) * 8 + (lane_id() >> 2)
+        shared_view(s.group_best, np.float32)[tile * WARP + group] = of_group
+    best, total = w.warp_max_key(key_of(of_group) if of_group == of_group else WORD), i64(0)
+    if with_sums and LOWEST_KEY <= best <= HIGHEST_KEY:
+        total = tile_sum(x, beside(scale, value_of(best)))
+    if lane_id() == 0:
+        found = shared_view(s.found, np.int64)
+        found[2 * tile], found[2 * tile + 1] = total, best
+
+
+@device
+def _fetch_own_tile(row: Row, s: w.Summaries, tile: int) -> Any:
+    starts = starts_in_tile(tile if tile < s.own_end else s.tiles)
+    return fetch_packs(row, starts, RESIDENT > 1 and ITEM_BYTES == 2)
+
+
+@device
 def scan(row: Row, s: w.Summaries, scale: Scale, with_sums: bool) -> None:
     """Find the best of each group and tile, and if asked each tile's sum."""
-    found, group = shared_view(s.found, np.int64), (lane_id() & 3) * 8 + (lane_id() >> 2)
-    for tile in range(s.own_start + warp_id(), s.own_end, w.WARPS):
-        x = load_packs(row, starts_in_tile(tile))
-        left = _trade(pack_max(x[0]), pack_max(x[1]), 1)
-        of_group = _trade(left, _trade(pack_max(x[2]), pack_max(x[3]), 1), 2)
-        if not LARGE:
-            shared_view(s.group_best, np.float32)[tile * WARP + group] = of_group
-        best, total = w.warp_max_key(key_of(of_group) if of_group == of_group else WORD), i64(0)
-        if with_sums and LOWEST_KEY <= best <= HIGHEST_KEY:
-            total = tile_sum(x, beside(scale, value_of(best)))
-        if lane_id() == 0:
-            found[2 * tile], found[2 * tile + 1] = total, best
+    first = s.own_start + warp_id()
+    if is_fetchable(row) and (RESIDENT == 1 or (ITEM_BYTES == 2 and not with_sums)):
+        following = _fetch_own_tile(row, s, first)
+        for tile in range(first, s.own_end, w.WARPS):
+            stored, following = following, _fetch_own_tile(row, s, tile + w.WARPS)
+            _note_tile(s, tile, unpack(stored), scale, with_sums)
+    else:
+        for tile in range(first, s.own_end, w.WARPS):
+            _note_tile(s, tile, load_packs(row, starts_in_tile(tile)), scale, with_sums)
 
 
 @device
@@ -171,12 +196,8 @@ def add_candidates(row: Row, members: int, starts: Any, every: bool) -> tuple[Re
         x = logit(row, token)
         if slot < w.MAX_CANDIDATES:
             shared_view(w.CANDIDATES, np.int64)[slot] = rank_of(x, token)
-        lowest, highest, members, slot = (
-            min(lowest, x),
-            max(highest, x),
-            members ^ 1 << bit,
-            slot + 1,
-        )
+        lowest, highest = min(lowest, x), max(highest, x)
+        members, slot = members ^ 1 << bit, slot + 1
     return lowest, highest
 
 
@@ -202,9 +223,13 @@ def list_candidates(row: Row, s: w.Summaries, floor: int) -> int:
     if w.counted(w.LIVE) > w.MAX_LIVE_GROUPS:
         return i64(w.TOO_MANY)
     packs = w.counted(w.LIVE) * _PACKS_A_GROUP
-    for i in range(w.thread_id(), packs, 4 * THREADS):
-        a, b = _live_pack(i, packs), _live_pack(i + THREADS, packs)
-        starts = a, b, _live_pack(i + 2 * THREADS, packs), _live_pack(i + 3 * THREADS, packs)
-        add_candidates(row, reaching(load_packs(row, starts), least), starts, False)
+    if packs > THREADS:
+        for i in range(w.thread_id(), packs, 4 * THREADS):
+            a, b = _live_pack(i, packs), _live_pack(i + THREADS, packs)
+            starts = a, b, _live_pack(i + 2 * THREADS, packs), _live_pack(i + 3 * THREADS, packs)
+            add_candidates(row, reaching(load_packs(row, starts), least), starts, False)
+    elif w.thread_id() < packs:
+        at = _live_pack(w.thread_id(), packs)
+        add_candidates(row, pack_reaching(load_pack(row, at), least), (at, at, at, at), False)
     w.barrier()
     return min(w.counted(w.MEMBERS), w.TOO_MANY)

@@ -6,7 +6,6 @@ import numpy as np
 
 from kernels_numba.gpu.block import WARP, lane_id, warp_id
 from kernels_numba.gpu.primitives import (
-    bit_length,
     cluster_size,
     cluster_view,
     count_bits,
@@ -30,7 +29,13 @@ from kernels_numba.gpu.sampler.row import (
 )
 from kernels_numba.gpu.sampler.scan import add_candidates, count_level, gather_tiles, tile_best
 from kernels_numba.gpu.sampler.select import Bins, bin_of, clear_bins, measure_of
-from kernels_numba.gpu.sampler.team import team_place, team_publish, team_reclaim, team_release
+from kernels_numba.gpu.sampler.team import (
+    team_place,
+    team_publish,
+    team_reclaim,
+    team_release,
+    team_share,
+)
 from kernels_numba.gpu.sampler.variant import THREADS
 
 
@@ -47,18 +52,18 @@ def _merge(offset: int, words: int) -> None:
     if cluster_size() > 1:
         team_publish()
         sums = shared_view(offset, np.int64)
-        shift = i64(bit_length(words) - bit_length(cluster_size()))
-        for i in range(
-            (team_place() << shift) + w.thread_id(), (team_place() + 1) << shift, THREADS
-        ):
+        share = team_share(words)
+        first = team_place() * share
+        for i in range(first + w.thread_id(), min(first + share, words), THREADS):
             total = i64(0)
             for place in range(cluster_size()):
                 total += cluster_view(offset, np.int64, place)[i]
             sums[i] = total
         team_publish()
         for i in range(w.thread_id(), words, THREADS):
-            if i >> shift != team_place():
-                sums[i] = cluster_view(offset, np.int64, i >> shift)[i]
+            owner = i64(u32(i) // u32(share))
+            if owner != team_place():
+                sums[i] = cluster_view(offset, np.int64, owner)[i]
     w.barrier()
     team_release()
 

@@ -1,17 +1,21 @@
 """The blocks that share a row. A pass goes: reclaim, write, publish, read the others', release."""
 
-from kernels_numba.gpu.primitives import bit_length, cluster_arrive, cluster_size, cluster_wait
-from kernels_numba.gpu.runtime import cuda, device, i64
+from kernels_numba.gpu.primitives import (
+    cluster_arrive,
+    cluster_id,
+    cluster_place,
+    cluster_size,
+    cluster_wait,
+)
+from kernels_numba.gpu.runtime import cuda, device, i64, u32
+
+team_line, team_place = cluster_id, cluster_place
 
 
 @device
-def team_line() -> int:
-    return i64(cuda.blockIdx.x) >> (bit_length(cluster_size()) - 1)
-
-
-@device
-def team_place() -> int:
-    return i64(cuda.blockIdx.x) & (cluster_size() - 1)
+def team_share(n: int) -> int:
+    """A block's share of n things. The last blocks may have fewer, or none."""
+    return i64(u32(u32(n + cluster_size() - 1) // u32(cluster_size())))
 
 
 @device

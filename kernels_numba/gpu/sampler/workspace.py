@@ -6,8 +6,6 @@ import numpy as np
 
 from kernels_numba.gpu.block import WARP, lane_id, warp_id
 from kernels_numba.gpu.primitives import (
-    bit_length,
-    cluster_size,
     shared_view,
     warp_inclusive_sum,
     warp_max,
@@ -16,13 +14,14 @@ from kernels_numba.gpu.primitives import (
 from kernels_numba.gpu.runtime import cuda, device, i64, u32
 from kernels_numba.gpu.sampler.exact import WORD
 from kernels_numba.gpu.sampler.row import GROUP, TILE, warp_total
-from kernels_numba.gpu.sampler.team import team_place
+from kernels_numba.gpu.sampler.team import team_place, team_share
 from kernels_numba.gpu.sampler.variant import LARGE, THREADS
 
 LEVELS, BINS, MAX_CANDIDATES, MAX_LIVE_GROUPS, FEW = 2048, 512, 4096, 2048, 128
 TOO_MANY = MAX_CANDIDATES + 1
 GROUP_SIZE = TILE if LARGE else GROUP
 WARPS = THREADS // WARP
+MOST_TILES = 4095  # as a mask, it lets the compiler keep counts and offsets in 32 bits
 
 # Byte offsets. The level counts also hold the weights of the tile that is drawn from.
 LEVEL_COUNTS = 0
@@ -78,9 +77,9 @@ def counted(counter: int) -> int:
 
 @device
 def summaries(vocab: int) -> Summaries:
-    tiles = (vocab + TILE - 1) // TILE
+    tiles = (vocab + TILE - 1) // TILE & MOST_TILES
     groups = (tiles + 3) // 4 * 4 if LARGE else tiles * WARP
-    share = (tiles + cluster_size() - 1) >> (bit_length(cluster_size()) - 1)
+    share = team_share(tiles) & MOST_TILES
     start, group_best = team_place() * share, WORKSPACE_BYTES + 16 * tiles
     mass = group_best + 4 * groups
     end, found = min(start + share, tiles), i64(WORKSPACE_BYTES)
