@@ -94,10 +94,11 @@ struct Settings {
     return mine;
   }
   DEVICE static Settings read(const Parameters& p, int line, int vocab) {
-    return read(p, column_of_lane(p), line, vocab);
+    Column mine = column_of_lane(p);
+    return from_words(p, mine, mine.integer_at(line), vocab);
   }
-  DEVICE static Settings read(const Parameters& p, const Column& mine, int line, int vocab) {
-    i64 integer = mine.integer_at(line);
+  DEVICE static Settings from_words(const Parameters& p, const Column& mine, i64 integer,
+                                    int vocab) {
     float real = mine.as_real(integer);
     i64 seed = warp_broadcast(integer, 0), position = warp_broadcast(integer, 1),
         k = warp_broadcast(integer, 3);

@@ -46,11 +46,12 @@ DEVICE int shortlist(const Row& row, const Summaries& s, const Scale& scale, con
   if (nucleus) wanted = min(guess_nucleus(scale, limits.row_mass, limits.target(f, 0)), widest);
   for (;; wanted = min(wanted * 8, widest)) {
     u32 floor = floor_of_groups(s, scale, limits.floor, wanted);
-    int n = list_candidates(row, s, floor);
+    int n = list_candidates(row, s, floor, wanted);
     if (nucleus && n == TOO_MANY) return n;
     if (!nucleus || floor == limits.floor || candidate_mass(n, scale, 0) >= limits.target(f, 0))
       return limits.floor = floor, n;
     if (wanted == widest) return TOO_MANY;
+    team_reclaim(), team_release();
     clear_census();
     __syncthreads();
   }

@@ -16,7 +16,7 @@ DEVICE int list_best(const Row& row, const Summaries& s, const Scale& scale, u32
                      int wanted) {
   count_groups(s, scale);
   floor = floor_of_groups(s, scale, floor, wanted);
-  int n = list_candidates(row, s, floor);
+  int n = list_candidates(row, s, floor, 0);
   if (n < TOO_MANY) return n;
 
   Workspace& w = workspace();

@@ -1,4 +1,5 @@
-// Reading one row of logits. DTYPE is their type, and EDITED says that patches apply.
+// Reading one row of logits. DTYPE is their type, EDITED says that patches apply, and
+// ALIGNED that every row is a run of whole packs from a multiple of 16 bytes.
 #pragma once
 #include "call.cuh"
 
@@ -73,7 +74,7 @@ struct Row {
   }
 
   DEVICE u32 fetch(int token) const {
-    i64 at = address + min(token, vocab - 1) * item_stride;
+    i64 at = address + min(token, vocab - 1) * (ALIGNED ? ITEM_BYTES : item_stride);
     u32 word = DTYPE == FLOAT32 ? __ldg((const u32*)at) : __ldg((const unsigned short*)at);
     return token < vocab ? word : MASKED_WORD;
   }
@@ -119,7 +120,7 @@ struct Row {
   template <int N, bool STREAMED = false, class Start>
   DEVICE Stored<N> fetch_packs(Start start) const {
     Stored<N> stored;
-    if (item_stride == ITEM_BYTES && address % 16 == 0 && vocab % PACK == 0) {
+    if (ALIGNED) {
 #pragma unroll
       for (int p = 0; p < N; p++)
 #pragma unroll

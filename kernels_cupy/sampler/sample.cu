@@ -64,10 +64,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   clear_levels(), clear_census();
   wait_for_previous_kernel();
   if (RESIDENT > 1) stagger(line, wave);
+  i64 word = column.integer_at(line);  // first, since the longest chain of steps hangs on it
   Row row = Row::open(logits, edits, line);
   Stored<4> first_tile;
-  if (row.address) first_tile = fetch_own_tile(row, s, s.first_tile());
-  Settings f = Settings::read(parameters, column, line, row.vocab);
+  if (RESIDENT == 1 && row.address) first_tile = fetch_own_tile(row, s, s.first_tile());
+  Settings f = Settings::from_words(parameters, column, word, row.vocab);
   Scale scale = Scale::at(f.temperature);
   // What is needed only after the scan waits in shared memory, and leaves it the registers.
   Workspace& w = workspace();
@@ -76,6 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   Draw drawn = {-1};
   if (row.address) {
+    if (RESIDENT > 1) first_tile = fetch_own_tile(row, s, s.first_tile());  // else it would spill
     scan(row, s, scale, f.needs_row_mass(), first_tile);
     u32 best = gather_scan(s, f.filtered());
     if (w.settings.valid && best >= LOWEST_KEY && best <= HIGHEST_KEY)

@@ -1,6 +1,6 @@
 // The further passes that a team makes over a row whose kept set is too large to list.
 #pragma once
-#include "scan.cuh"
+#include "listing.cuh"
 
 // Ends a pass that made a histogram: each block adds up a slice of it, and reads the other slices.
 template <class T>
@@ -96,9 +96,15 @@ DEVICE void split_at_band(const Row& row, const Summaries& s, const Scale& scale
       }
       members &= ~above, count_above += __popc(above);
       if (!add_candidates(row, members, InTile{tile}, seen)) {
+        // Read again, since keeping the tile in registers until here would spill.
+#pragma unroll 1
+        for (int p = 0; p < 4; p++) {
+          float again[1][PACK];
+          row.load(again, [&](int) { return InTile{tile}(p); });
 #pragma unroll
-        for (int i = 0; i < GROUP; i++)
-          if (members >> i & 1) seen(x[i / PACK][i % PACK]);
+          for (int i = 0; i < PACK; i++)
+            if (members >> (p * PACK + i) & 1) seen(again[0][i]);
+        }
       }
     }
     mass = warp_sum(mass), members = warp_sum(u32(__popc(members)));
@@ -112,25 +118,9 @@ DEVICE void split_at_band(const Row& row, const Summaries& s, const Scale& scale
         atomicMax(&census.highest, high_key);
 }
 
-// Ends that pass. Each block's list gains the members that the others found.
+// Ends that pass.
 DEVICE Census gather_split(const Summaries& s) {
-  Workspace& w = workspace();
   team_publish();
-  Census each = lane_id() < team_size() ? *in_block(&w.census, lane_id()) : Census{0, 0, ~0u, 0};
   gather_tiles(s);
-  Census all = {warp_sum(each.above), warp_sum(each.members), ~warp_max(~each.lowest),
-                warp_max(each.highest)};
-#pragma unroll 1
-  for (int place = warp_id(); place < team_size() && all.members <= MAX_CANDIDATES;
-       place += warp_count()) {
-    u64* to =
-        w.candidates + warp_sum(lane_id() < place || lane_id() == team_place() ? each.members : 0);
-    int count = warp_broadcast(each.members, place);
-#pragma unroll 4
-    for (int i = lane_id(); i < count && place != team_place(); i += WARP)
-      to[i] = in_block(w.candidates, place)[i];
-  }
-  __syncthreads();
-  team_release();
-  return all;
+  return gather_lists();
 }

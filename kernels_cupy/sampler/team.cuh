@@ -9,7 +9,8 @@
 
 constexpr int MAX_TEAM = 16;
 
-#if __CUDA_ARCH__ >= 900 || HAS_CLUSTERS
+// Where blocks share a multiprocessor there are rows enough, and no teams.
+#if RESIDENT == 1 && (__CUDA_ARCH__ >= 900 || HAS_CLUSTERS)
 DEVICE int team_size() { return __clusterSizeInBlocks(); }
 DEVICE int team_place() { return __clusterRelativeBlockRank(); }
 DEVICE int team_line() { return __clusterIdx().x; }

@@ -35,7 +35,7 @@ struct Workspace {
   u64 uniform, chosen;
   u32 live_count, finalists;
 };
-constexpr int WORKSPACE_BYTES = 51456;  // as in testbed/backends/gpu_sampling.py
+constexpr int WORKSPACE_BYTES = 51584;  // as in testbed/backends/gpu_sampling.py
 static_assert(sizeof(Workspace) <= WORKSPACE_BYTES);
 
 DEVICE Workspace& workspace() {

@@ -186,6 +186,11 @@ def count_bits(typing: Any, value: Any) -> Any:
 
 
 @intrinsic
+def highest_bit(typing: Any, value: Any) -> Any:
+    return _instruction("bfind.u32 $0, $1;", types.uint32, types.uint32)
+
+
+@intrinsic
 def bit_length(typing: Any, value: Any) -> Any:
     text = "{ .reg .u32 zeros; clz.b64 zeros, $1; sub.s32 $0, 64, zeros; }"
     return _instruction(text, types.int32, types.uint64)

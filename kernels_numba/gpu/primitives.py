@@ -9,9 +9,13 @@ from kernels_numba.gpu.runtime import SIMULATED
 
 if SIMULATED:
     from kernels_numba.gpu import simulator as _impl
+
+    _strided = range
 else:
     from kernels_numba.gpu import instructions as _impl  # type: ignore[no-redef]
+    from kernels_numba.gpu.strided import strided as _strided
 
+strided = _strided  # `range(start, stop, step)` from 0 to 2^31, at a fraction of its cost
 # Memory
 view = _impl.view  # view(address, np.int32): an unbounded 1-D array in global memory
 shared_view = _impl.shared_view  # the same at a byte offset into dynamic shared memory
@@ -32,6 +36,7 @@ divide = _impl.divide  # the same, correctly rounded
 max_or_nan = _impl.max_or_nan  # of two float32
 multiply_high = _impl.multiply_high  # the high half of the product of two uint64
 count_bits = _impl.count_bits  # of a uint32
+highest_bit = _impl.highest_bit  # its number, in a uint32 that is not 0
 bit_length = _impl.bit_length  # of a uint64
 
 # Warps: every lane of the warp must make the call. Values are integers of 32 or 64 bits.

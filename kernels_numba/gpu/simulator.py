@@ -185,6 +185,10 @@ def count_bits(value: Any) -> int:
     return (int(value) & 0xFFFFFFFF).bit_count()
 
 
+def highest_bit(value: Any) -> int:
+    return int(value).bit_length() - 1
+
+
 def bit_length(value: Any) -> int:
     return (int(value) % 2**64).bit_length()
 

@@ -19,7 +19,7 @@ from testbed.core.errors import missing_extra
 _MULTIPROCESSORS, _MAJOR, _MINOR, _SHARED_OPT_IN = 16, 75, 76, 97
 _STATIC_SHARED, _MAX_DYNAMIC_SHARED, _LARGE_CLUSTERS = 1, 8, 14
 _IGNORED, _CLUSTER_SHAPE, _OVERLAP = 0, 4, 6
-_BUFFER_POINTER, _BUFFER_SIZE = 1, 2
+_BUFFER_POINTER, _BUFFER_SIZE, _AT_LEAST = 1, 2, 0
 _NON_BLOCKING, _NO_TIMING, _RELAXED_CAPTURE, _PORTABLE_AND_MAPPED = 1, 2, 2, 3
 
 # One buffer holds a launch: CUlaunchConfig, two attributes, the `extra` list, a size, arguments.
@@ -154,9 +154,16 @@ class CudaGpu(Gpu):
         return status.value != 0
 
     def elapsed_us(self, stream: int, enqueue: Callable[[], None]) -> float:
-        start = self._record(stream, 0)
-        enqueue()
-        end = self._record(stream, 0)
+        # The stream waits at a gate until all is enqueued, so that no host time is counted.
+        gate = self.pinned(1, np.int32)
+        gate[0] = 0
+        self._driver.call("cuStreamWaitValue32_v2", stream, gate.ctypes.data, 1, _AT_LEAST)
+        try:
+            start = self._record(stream, 0)
+            enqueue()
+            end = self._record(stream, 0)
+        finally:
+            gate[0] = 1
         self._driver.call("cuEventSynchronize", end.handle)
         elapsed_ms = ctypes.c_float()
         self._driver.call("cuEventElapsedTime", ctypes.byref(elapsed_ms), start.handle, end.handle)

@@ -111,4 +111,5 @@ _ARITY = {
     "cuStreamIsCapturing": 2,
     "cuStreamSynchronize": 1,
     "cuStreamWaitEvent": 3,
+    "cuStreamWaitValue32_v2": 4,
 }

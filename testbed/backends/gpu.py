@@ -160,7 +160,7 @@ class Gpu(ABC):
 
     @abstractmethod
     def elapsed_us(self, stream: int, enqueue: Callable[[], None]) -> float:
-        """The device time of what `enqueue` puts on `stream`."""
+        """The device time of what `enqueue` puts on `stream`. It must not wait for the device."""
 
     @abstractmethod
     def _allocate(self, nbytes: int) -> tuple[int, object]: ...

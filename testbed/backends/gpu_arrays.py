@@ -39,6 +39,15 @@ def layout(array: Any) -> tuple[int, tuple[int, ...]]:
     return array.data.ptr, array.strides
 
 
+def is_alike(array: Any, model: Any) -> bool:
+    """Whether `array` differs from the device array `model` in nothing but address and values."""
+    return (
+        type(array) is type(model)
+        and (array.device, array.dtype, array.shape) == (model.device, model.dtype, model.shape)
+        and layout(array)[1] == layout(model)[1]
+    )
+
+
 @functools.cache
 def library_for(kind: type, gpu: Gpu) -> Library:
     if issubclass(kind, np.ndarray):

@@ -18,15 +18,15 @@ from testbed.backends.gpu_arguments import (
     signed,
     strided,
 )
-from testbed.backends.gpu_arrays import device_number, library_for
+from testbed.backends.gpu_arrays import device_number, is_alike, library_for
 from testbed.core.errors import BackendError
-from testbed.core.sampling import Array, SampleCall, SampleResult
+from testbed.core.sampling import Array, Repeatable, SampleCall, SampleResult
 
 DTYPES = {"float32": 0, "float16": 1, "bfloat16": 2}
 _NO_PATCHES = (0, 0, 0, *NO_MATRIX)
 # As in the kernels.
 _TILE, _SPAN, _PACK, _WARP = 1024, 256, 8, 32
-_WORKSPACE_BYTES, _KEPT_BYTES, _MAX_GROUPED_VOCAB = 51456, 32, 1 << 19
+_WORKSPACE_BYTES, _KEPT_BYTES, _MAX_GROUPED_VOCAB = 51584, 32, 1 << 19
 
 
 @functools.lru_cache(maxsize=4096)
@@ -59,36 +59,47 @@ def _threads(gpu: Gpu) -> int:
     return min(512, gpu.max_block)
 
 
-def _kernel(gpu: Gpu, name: str, call: SampleCall, edited: bool) -> Kernel:
-    # While every block has a multiprocessor to itself, it may use all the registers.
-    crowded = name == "sample" and call.rows > gpu.multiprocessors
+def _is_aligned(source: Words, dtype: str) -> bool:
+    """Whether the rows can be read 16 bytes at a time."""
+    address, row_stride, item_stride, rows, vocab, *_ = source
+    dense = item_stride == (4 if dtype == "float32" else 2) and vocab % _PACK == 0
+    return dense and address % 16 == 0 and (row_stride % 16 == 0 or rows == 1)
+
+
+def _is_crowded(gpu: Gpu, call: SampleCall) -> bool:
+    """Whether blocks share multiprocessors. `sample` then has half the registers, and no teams."""
+    return call.rows > gpu.multiprocessors
+
+
+def _kernel(gpu: Gpu, name: str, call: SampleCall, source: Words, edited: bool) -> Kernel:
     return gpu.kernel(
         f"sampler.{name}",
         name,
         DTYPE=DTYPES[call.dtype],
         FROM_PROBS=int(call.from_probs),
         EDITED=int(edited),
+        ALIGNED=int(name not in ("edit", "reject") and _is_aligned(source, call.dtype)),
         LARGE=int(call.vocab > _MAX_GROUPED_VOCAB),
         THREADS=_threads(gpu),
-        RESIDENT=2 if crowded else 1,
+        RESIDENT=2 if name == "sample" and _is_crowded(gpu, call) else 1,
     )
 
 
 def _sample_launcher(
-    gpu: Gpu, call: SampleCall, layout: Words, patches: Words, parameters: Words
+    gpu: Gpu, call: SampleCall, source: Words, patches: Words, parameters: Words
 ) -> Callable[..., None]:
     """What launches `sample`, given a stream and the addresses of tokens, ok, kept and logits."""
-    kernel = _kernel(gpu, "sample", call, call.edits is not None)
-    blocks, wave = team_size(gpu, kernel, call.rows, call.vocab), 2 * gpu.multiprocessors
+    kernel = _kernel(gpu, "sample", call, source, call.edits is not None)
+    blocks = 1 if _is_crowded(gpu, call) else team_size(gpu, kernel, call.rows, call.vocab)
+    wave = 2 * gpu.multiprocessors
     return kernel.bind_rest(
-        4, call.rows * blocks, _threads(gpu), layout, patches, parameters, wave,
+        4, call.rows * blocks, _threads(gpu), source[1:], patches, parameters, wave,
         shared=shared_bytes(gpu, call.vocab), cluster=blocks, overlap=True,
     )  # fmt: skip
 
 
 class PreparedCall:
-    """A call with its parameters packed, to be made on any logits of the same layout.
-
+    """A call with its parameters packed, to be made on any logits of the same layout and alignment.
     It holds no scratch memory between calls, so two streams may use it at once.
     """
 
@@ -100,7 +111,7 @@ class PreparedCall:
         address, strides = packer.locate("logits", call.logits)
         self._upload = address if isinstance(call.logits, np.ndarray) else None
         indices = ABSENT if call.indices is None else packer.column("indices", call.indices)
-        self._layout = (*strides, call.logits.shape[0], call.vocab, *indices)
+        self._source = (address, *strides, call.logits.shape[0], call.vocab, *indices)
         self._parameters = packer.parameters(call)
         self._needs_seed = call.seed is None and call.uniforms is None
         self._threads, self._shared = _threads(gpu), shared_bytes(gpu, call.vocab)
@@ -128,19 +139,28 @@ class PreparedCall:
             results |= self._logprobs(row, kept, library.address(tokens), stream)
         return SampleResult(**{name: library.result(array) for name, array in results.items()})
 
-    def repeatable(self) -> Callable[[Array], SampleResult]:
+    def repeatable(self) -> Repeatable:
         """`sample`, with as little as can be left to do on the host."""
         call, library = self._call, self._library
         if self._has_sequel or self._needs_seed or call.edits is not None:
-            return self.sample
-        launch = _sample_launcher(self._gpu, call, self._layout, _NO_PATCHES, self._parameters)
+            return lambda logits, _: self.sample(logits)
+        launch = _sample_launcher(self._gpu, call, self._source, _NO_PATCHES, self._parameters)
         like_tokens, like_ok = library.empty(call.rows, "int32"), library.empty(call.rows, "bool")
-        empty_like, address = library.empty_like, library.address
+        empty_like, address, fitting = library.empty_like, library.address, None
 
-        def sample(logits: Array) -> SampleResult:
-            tokens, ok = empty_like(like_tokens), empty_like(like_ok)
-            launch(self._library.stream(), address(tokens), address(ok), 0, address(logits))
-            return SampleResult(tokens, ok)
+        def fits(out: SampleResult) -> bool:
+            if not isinstance(out, SampleResult) or any(x is not None for x in out[2:]):
+                return False
+            return is_alike(out.tokens, like_tokens) and is_alike(out.ok, like_ok)
+
+        def sample(logits: Array, out: SampleResult | None) -> SampleResult:
+            nonlocal fitting
+            if out is not None and (out is fitting or fits(out)):
+                fitting = out
+            else:
+                out = SampleResult(empty_like(like_tokens), empty_like(like_ok))
+            launch(self._library.stream(), address(out[0]), address(out[1]), 0, address(logits))
+            return out
 
         return sample
 
@@ -160,7 +180,7 @@ class PreparedCall:
     def _kernel(self, name: str, raw: bool = False) -> Kernel:
         call = self._call
         edited = call.edits is not None and not raw
-        return _kernel(self._gpu, name, call, edited)
+        return _kernel(self._gpu, name, call, self._source, edited)
 
     def _scratch(self, nbytes: int, held: list[Any]) -> int:
         held.append(self._library.empty(nbytes, "uint8"))
@@ -177,7 +197,7 @@ class PreparedCall:
     def _open(self, logits: Array, stream: int, held: list[Any]) -> tuple[Words, Words]:
         """The logits and their patches, which a kernel works out here."""
         call = self._call
-        source = (self._upload or self._library.address(logits), *self._layout)
+        source = (self._upload or self._library.address(logits), *self._source[1:])
         if call.edits is None:
             return source, _NO_PATCHES
         lists = call.edits.bias_tokens, call.edits.history, call.edits.end_tokens
@@ -193,7 +213,7 @@ class PreparedCall:
         library, rows = self._library, self._call.rows
         tokens, ok = library.empty(rows, "int32"), library.empty(rows, "bool")
         source, patches, parameters = row
-        launch = _sample_launcher(self._gpu, self._call, source[1:], patches, parameters)
+        launch = _sample_launcher(self._gpu, self._call, source, patches, parameters)
         launch(stream, library.address(tokens), library.address(ok), kept, source[0])
         return tokens, ok
 
@@ -240,7 +260,7 @@ class GpuSampler:
     def probs(self, call: SampleCall) -> Array:
         return PreparedCall(self.name, call).probs(call.logits)
 
-    def prepare(self, call: SampleCall) -> Callable[[Array], SampleResult] | None:
+    def prepare(self, call: SampleCall) -> Repeatable | None:
         """`sample` for any device logits of the same layout; None if anything was on the host."""
         prepared = PreparedCall(self.name, call)
         call.logits = None  # so that a batch of logits is not kept alive
@@ -259,8 +279,8 @@ class GpuSampler:
             address, stride = columns[name]
             parameters += strided(address, 8 if name == "seed" else 4, stride)
         call = SampleCall(None, "float32", rows, vocab)
-        layout, rest = (4 * vocab, 4, rows, vocab, *ABSENT), (int(call.joint), SEED_A_LINE)
+        source, rest = (logits, 4 * vocab, 4, rows, vocab, *ABSENT), (int(call.joint), SEED_A_LINE)
         launch = _sample_launcher(
-            get_gpu(self.name), call, layout, _NO_PATCHES, (*parameters, *rest)
+            get_gpu(self.name), call, source, _NO_PATCHES, (*parameters, *rest)
         )
         return functools.partial(launch, stream, tokens, 0, 0, logits)

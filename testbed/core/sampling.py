@@ -5,6 +5,7 @@ array whose values are known to be in range. One on a GPU is a CuPy array or a t
 right dtype and shape, whose values the kernel checks. A back end writes to none of them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -80,6 +81,10 @@ class SampleResult(NamedTuple):
     top_logprobs: Array | None = None  # float32 [rows, n], padded with -inf
     cumulative_logprobs: Array | None = None  # float32 [rows]: those passed in + `logprobs`
     rounds: Array | None = None  # int32 [rows]: 0 if failed, max_rounds + 1 after the fallback
+
+
+# Samples from any logits of one layout. It may write to the earlier result that it is given.
+Repeatable = Callable[[Array, SampleResult | None], SampleResult]
 
 
 class SamplerBackend(Protocol):

@@ -1,14 +1,21 @@
 """`sample`, `probs` and `Sampler`."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from testbed import backends
 from testbed.core.arguments import one_of
 from testbed.core.errors import BackendError
-from testbed.core.sampling import Array, PerRow, SamplerBackend, SampleResult
-from testbed.sampling.arrays import HOST, device_of, from_numpy, library_of
+from testbed.core.sampling import Array, PerRow, Repeatable, SamplerBackend, SampleResult
+from testbed.sampling.arrays import (
+    HOST,
+    Layout,
+    device_of,
+    dtype_name,
+    from_numpy,
+    layout_on_gpu,
+    library_of,
+)
 from testbed.sampling.validation import DEFAULTS, changed, checked_call
 
 _SCALARS = (int, float, str, type(None))
@@ -102,30 +109,37 @@ class Sampler:
             backends.resolve(backend)
         self.backend = backend
         self._parameters = _known(parameters)
-        self._prepared: dict[tuple[Any, ...], Callable[[Array], SampleResult]] = {}
+        self._prepared: dict[Layout, Repeatable] = {}
 
-    def sample(self, logits: Array, **parameters: Any) -> SampleResult:
-        """`testbed.sample`. Parameters given here replace the fixed ones for this call."""
-        if parameters or self.backend == "cpu" or (home := device_of(logits)) == HOST:
-            return _run("sample", logits, self._parameters | _known(parameters), self.backend)
-        strides = logits.strides if hasattr(logits, "strides") else logits.stride()
-        layout = (home, logits.dtype, logits.shape, strides)
-        if layout not in self._prepared:
-            if len(self._prepared) >= _MAX_LAYOUTS:
-                self._prepared.clear()
-            self._prepared[layout] = self._prepare(logits, home)
-        return self._prepared[layout](logits)
+    def sample(
+        self, logits: Array, *, out: SampleResult | None = None, **parameters: Any
+    ) -> SampleResult:
+        """`testbed.sample`. Parameters given here replace the fixed ones for this call.
+
+        `out`, an earlier result of the same shape, is overwritten and returned. On a GPU that
+        saves the allocations, which are a third of a call's host time.
+        """
+        layout = None if parameters or self.backend == "cpu" else layout_on_gpu(logits)
+        if layout is None:
+            result = _run("sample", logits, self._parameters | _known(parameters), self.backend)
+        else:
+            result = (self._prepared.get(layout) or self._prepare(logits, layout))(logits, out)
+        return result if out is None or result is out else _copied(result, out)
 
     __call__ = sample
 
-    def _prepare(self, logits: Array, home: int) -> Callable[[Array], SampleResult]:
+    def _prepare(self, logits: Array, layout: Layout) -> Repeatable:
         """Check and pack the parameters once, unless some are on the host and may change."""
-        given = self._parameters
+        given, backend, prepared = self._parameters, self.backend, None
         if all(isinstance(x, _SCALARS) or device_of(x) != HOST for x in given.values()):
-            sampler: Any = backend_named(_best_gpu() if self.backend == "auto" else self.backend)
-            if prepared := sampler.prepare(checked_call(logits, given, home)):
-                return prepared
-        return functools.partial(_run, "sample", given=given, backend=self.backend)
+            sampler: Any = backend_named(_best_gpu() if backend == "auto" else backend)
+            prepared = sampler.prepare(checked_call(logits, given, device_of(logits)))
+        if len(self._prepared) >= _MAX_LAYOUTS:
+            self._prepared.clear()
+        self._prepared[layout] = ready = prepared or (
+            lambda x, _: _run("sample", x, given, backend)
+        )
+        return ready
 
     def probs(self, logits: Array, **parameters: Any) -> Array:
         return _run("probs", logits, self._parameters | _known(parameters), self.backend)
@@ -136,6 +150,25 @@ def _known(parameters: dict[str, Any]) -> dict[str, Any]:
         if name not in DEFAULTS:
             raise TypeError(f"the sampler has no parameter {name!r}; it has {', '.join(DEFAULTS)}")
     return parameters
+
+
+def _copied(result: SampleResult, out: SampleResult) -> SampleResult:
+    if not isinstance(out, SampleResult):
+        raise TypeError(f"out must be an earlier result, not {type(out).__name__}")
+    for name, new, old in zip(out._fields, result, out, strict=True):
+        if _described(new) != _described(old):
+            raise ValueError(f"out.{name} must be {_described(new)}, not {_described(old)}")
+    for new, old in zip(result, out, strict=True):
+        if old is not None:
+            old[...] = new
+    return out
+
+
+def _described(array: Array) -> str:
+    if not (library := library_of(array.__class__)):
+        return f"{array!r:.60}"
+    place = "the host" if device_of(array) == HOST else f"GPU {device_of(array)}"
+    return f"{library} {dtype_name(array.dtype)} of shape {tuple(array.shape)} on {place}"
 
 
 def _run(method: str, logits: Array, given: dict[str, Any], backend: str) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from testbed.core.sampling import Array
 
 HOST = -1
+Layout = tuple[Any, ...]
 
 
 @functools.cache
@@ -27,6 +28,16 @@ def device_of(value: Any) -> int:
     if library == "torch":
         return value.get_device() if value.is_cuda else HOST
     return value.device.id if library == "cupy" else HOST
+
+
+def layout_on_gpu(array: Any) -> Layout | None:
+    """All about an array but its address, and that modulo 16; None unless it is on a GPU."""
+    library = library_of(array.__class__)
+    if library == "torch" and array.is_cuda:
+        return array.get_device(), array.dtype, array.shape, array.stride(), array.data_ptr() % 16
+    if library == "cupy":
+        return array.device.id, array.dtype, array.shape, array.strides, array.data.ptr % 16
+    return None
 
 
 @functools.cache

@@ -17,8 +17,9 @@ KERNELS = [
     for name in KERNEL.findall(path.read_text())
 ]
 MODULES = sorted({module for module, _ in KERNELS})
-USUAL = {"DTYPE": 2, "FROM_PROBS": 0, "EDITED": 0, "LARGE": 0, "THREADS": 512, "RESIDENT": 1}
-UNUSUAL = USUAL | {"DTYPE": 1, "EDITED": 1, "LARGE": 1, "RESIDENT": 2}
+USUAL = {"DTYPE": 2, "FROM_PROBS": 0, "EDITED": 0, "ALIGNED": 1, "LARGE": 0}
+USUAL |= {"THREADS": 512, "RESIDENT": 1}
+UNUSUAL = USUAL | {"DTYPE": 1, "EDITED": 1, "ALIGNED": 0, "LARGE": 1, "RESIDENT": 2}
 
 
 def constants_of(module, constants=USUAL):

@@ -122,15 +122,9 @@ def rig(gpu_backend):
     """A mirrored pool, and a timer of the launches that carry out its queued commands."""
     gpu, pool = get_gpu(gpu_backend), create_pool(300_000, BLOCK_SIZE, gpu_backend)
     pool.device.stream = stream = gpu.new_stream()
-    scratch = gpu.empty(64, np.uint8)
-    # Keeps the device busy while the host enqueues, so that no host time is counted.
-    delay = gpu.capture(
-        stream, lambda: [gpu.fill(scratch.address, 0, 64, stream) for _ in range(300)]
-    )
 
     def device_us(repeats=1):
         launches = pool.device.upload() * repeats
-        delay()
         return gpu.elapsed_us(stream, lambda: [launch() for launch in launches]) / repeats
 
     yield pool, device_us

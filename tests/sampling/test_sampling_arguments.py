@@ -180,3 +180,16 @@ if os.fork() == 0:
 assert os.wait()[1] == 0
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=300)
+
+
+def test_out_is_overwritten_whole_or_not_at_all(rng):
+    logits, sampler = rng.standard_normal((4, 99), np.float32), testbed.Sampler("cpu", seed=1)
+    out, expected = sampler(logits), sampler(logits, position=1).tokens.tolist()
+    assert out.tokens.tolist() != expected
+    assert sampler(logits, position=1, out=out) is out
+    assert out.tokens.tolist() == expected
+    with pytest.raises(ValueError, match=r"out\.logprobs must be numpy float32 .* not None"):
+        sampler(logits, logprobs="raw", out=out)
+    with pytest.raises(TypeError, match="out must be an earlier result"):
+        sampler(logits, out=out.tokens)
+    assert out.tokens.tolist() == expected

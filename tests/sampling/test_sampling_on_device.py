@@ -126,6 +126,30 @@ def test_two_streams_share_a_sampler(gpu_backend, rng, edited):
         np.testing.assert_array_equal(tokens.cpu(), expected[turn % 2])
 
 
+@pytest.mark.parametrize("logprobs", [None, "raw"])
+def test_out_is_overwritten_in_place(gpu_backend, rng, logprobs):
+    given = on_gpu(batch(rng)) | {"logprobs": logprobs}
+    logits = given.pop("logits")
+    sampler = testbed.Sampler(gpu_backend, **given)
+    first = sampler(logits)
+    spaced = first._replace(tokens=first.tokens.repeat(2)[::2])
+    for out in first, spaced, first:
+        given["position"] += 1
+        assert sampler(logits, out=out) is out
+        assert_same_bits(on_host(out), on_host(testbed.sample(logits, **given, backend="cpu")))
+    with pytest.raises(ValueError, match=r"out\.tokens must be torch int32 of shape"):
+        sampler(logits, out=first._replace(tokens=first.tokens[1:]))
+
+
+def test_a_sampler_follows_the_alignment_of_each_call(gpu_backend, rng):
+    memory = torch.from_numpy(rng.standard_normal(4 * 4096 + 4, np.float32)).cuda()
+    sampler = testbed.Sampler(gpu_backend, top_k=9, seed=1)
+    for start in 0, 1, 4, 2:
+        logits = memory[start : start + 4 * 4096].view(4, 4096)
+        expected = testbed.sample(logits, top_k=9, seed=1, backend="cpu")
+        assert_same_bits(on_host(sampler(logits)), on_host(expected))
+
+
 def test_graph_replays_follow_new_seeds_and_positions(gpu_backend, rng):
     given = on_gpu(batch(rng)) | {"logprobs": "raw"}
     testbed.sample(**given, backend=gpu_backend)

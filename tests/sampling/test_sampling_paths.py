@@ -32,10 +32,10 @@ PATHS = {
 def test_each_path_agrees_with_the_cpu(gpu_backend, rng, path):
     make, filters = PATHS[path]
     logits = make(rng).astype(np.float32)[None]
-    if gpu_backend.real:
-        filters = filters | {"indices": np.zeros(200, np.int32)}
-    expected = testbed.sample(logits, seed=3, backend="cpu", **filters)
-    assert_same_bits(testbed.sample(logits, seed=3, backend=gpu_backend, **filters), expected)
+    for lines in (2, 200) if gpu_backend.real else (1,):  # in teams, and two to a multiprocessor
+        given = filters | {"seed": 3, "indices": np.zeros(lines, np.int32)}
+        expected = testbed.sample(logits, backend="cpu", **given)
+        assert_same_bits(testbed.sample(logits, backend=gpu_backend, **given), expected)
 
 
 @pytest.mark.parametrize("blocks", [1, 3, 4, 7, 16])
@@ -44,6 +44,7 @@ def test_the_team_size_changes_nothing(quick, backend, rng, blocks, monkeypatch)
         pytest.skip("no teams of that size")
     logits = awkward_rows(rng, 20_000)
     arguments = mixed_filters(rng, len(logits), 20_000) | {"logprobs": "raw", "top_logprobs": 5}
+    monkeypatch.setattr(gpu_sampling, "_is_crowded", lambda *_: False)
     monkeypatch.setattr(gpu_sampling, "team_size", lambda *_: blocks)
     expected = testbed.sample(logits, seed=1, backend="cpu", **arguments)
     assert_same_bits(quick(logits, seed=1, **arguments), expected)

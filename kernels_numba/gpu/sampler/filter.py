@@ -8,6 +8,7 @@ from kernels_numba.gpu.block import WARP, lane_id, warp_id
 from kernels_numba.gpu.primitives import (
     multiply_high,
     shared_view,
+    strided,
     warp_broadcast,
     warp_inclusive_sum,
     warp_sum,
@@ -28,8 +29,9 @@ from kernels_numba.gpu.sampler.exact import (
     value_at,
     weight,
 )
+from kernels_numba.gpu.sampler.listing import list_candidates
 from kernels_numba.gpu.sampler.row import Row
-from kernels_numba.gpu.sampler.scan import count_groups, floor_of_groups, list_candidates
+from kernels_numba.gpu.sampler.scan import count_groups, floor_of_groups
 from kernels_numba.gpu.sampler.search import search_row, total_tile_mass
 from kernels_numba.gpu.sampler.select import (
     add_to_tiles,
@@ -38,6 +40,7 @@ from kernels_numba.gpu.sampler.select import (
     select_rank,
     value_at_level,
 )
+from kernels_numba.gpu.sampler.team import team_reclaim, team_release
 from kernels_numba.gpu.sampler.variant import THREADS
 
 TOP_K, TOP_P, MIN_P = range(3)
@@ -66,12 +69,16 @@ def _guess_nucleus(scale: Scale, row_mass: int, target: int) -> int:
         return by_spread
     # Weigh the groups' maxima, with their count in the low bits.
     counts, maxima = shared_view(w.LEVEL_COUNTS, np.uint32), shared_view(w.CANDIDATES, np.int64)
-    for level in range(w.thread_id(), w.LEVELS, THREADS):
+    for j in range(w.LEVELS_A_THREAD):
+        level = w.thread_id() * w.LEVELS_A_THREAD + j
         each = weight(scale, value_at_level(scale, f32(level))) >> 12 << 16 | 1
         maxima[level] = i64(counts[level]) * each
-    w.barrier()
-    sums, goal = w.running_sum(maxima, w.LEVELS), (target + ((row_mass - target) >> 3)) >> 12
+    sums, goal = (
+        w.running_sum(maxima, w.LEVELS, w.LEVELS),
+        (target + ((row_mass - target) >> 3)) >> 12,
+    )
     if goal >= sums.total >> 16:
+        w.barrier()
         return by_spread
     level, before = w.exceeds(maxima, sums, goal << 16)
     return (before & 0xFFFF) + i64(counts[level])
@@ -90,7 +97,7 @@ def shortlist(row: Row, s: w.Summaries, scale: Scale, f: Settings, limits: Limit
         wanted = min(_guess_nucleus(scale, limits.row_mass, _target(f, limits, i64(0))), widest)
     while True:
         floor = floor_of_groups(s, scale, limits.floor, wanted)
-        n = list_candidates(row, s, floor)
+        n = list_candidates(row, s, floor, wanted)
         if not nucleus or floor == limits.floor:
             return n, floor
         if n < w.TOO_MANY and candidate_mass(n, scale, i64(0)) >= _target(f, limits, i64(0)):
@@ -98,6 +105,8 @@ def shortlist(row: Row, s: w.Summaries, scale: Scale, f: Settings, limits: Limit
         if n == w.TOO_MANY or wanted == widest:
             return i64(w.TOO_MANY), limits.floor
         wanted = min(wanted * 8, widest)
+        team_reclaim()
+        team_release()
         w.clear_census()
         w.barrier()
 
@@ -106,18 +115,18 @@ def shortlist(row: Row, s: w.Summaries, scale: Scale, f: Settings, limits: Limit
 def _place_few(n: int, scale: Scale) -> None:
     """Four lanes count how many candidates come before each one, by rank and by token."""
     candidates = shared_view(w.CANDIDATES, np.int64)
-    for first in range(warp_id() * 8, n, w.WARPS * 8):
+    for first in strided(warp_id() * 8, n, w.WARPS * 8):
         i = min(first + (lane_id() >> 2), n - 1)
         rank, places = candidates[i], i64(0)
-        for j in range(lane_id() & 3, n, 4):
+        for j in strided(lane_id() & 3, n, 4):
             earlier = candidates[j] & LAST_TOKEN > rank & LAST_TOKEN
             places += i64(candidates[j] > rank) + (w.FEW if earlier else 0)
-        places = quad_sum(places)
+        places = i64(u32(quad_sum(u32(places))))
         if lane_id() == (i - first) * 4:
             place = places & (w.FEW - 1)
             shared_view(w.FEW_RANKS, np.int64)[place] = rank
             shared_view(w.FEW_MEASURES, np.int64)[place] = weight(scale, value_at(rank))
-            shared_view(w.BY_TOKEN, np.uint8)[places // w.FEW] = place
+            shared_view(w.BY_TOKEN, np.uint8)[u32(places) // u32(w.FEW)] = place
     w.barrier()
 
 
@@ -163,7 +172,7 @@ def draw_from_few(n: int, scale: Scale, f: Settings, limits: Limits, u: int) -> 
 def cut_list(s: w.Summaries, n: int, scale: Scale, f: Settings, limits: Limits) -> tuple[int, int]:
     """The cutoff and the target, from a list that holds the kept set."""
     cutoff, target = limits.floor << TOKEN_BITS, i64(NO_TARGET)
-    for tile in range(w.thread_id(), s.tiles, THREADS):
+    for tile in strided(w.thread_id(), s.tiles, THREADS):
         shared_view(s.tile_mass, np.int64)[tile] = 0
     for stage in range(TOP_K if 0 < f.top_k < n else TOP_P, MIN_P if f.top_p < f32(1) else TOP_P):
         if stage == TOP_P:

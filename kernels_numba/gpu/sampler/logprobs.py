@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernels_numba.gpu.primitives import shared_view, view
+from kernels_numba.gpu.block import warp_id
+from kernels_numba.gpu.primitives import shared_view, strided, view
 from kernels_numba.gpu.runtime import device, f32, i64, launch_bounds
 from kernels_numba.gpu.sampler import workspace as w
 from kernels_numba.gpu.sampler.call import (
@@ -31,12 +32,13 @@ from kernels_numba.gpu.sampler.exact import (
     weight,
     weightless_floor,
 )
+from kernels_numba.gpu.sampler.listing import list_candidates
 from kernels_numba.gpu.sampler.row import TILE, Row, logit, open_row
 from kernels_numba.gpu.sampler.scan import (
     count_groups,
+    fetch_own_tile,
     floor_of_groups,
     gather_scan,
-    list_candidates,
     scan,
     tile_best,
     weigh_tiles,
@@ -61,7 +63,7 @@ def _list_best(row: Row, s: w.Summaries, scale: Scale, floor: int, wanted: int) 
     """List the best `wanted` tokens from `floor` up, and perhaps some more."""
     count_groups(s, scale)
     floor = floor_of_groups(s, scale, floor, wanted)
-    n = list_candidates(row, s, floor)
+    n = list_candidates(row, s, floor, i64(0))
     if n < w.TOO_MANY:
         return n
     cutoff = search_row(row, s, scale, floor, False, wanted, i64(0))
@@ -70,7 +72,7 @@ def _list_best(row: Row, s: w.Summaries, scale: Scale, floor: int, wanted: int) 
     team_release()
     w.clear_census()
     w.barrier()
-    for token in range(w.thread_id(), row.vocab, THREADS):
+    for token in strided(w.thread_id(), row.vocab, THREADS):
         if rank_of(value_of(tile_best(s, token // TILE)), token) >= cutoff:
             rank = rank_of(logit(row, token), token)
             if rank >= cutoff:
@@ -96,7 +98,7 @@ def logprobs(
     if total and (out.raw or out.top):
         w.clear_levels()
         w.clear_census()
-        scan(row, s, scale, out.raw != 0)
+        scan(row, s, scale, out.raw != 0, fetch_own_tile(row, s, s.own_start + warp_id()))
         best = gather_scan(s, out.top != 0)
         scale = beside(scale, value_of(best))
         if out.raw and best:
@@ -123,11 +125,11 @@ def logprobs(
         return
     top_tokens = view(out.top_tokens + 4 * line * out.top, np.int32)
     top_values = view(out.top_values + 4 * line * out.top, np.float32)
-    for i in range(w.thread_id(), out.top, THREADS):
+    for i in strided(w.thread_id(), out.top, THREADS):
         top_tokens[i], top_values[i] = -1, MASKED
     w.barrier()
     ranks = shared_view(w.CANDIDATES, np.int64)
-    for i in range(w.thread_id(), n, THREADS):
+    for i in strided(w.thread_id(), n, THREADS):
         place, j = 0 if _is_shown(ranks[i], cutoff, scale, out.raw) else out.top, 0
         while j < n and place < out.top:
             place += ranks[j] > ranks[i] and _is_shown(ranks[j], cutoff, scale, out.raw)

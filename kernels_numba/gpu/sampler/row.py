@@ -17,7 +17,7 @@ from kernels_numba.gpu.primitives import (
 from kernels_numba.gpu.runtime import Real, device, i64, u32
 from kernels_numba.gpu.sampler.call import SPAN, Logits, Patches, integer_at
 from kernels_numba.gpu.sampler.exact import MASKED, MAX_VOCAB, NAN, ZERO, Scale, add_weight, flush
-from kernels_numba.gpu.sampler.variant import DTYPE, EDITED, FROM_PROBS
+from kernels_numba.gpu.sampler.variant import ALIGNED, DTYPE, EDITED, FROM_PROBS
 
 Pack = tuple[Real, ...]
 Packs = tuple[Pack, ...]
@@ -28,6 +28,7 @@ GROUP = 4 * PACK
 TILE = WARP * GROUP
 _MASKED_WORD = u32(0 if FROM_PROBS else (0xFF800000, 0xFC00FC00, 0xFF80FF80)[DTYPE])
 _ITEM = np.uint32 if FLOAT32 else np.uint16
+FETCHABLE = ALIGNED and not EDITED  # edits are applied a token at a time
 _PIECE = (1 << 27) - 1
 
 
@@ -92,7 +93,10 @@ def _patched(row: Row, x: Real, token: int) -> Real:
 @device
 def logit(row: Row, token: int) -> Real:
     stored = min(token, row.vocab - 1)
-    x = _widen(u32(view(row.address + stored * row.item_stride, _ITEM)[0]), False)
+    x = _widen(
+        u32(view(row.address + stored * (ITEM_BYTES if ALIGNED else row.item_stride), _ITEM)[0]),
+        False,
+    )
     if EDITED:
         x = _patched(row, x, stored)
     return x if token < row.vocab else MASKED
@@ -132,12 +136,6 @@ def _unpack(words: Any) -> Pack:
 
 
 @device
-def is_fetchable(row: Row) -> bool:
-    """Whether the row can be read 16 bytes at a time."""
-    return not EDITED and row.item_stride == ITEM_BYTES and not (row.address & 15 or row.vocab & 7)
-
-
-@device
 def fetch_packs(row: Row, starts: Any, streamed: bool) -> Any:
     """The four packs at `starts` of a fetchable row, as they are stored."""
     a, b, c, d = starts
@@ -152,13 +150,13 @@ def unpack(stored: Any) -> Packs:
 
 @device
 def load_pack(row: Row, at: int) -> Pack:
-    return _unpack(_fetch_words(row, at, False)) if is_fetchable(row) else _gather_pack(row, at)
+    return _unpack(_fetch_words(row, at, False)) if FETCHABLE else _gather_pack(row, at)
 
 
 @device
 def load_packs(row: Row, starts: Any) -> Packs:
     """The four packs at `starts`. All their loads go out together."""
-    if is_fetchable(row):
+    if FETCHABLE:
         return unpack(fetch_packs(row, starts, False))
     a, b, c, d = starts
     return _gather_pack(row, a), _gather_pack(row, b), _gather_pack(row, c), _gather_pack(row, d)

@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from kernels_numba.gpu.block import warp_id
 from kernels_numba.gpu.primitives import (
     pause,
     shared_view,
     stay_a_call,
+    strided,
     view,
     wait_for_previous_kernel,
 )
@@ -39,7 +41,7 @@ from kernels_numba.gpu.sampler.exact import (
 )
 from kernels_numba.gpu.sampler.filter import Limits, cut_list, cut_row, draw_from_few, shortlist
 from kernels_numba.gpu.sampler.row import Row, open_row
-from kernels_numba.gpu.sampler.scan import gather_scan, scan, tile_best, weigh_tiles
+from kernels_numba.gpu.sampler.scan import fetch_own_tile, gather_scan, scan, tile_best, weigh_tiles
 from kernels_numba.gpu.sampler.team import team_line, team_place, team_reclaim
 from kernels_numba.gpu.sampler.variant import RESIDENT, THREADS
 
@@ -75,7 +77,7 @@ def _choose(row: Row, s: w.Summaries, scale: Scale, f: Settings) -> Any:
     elif f.greedy:
         # The draw at u = 0 from the best logit's ties.
         cutoff = key_of(scale.best) << TOKEN_BITS
-        for tile in range(w.thread_id(), s.tiles, THREADS):
+        for tile in strided(w.thread_id(), s.tiles, THREADS):
             shared_view(s.tile_mass, np.int64)[tile] = tile_best(s, tile) == key_of(scale.best)
     token, total = draw_by_tiles(row, s, scale, cutoff, notes[w.UNIFORM])
     if f.greedy:
@@ -99,14 +101,19 @@ def sample(
     wait_for_previous_kernel()
     if RESIDENT > 1 and cuda.gridDim.x > wave and wave <= 2 * line < 2 * wave:
         pause(8000)  # so that the blocks of a multiprocessor do not scan and draw in step
-    row, f = open_row(logits, edits, line), read_settings(parameters, line, logits.vocab)
+    row = open_row(logits, edits, line)
+    if RESIDENT == 1:  # with fewer registers it would spill
+        first_tile = fetch_own_tile(row, s, s.own_start + warp_id())
+    f = read_settings(parameters, line, row.vocab)
     scale = scale_at(f.temperature)
     token, cutoff, total, target, best = i64(-1), i64(0), i64(0), i64(0), i64(0)
     if row.address and f.valid:
         if w.thread_id() == THREADS - 1:
             u = i64(0) if f.greedy else uniform(f, parameters, line, i64(0))
             shared_view(w.NOTES, np.int64)[w.UNIFORM] = u
-        scan(row, s, scale, f.needs_row_mass)
+        if RESIDENT > 1:
+            first_tile = fetch_own_tile(row, s, s.own_start + warp_id())
+        scan(row, s, scale, f.needs_row_mass, first_tile)
         best = gather_scan(s, f.filtered)
         if LOWEST_KEY <= best <= HIGHEST_KEY:
             token, cutoff, total, target = _choose(row, s, beside(scale, value_of(best)), f)

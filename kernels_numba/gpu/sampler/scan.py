@@ -1,4 +1,4 @@
-"""The one pass that every row gets, and the short list that its maxima lead to."""
+"""The one pass that every row gets, and the floor that its maxima lead to."""
 
 from typing import Any
 
@@ -6,14 +6,12 @@ import numpy as np
 
 from kernels_numba.gpu.block import WARP, lane_id, warp_id
 from kernels_numba.gpu.primitives import (
-    bit_length,
-    cluster_size,
     cluster_view,
-    count_bits,
     float32_from_bits,
     float_bits,
     max_or_nan,
     shared_view,
+    strided,
     warp_broadcast,
 )
 from kernels_numba.gpu.runtime import Real, cuda, device, f32, i64, u32
@@ -22,38 +20,33 @@ from kernels_numba.gpu.sampler.exact import (
     HIGHEST_KEY,
     LOWEST_KEY,
     MASKED,
-    MAX_VOCAB,
     WORD,
     Scale,
     beside,
     key_of,
-    rank_of,
-    threshold,
     tile_mass,
     value_of,
 )
 from kernels_numba.gpu.sampler.row import (
+    FETCHABLE,
     ITEM_BYTES,
-    PACK,
     Packs,
     Row,
     fetch_packs,
-    is_fetchable,
-    load_pack,
     load_packs,
-    logit,
     pack_max,
-    pack_reaching,
-    reaching,
     starts_in_tile,
     tile_sum,
     unpack,
 )
 from kernels_numba.gpu.sampler.select import key_under_level, level_of
-from kernels_numba.gpu.sampler.team import team_place, team_publish, team_release
+from kernels_numba.gpu.sampler.team import (
+    team_place,
+    team_publish,
+    team_release,
+    team_size,
+)
 from kernels_numba.gpu.sampler.variant import LARGE, RESIDENT, THREADS
-
-_PACKS_A_GROUP = w.GROUP_SIZE // PACK
 
 
 @device
@@ -78,36 +71,46 @@ def _note_tile(s: w.Summaries, tile: int, x: Packs, scale: Scale, with_sums: boo
 
 
 @device
-def _fetch_own_tile(row: Row, s: w.Summaries, tile: int) -> Any:
-    starts = starts_in_tile(tile if tile < s.own_end else s.tiles)
+def fetch_own_tile(row: Row, s: w.Summaries, tile: int) -> Any:
+    """Nothing is read of a tile that is another block's, or of a row that is not fetchable."""
+    wanted = tile < s.own_end and row.address != 0 and FETCHABLE
+    starts = starts_in_tile(tile if wanted else s.tiles)
     return fetch_packs(row, starts, RESIDENT > 1 and ITEM_BYTES == 2)
 
 
 @device
-def scan(row: Row, s: w.Summaries, scale: Scale, with_sums: bool) -> None:
-    """Find the best of each group and tile, and if asked each tile's sum."""
-    first = s.own_start + warp_id()
-    if is_fetchable(row) and (RESIDENT == 1 or (ITEM_BYTES == 2 and not with_sums)):
-        following = _fetch_own_tile(row, s, first)
-        for tile in range(first, s.own_end, w.WARPS):
-            stored, following = following, _fetch_own_tile(row, s, tile + w.WARPS)
+def scan(row: Row, s: w.Summaries, scale: Scale, with_sums: bool, stored: Any) -> None:
+    """Find the best of each group and tile, and if asked each tile's sum.
+
+    `stored` is the warp's first tile.
+    """
+    tile = s.own_start + warp_id()
+    if FETCHABLE and (RESIDENT == 1 or (ITEM_BYTES == 2 and not with_sums)):
+        while tile < s.own_end:
+            following = fetch_own_tile(row, s, tile + w.WARPS)
             _note_tile(s, tile, unpack(stored), scale, with_sums)
+            stored, tile = following, tile + w.WARPS
     else:
-        for tile in range(first, s.own_end, w.WARPS):
-            _note_tile(s, tile, load_packs(row, starts_in_tile(tile)), scale, with_sums)
+        while tile < s.own_end:
+            x = unpack(stored) if FETCHABLE else load_packs(row, starts_in_tile(tile))
+            _note_tile(s, tile, x, scale, with_sums)
+            tile += w.WARPS
+            stored = fetch_own_tile(row, s, tile)
 
 
 @device
 def _owner_of(s: w.Summaries, tile: int) -> int:
-    return i64((f32(tile) + f32(0.5)) * (f32(1) / f32(s.share)))
+    return i64(u32((f32(u32(tile)) + f32(0.5)) * s.owners_per_tile))
 
 
 @device
 def gather_tiles(s: w.Summaries) -> int:
     """Read the team's findings. Returns the best key among this thread's tiles."""
     best = i64(0)
-    for tile in range(w.thread_id(), s.tiles, THREADS):
-        found = cluster_view(s.found + 16 * tile, np.int64, _owner_of(s, tile))
+    for tile in strided(w.thread_id(), s.tiles, THREADS):
+        found = shared_view(s.found + 16 * tile, np.int64)
+        if team_size() > 1:
+            found = cluster_view(s.found + 16 * tile, np.int64, _owner_of(s, tile))
         mass, rest = found[0], found[1]
         shared_view(s.tile_mass, np.int64)[tile] = mass
         shared_view(s.tile_best, np.uint32)[tile] = rest & WORD
@@ -127,13 +130,13 @@ def gather_scan(s: w.Summaries, with_groups: bool) -> int:
     team_publish()
     best = gather_tiles(s) if with_groups or team_place() == 0 else i64(0)
     if with_groups and LARGE:
-        for i in range(w.thread_id(), s.groups, THREADS):
+        for i in strided(w.thread_id(), s.groups, THREADS):
             most = value_of(tile_best(s, i)) if i < s.tiles else MASKED
             shared_view(s.group_best, np.float32)[i] = most
-    elif with_groups and cluster_size() > 1:
+    elif with_groups and team_size() > 1:
         # Two loads go out before either is stored.
         half = s.groups >> 2
-        for i in range(w.thread_id(), half, THREADS):
+        for i in strided(w.thread_id(), half, THREADS):
             first, second = _owner_of(s, i >> 4), _owner_of(s, (i + half) >> 4)
             at_first = cluster_view(s.group_best, np.int64, first)[i]
             at_second = cluster_view(s.group_best, np.int64, second)[i + half]
@@ -150,7 +153,7 @@ def gather_scan(s: w.Summaries, with_groups: bool) -> int:
 def weigh_tiles(s: w.Summaries, scale: Scale) -> int:
     """Turn the scan's tile sums into masses. Returns this thread's share of their total."""
     masses, share = shared_view(s.tile_mass, np.int64), i64(0)
-    for tile in range(w.thread_id(), s.tiles, THREADS):
+    for tile in strided(w.thread_id(), s.tiles, THREADS):
         masses[tile] = tile_mass(scale, masses[tile], value_of(tile_best(s, tile)))
         share += masses[tile]
     return share
@@ -162,15 +165,15 @@ def count_level(scale: Scale, x: Real) -> None:
 
 
 @device
-def _four_groups(s: w.Summaries, first: int) -> Any:
+def four_groups(s: w.Summaries, first: int) -> Any:
     best = shared_view(s.group_best + 4 * first, np.float32)
     return best[0], best[1], best[2], best[3]
 
 
 @device
 def count_groups(s: w.Summaries, scale: Scale) -> None:
-    for first in range(4 * w.thread_id(), s.groups, 4 * THREADS):
-        for best in _four_groups(s, first):
+    for first in strided(4 * w.thread_id(), s.groups, 4 * THREADS):
+        for best in four_groups(s, first):
             count_level(scale, best)
     w.barrier()
 
@@ -181,55 +184,5 @@ def floor_of_groups(s: w.Summaries, scale: Scale, floor: int, wanted: int) -> in
     if wanted > s.groups:
         return floor
     counts = shared_view(w.LEVEL_COUNTS, np.uint32)
-    level, _ = w.exceeds(counts, w.running_sum(counts, w.LEVELS), wanted - 1)
+    level, _ = w.exceeds(counts, w.running_sum(counts, w.LEVELS, w.LEVELS), wanted - 1)
     return key_under_level(scale, level, f32(0.01), floor)
-
-
-@device
-def add_candidates(row: Row, members: int, starts: Any, every: bool) -> tuple[Real, Real]:
-    """List the tokens whose bits are set. With `every`, it returns their extremes even if full."""
-    lowest, highest = -MASKED, MASKED
-    slot = w.count_up(w.MEMBERS, i64(count_bits(members))) if members else i64(0)
-    while members and (every or slot < w.MAX_CANDIDATES):
-        bit = i64(bit_length(members)) - 1
-        token = starts[bit >> 3] + (bit & 7)
-        x = logit(row, token)
-        if slot < w.MAX_CANDIDATES:
-            shared_view(w.CANDIDATES, np.int64)[slot] = rank_of(x, token)
-        lowest, highest = min(lowest, x), max(highest, x)
-        members, slot = members ^ 1 << bit, slot + 1
-    return lowest, highest
-
-
-@device
-def _live_pack(i: int, packs: int) -> int:
-    group = i64(shared_view(w.LIVE_GROUPS, np.uint16)[min(i, packs - 1) // _PACKS_A_GROUP])
-    return group * w.GROUP_SIZE + (i & (_PACKS_A_GROUP - 1)) * PACK if i < packs else i64(MAX_VOCAB)
-
-
-@device
-def list_candidates(row: Row, s: w.Summaries, floor: int) -> int:
-    """List every token from `floor` up, reading only the groups that hold one."""
-    least = threshold(floor)
-    for first in range(4 * w.thread_id(), s.groups, 4 * THREADS):
-        a, b, c, d = _four_groups(s, first)
-        live = i64(a >= least) | i64(b >= least) << 1 | i64(c >= least) << 2 | i64(d >= least) << 3
-        slot = w.count_up(w.LIVE, i64(count_bits(live))) if live else i64(0)
-        while live and slot < w.MAX_LIVE_GROUPS:
-            j = i64(bit_length(live)) - 1
-            shared_view(w.LIVE_GROUPS, np.uint16)[slot] = first + j
-            live, slot = live ^ 1 << j, slot + 1
-    w.barrier()
-    if w.counted(w.LIVE) > w.MAX_LIVE_GROUPS:
-        return i64(w.TOO_MANY)
-    packs = w.counted(w.LIVE) * _PACKS_A_GROUP
-    if packs > THREADS:
-        for i in range(w.thread_id(), packs, 4 * THREADS):
-            a, b = _live_pack(i, packs), _live_pack(i + THREADS, packs)
-            starts = a, b, _live_pack(i + 2 * THREADS, packs), _live_pack(i + 3 * THREADS, packs)
-            add_candidates(row, reaching(load_packs(row, starts), least), starts, False)
-    elif w.thread_id() < packs:
-        at = _live_pack(w.thread_id(), packs)
-        add_candidates(row, pack_reaching(load_pack(row, at), least), (at, at, at, at), False)
-    w.barrier()
-    return min(w.counted(w.MEMBERS), w.TOO_MANY)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernels_numba.gpu.primitives import shared_view
+from kernels_numba.gpu.primitives import shared_view, strided
 from kernels_numba.gpu.runtime import Real, device, f32, f64, i64
 from kernels_numba.gpu.sampler import workspace as w
 from kernels_numba.gpu.sampler.call import NO_TARGET
@@ -34,7 +34,7 @@ from kernels_numba.gpu.sampler.variant import THREADS
 @device
 def total_tile_mass(s: w.Summaries) -> int:
     share = i64(0)
-    for tile in range(w.thread_id(), s.tiles, THREADS):
+    for tile in strided(w.thread_id(), s.tiles, THREADS):
         share += shared_view(s.tile_mass, np.int64)[tile]
     return w.block_total(share)
 
@@ -43,14 +43,14 @@ def total_tile_mass(s: w.Summaries) -> int:
 def _keep_ties(row: Row, s: w.Summaries, scale: Scale, x: Real, wanted: int) -> int:
     """Keep the first `wanted` members of a band that holds only the logit x."""
     members, is_tie = shared_view(s.tile_members, np.uint32), shared_view(w.LEVEL_COUNTS, np.uint32)
-    tile, before = w.exceeds(members, w.running_sum(members, s.tiles), wanted - 1)
-    for i in range(w.thread_id(), tile + 1, THREADS):
+    tile, before = w.exceeds(members, w.running_sum(members, s.tiles, w.MAX_TILES), wanted - 1)
+    for i in strided(w.thread_id(), tile + 1, THREADS):
         kept = i64(members[i]) if i < tile else wanted - before
         shared_view(s.tile_mass, np.int64)[i] += weight(scale, x) * kept
-    for i in range(w.thread_id(), TILE, THREADS):
+    for j in range(TILE // THREADS):
+        i = w.thread_id() * (TILE // THREADS) + j
         is_tie[i] = flush(logit(row, tile * TILE + i)) == x
-    w.barrier()
-    index, _ = w.exceeds(is_tie, w.running_sum(is_tie, TILE), wanted - before - 1)
+    index, _ = w.exceeds(is_tie, w.running_sum(is_tie, TILE, TILE), wanted - before - 1)
     return rank_of(x, tile * TILE + index)
 
 
@@ -60,11 +60,11 @@ def _guess_band(
 ) -> tuple[int, int]:
     count_levels(row, s, scale, weightless_floor(scale) if row_mass else floor)
     estimates = shared_view(w.CANDIDATES, np.int64)
-    for level in range(w.thread_id(), w.LEVELS, THREADS):
+    for j in range(w.LEVELS_A_THREAD):
+        level = w.thread_id() * w.LEVELS_A_THREAD + j
         each = measure_of(by_mass, scale, value_at_level(scale, f32(level)))
         estimates[level] = i64(shared_view(w.LEVEL_COUNTS, np.uint32)[level]) * each
-    w.barrier()
-    sums, level = w.running_sum(estimates, w.LEVELS), i64(w.LEVELS - 1)
+    sums, level = w.running_sum(estimates, w.LEVELS, w.LEVELS), i64(w.LEVELS - 1)
     if row_mass:
         target = i64(f64(target) * (f64(sums.total) / f64(row_mass)))
     if 0 < target <= sums.total:
@@ -112,7 +112,7 @@ def search_row(
             bins = bins_over(band.lowest, band.highest)
         fill_bins(row, s, scale, by_mass, bins)
         exact = shared_view(w.BIN_SUMS, np.int64)
-        sums = w.running_sum(exact, w.BINS)
+        sums = w.running_sum(exact, w.BINS, w.BINS)
         low, high, certain = floor, floor - 1, True
         if sums.total >= target:
             low, high, _ = within(bins, w.exceeds(exact, sums, target - 1)[0])

@@ -11,9 +11,10 @@ from kernels_numba.gpu.primitives import (
     float_bits,
     fma,
     shared_view,
+    strided,
     warp_broadcast,
 )
-from kernels_numba.gpu.runtime import Real, device, f32, i64
+from kernels_numba.gpu.runtime import Real, cuda, device, f32, i64, u32
 from kernels_numba.gpu.sampler import workspace as w
 from kernels_numba.gpu.sampler.exact import (
     LAST_TOKEN,
@@ -88,14 +89,14 @@ def within(bins: Bins, index: int) -> Bins:
 
 @device
 def clear_bins() -> None:
-    for i in range(w.thread_id(), w.BINS, THREADS):
+    for i in strided(w.thread_id(), w.BINS, THREADS):
         shared_view(w.BIN_SUMS, np.int64)[i] = 0
     w.barrier()
 
 
 @device
 def quad_sum(value: int) -> int:
-    value += warp_broadcast(value, lane_id() ^ 1)
+    value = value + warp_broadcast(value, lane_id() ^ 1)
     return value + warp_broadcast(value, lane_id() ^ 2)
 
 
@@ -103,7 +104,7 @@ def quad_sum(value: int) -> int:
 def _tighten(bins: Bins, n: int) -> Bins:
     """A crowded bin mostly holds ties, so its own keys narrow it more than another round would."""
     highest, lowest = i64(0), i64(WORD)
-    for i in range(w.thread_id(), n, THREADS):
+    for i in strided(w.thread_id(), n, THREADS):
         rank = shared_view(w.CANDIDATES, np.int64)[i]
         if bins.low <= rank <= bins.high:
             highest, lowest = max(highest, rank >> TOKEN_BITS), min(lowest, rank >> TOKEN_BITS)
@@ -122,14 +123,17 @@ def select_rank(n: int, by_mass: bool, target: int, scale: Scale, low: int, high
         clear_bins()
         if w.thread_id() == 0:
             shared_view(w.COUNTERS, np.uint32)[w.FINALISTS] = 0
-        for i in range(w.thread_id(), n, THREADS):
+        for i in strided(w.thread_id(), n, THREADS):
             if bins.low <= candidates[i] <= bins.high:
-                measure = measure_of(by_mass, scale, value_at(candidates[i]))
-                w.atomic_add_wide(w.BIN_SUMS + 8 * bin_of(bins, candidates[i]), measure)
+                at = w.BIN_SUMS + 8 * bin_of(bins, candidates[i])
+                if by_mass:
+                    w.atomic_add_wide(at, weight(scale, value_at(candidates[i])))
+                else:
+                    cuda.atomic.add(shared_view(at, np.uint32), 0, u32(1))
         w.barrier()
-        index, before = w.exceeds(sums, w.running_sum(sums, w.BINS), target - 1)
+        index, before = w.exceeds(sums, w.running_sum(sums, w.BINS, w.BINS), target - 1)
         bins, target = within(bins, index), target - before
-        for i in range(w.thread_id(), n, THREADS):
+        for i in strided(w.thread_id(), n, THREADS):
             if bins.low <= candidates[i] <= bins.high:
                 slot = w.count_up(w.FINALISTS, 1)
                 if slot < w.FEW:
@@ -141,9 +145,9 @@ def select_rank(n: int, by_mass: bool, target: int, scale: Scale, low: int, high
             break
         bins = _tighten(bins, n)
 
-    for first in range(warp_id() * 8, finalists, w.WARPS * 8):
+    for first in strided(warp_id() * 8, finalists, w.WARPS * 8):
         i, before = min(first + (lane_id() >> 2), finalists - 1), i64(0)
-        for j in range(lane_id() & 3, finalists, 4):
+        for j in strided(lane_id() & 3, finalists, 4):
             before += measures[j] if ranks[j] > ranks[i] else 0
         before = quad_sum(before)
         if lane_id() == (i - first) * 4 and 0 < target - before <= measures[i]:
@@ -155,7 +159,7 @@ def select_rank(n: int, by_mass: bool, target: int, scale: Scale, low: int, high
 @device
 def candidate_mass(n: int, scale: Scale, cutoff: int) -> int:
     share = i64(0)
-    for i in range(w.thread_id(), n, THREADS):
+    for i in strided(w.thread_id(), n, THREADS):
         rank = shared_view(w.CANDIDATES, np.int64)[i]
         share += weight(scale, value_at(rank)) if rank >= cutoff else 0
     return w.block_total(share)
@@ -163,7 +167,7 @@ def candidate_mass(n: int, scale: Scale, cutoff: int) -> int:
 
 @device
 def add_to_tiles(s: w.Summaries, n: int, scale: Scale, cutoff: int) -> None:
-    for i in range(w.thread_id(), n, THREADS):
+    for i in strided(w.thread_id(), n, THREADS):
         rank = shared_view(w.CANDIDATES, np.int64)[i]
         if rank >= cutoff:
             tile = token_at(rank) // TILE

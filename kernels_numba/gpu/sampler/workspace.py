@@ -10,8 +10,9 @@ from kernels_numba.gpu.primitives import (
     warp_inclusive_sum,
     warp_max,
     warp_slots,
+    warp_sum,
 )
-from kernels_numba.gpu.runtime import cuda, device, i64, u32
+from kernels_numba.gpu.runtime import Real, cuda, device, f32, i64, u32
 from kernels_numba.gpu.sampler.exact import WORD
 from kernels_numba.gpu.sampler.row import GROUP, TILE, warp_total
 from kernels_numba.gpu.sampler.team import team_place, team_share
@@ -19,9 +20,12 @@ from kernels_numba.gpu.sampler.variant import LARGE, THREADS
 
 LEVELS, BINS, MAX_CANDIDATES, MAX_LIVE_GROUPS, FEW = 2048, 512, 4096, 2048, 128
 TOO_MANY = MAX_CANDIDATES + 1
+MAX_TILES = 2048 if LARGE else 512
 GROUP_SIZE = TILE if LARGE else GROUP
-WARPS = THREADS // WARP
-MOST_TILES = 4095  # as a mask, it lets the compiler keep counts and offsets in 32 bits
+WARPS, LEVELS_A_THREAD = THREADS // WARP, LEVELS // THREADS
+_TILE_MASK = (
+    4095  # it changes no count of tiles, and lets the compiler keep counts and offsets in 32 bits
+)
 
 # Byte offsets. The level counts also hold the weights of the tile that is drawn from.
 LEVEL_COUNTS = 0
@@ -33,7 +37,8 @@ LIVE_GROUPS = FEW_MEASURES + 8 * FEW
 BY_TOKEN = LIVE_GROUPS + 2 * MAX_LIVE_GROUPS
 COUNTERS = BY_TOKEN + FEW
 NOTES = COUNTERS + 32
-WORKSPACE_BYTES = 51456  # as in testbed/backends/gpu_sampling.py
+WARP_SUMS = NOTES + 32
+WORKSPACE_BYTES = 51584  # as in testbed/backends/gpu_sampling.py
 # The counters, which are uint32. The first four are a band's census.
 ABOVE, MEMBERS, LOWEST, HIGHEST, LIVE, FINALISTS = range(6)
 # The notes, which are int64.
@@ -45,7 +50,7 @@ class Summaries(NamedTuple):
 
     tiles: int
     groups: int
-    share: int  # the tiles of each block
+    owners_per_tile: Real
     own_start: int
     own_end: int
     found: int  # two int64 for each own tile: its mass, and its members over its best key
@@ -77,20 +82,21 @@ def counted(counter: int) -> int:
 
 @device
 def summaries(vocab: int) -> Summaries:
-    tiles = (vocab + TILE - 1) // TILE & MOST_TILES
+    tiles = (vocab + TILE - 1) // TILE & _TILE_MASK
     groups = (tiles + 3) // 4 * 4 if LARGE else tiles * WARP
-    share = team_share(tiles) & MOST_TILES
+    share = team_share(tiles) & _TILE_MASK
     start, group_best = team_place() * share, WORKSPACE_BYTES + 16 * tiles
     mass = group_best + 4 * groups
     end, found = min(start + share, tiles), i64(WORKSPACE_BYTES)
     best, members = mass + 8 * tiles, mass + 12 * tiles
-    return Summaries(tiles, groups, share, start, end, found, group_best, mass, best, members)
+    per_tile = f32(1) / f32(u32(share))
+    return Summaries(tiles, groups, per_tile, start, end, found, group_best, mass, best, members)
 
 
 @device
 def clear_levels() -> None:
-    for i in range(thread_id(), LEVELS // 2, THREADS):
-        shared_view(LEVEL_COUNTS, np.int64)[i] = 0
+    for j in range(LEVELS_A_THREAD // 2):
+        shared_view(LEVEL_COUNTS, np.int64)[j * THREADS + thread_id()] = 0
 
 
 @device
@@ -105,6 +111,11 @@ def atomic_add_wide(offset: int, value: int) -> None:
     high = (value + i64(cuda.atomic.add(words, 0, u32(value & WORD)))) >> 32
     if high:
         cuda.atomic.add(words, 1, u32(high))
+
+
+@device
+def warp_count_of(count: int) -> int:
+    return i64(warp_sum(u32(count)))
 
 
 @device
@@ -139,32 +150,43 @@ def block_max_key(key: int) -> int:
 
 
 class RunningSum(NamedTuple):
-    first: int  # of this thread's stretch
+    stretch: int  # the items of each thread
+    length: int
     mine: int
     before: int
     total: int
 
 
 @device
-def running_sum(items: Any, n: int) -> RunningSum:
-    """Over an array in shared memory, which a barrier must have made whole."""
-    stretch = (n + THREADS - 1) // THREADS
-    first, mine = thread_id() * stretch, i64(0)
-    for i in range(first, min(first + stretch, n)):
-        mine += i64(items[i])
-    through_me = warp_inclusive_sum(mine)
-    of_warp = _of_each_warp(through_me)
+def running_sum(items: Any, length: int, most: int) -> RunningSum:
+    """Over an array in shared memory, whose length is at most the constant `most`.
+
+    Each thread reads a stretch of its own, so one that has written just that needs no barrier.
+    """
+    stretch, mine = (most + THREADS - 1) // THREADS, i64(0)
+    for j in range(stretch):
+        i = thread_id() * stretch + j
+        mine += i64(items[i]) if i < length else 0
+    # One barrier is enough, since another always comes before these slots are written again.
+    through_me, slots = warp_inclusive_sum(mine), shared_view(WARP_SUMS, np.int64)
+    if lane_id() == WARP - 1:
+        slots[warp_id()] = through_me
+    barrier()
+    of_warp = slots[lane_id()] if lane_id() < WARPS else i64(0)
     before = warp_total(of_warp if lane_id() < warp_id() else i64(0)) + through_me - mine
-    return RunningSum(first, mine, before, warp_total(of_warp))
+    return RunningSum(stretch, length, mine, before, warp_total(of_warp))
 
 
 @device
 def exceeds(items: Any, sums: RunningSum, target: int) -> tuple[int, int]:
     """Where the sum first exceeds `target`, which is less than the total, and the sum before it."""
-    notes, i, before = shared_view(NOTES, np.int64), sums.first, sums.before
-    if 0 <= target - before < sums.mine:
-        while before + i64(items[i]) <= target:
-            i, before = i + 1, before + i64(items[i])
-        notes[CROSSING_INDEX], notes[CROSSING_BEFORE] = i, before
+    notes, first = shared_view(NOTES, np.int64), thread_id() * sums.stretch
+    if 0 <= target - sums.before < sums.mine:
+        index, before, through = first, sums.before, sums.before
+        for j in range(sums.stretch - 1):
+            through += i64(items[first + j]) if first + j < sums.length else 0
+            if through <= target:
+                index, before = first + j + 1, through
+        notes[CROSSING_INDEX], notes[CROSSING_BEFORE] = index, before
     barrier()
-    return notes[CROSSING_INDEX], notes[CROSSING_BEFORE]
+    return i64(u32(notes[CROSSING_INDEX])), notes[CROSSING_BEFORE]
