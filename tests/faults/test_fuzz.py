@@ -17,6 +17,7 @@ from testbed.tools.fuzz.campaign import campaign, try_seeds
 from testbed.tools.fuzz.finding import Finding
 from testbed.tools.fuzz.generate import generate
 from testbed.tools.fuzz.shrink import shrink
+from tests.support.loopback import loopback_cluster
 
 COMPONENTS = "tests.faults.components"
 
@@ -187,10 +188,8 @@ def test_the_command_saves_a_scenario_that_run_fails_on_in_the_same_way(cli):
 
 
 def test_a_cluster_and_one_process_give_the_same_report(cli):
-    distributed = pytest.importorskip("distributed")
-    loopback = {"host": "127.0.0.1", "dashboard_address": None, "protocol": "tcp"}
-    with distributed.LocalCluster(n_workers=1, threads_per_worker=2, **loopback) as cluster:
-        where = ["--scheduler", cluster.scheduler_address]
+    with loopback_cluster(threads=2) as address:
+        where = ["--scheduler", address]
         status, out, _ = cli("fuzz", "--seeds", "25", "--first-seed", "100", "--json", *where)
     summary, local = json.loads(out), try_seeds(range(100, 125), Base())
     assert (status, summary["seeds"], summary["failure"]) == (0, 25, None)

@@ -131,7 +131,7 @@ def test_bad_input_is_named_and_harms_nothing(cli, crowded, tmp_path):
         "holds a scenario or results": [crowded.path, "--perfetto", crowded.path / "summary.json"],
         "exports one run": [crowded.path, crowded.path, *json_out],
         "two rising times": [crowded.path, *json_out, "--between-ms", "5,1"],
-        "should look like": [crowded.path, *json_out, "--between-ms", "soon"],
+        "numbers between commas": [crowded.path, *json_out, "--between-ms", "soon"],
     }
     for cause, arguments in cases.items():
         status, printed = cli("report", *arguments)

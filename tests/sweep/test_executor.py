@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from testbed.tools.executor import Failure, run_tasks
+from tests.support.loopback import loopback_cluster
 from tests.support.tasks import obey, process_id
 
 
@@ -18,10 +19,8 @@ def where(request):
     if request.param == "local":
         yield {"workers": 2}
         return
-    distributed = pytest.importorskip("distributed")
-    loopback = {"host": "127.0.0.1", "dashboard_address": None, "protocol": "tcp"}
-    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **loopback) as cluster:
-        yield {"scheduler": cluster.scheduler_address}
+    with loopback_cluster(threads=1) as address:
+        yield {"scheduler": address}
 
 
 def test_a_task_that_raises_or_loses_its_worker_costs_no_other(where, tmp_path):

@@ -13,6 +13,7 @@ from testbed.core.errors import InputError
 from testbed.tools import executor
 from testbed.tools.executor.attempt import attempt
 from testbed.tools.sweep import grid, table
+from tests.support.loopback import loopback_cluster
 
 SCENARIO = {
     "model": {"kind": "lengths"},
@@ -131,7 +132,6 @@ def test_a_sweep_that_cannot_work_is_refused(started, options, message):
 def test_a_dask_cluster_needs_none_of_our_files_and_agrees_with_local_processes(
     tmp_path, monkeypatch
 ):
-    distributed = pytest.importorskip("distributed")
     trace = tmp_path / "t.csv"
     trace.write_text(TRACE.format(5))
     options = {"vary": {"pool.block_size": [4, 8]}, "trace": trace}
@@ -142,6 +142,5 @@ def test_a_dask_cluster_needs_none_of_our_files_and_agrees_with_local_processes(
         return executor.run_tasks(*arguments, **keywords)
 
     monkeypatch.setattr(grid, "run_tasks", without_the_trace)
-    loopback = {"host": "127.0.0.1", "dashboard_address": None, "protocol": "tcp"}
-    with distributed.LocalCluster(n_workers=1, threads_per_worker=2, **loopback) as cluster:
-        pd.testing.assert_frame_equal(sweep(**options, scheduler=cluster.scheduler_address), local)
+    with loopback_cluster(threads=2) as address:
+        pd.testing.assert_frame_equal(sweep(**options, scheduler=address), local)
