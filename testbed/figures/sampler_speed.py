@@ -76,6 +76,8 @@ def _looks(subjects: set[str]) -> Looks:
         for name, colour in _OURS.items()
         if name in subjects
     }
+    if {"cupy", "numba-cuda"} <= subjects:  # else one would hide the other
+        looks["numba-cuda"] |= {"lw": 1, "ms": 3}
     for at, name in enumerate(sorted(subjects - {*_OURS, "floor"})):
         colour, marker = _PEER_COLOURS[at % len(_PEER_COLOURS)], "s^vDPX*"[at % 7]
         label = style.literal(name)
