@@ -2,7 +2,8 @@
 
 Unless it says "wide", a function is called by all threads of one thread block. Blocks are handed
 out and put back by prefix sums; atomics only add and take maxima, so the order in which they land
-never shows.
+never shows. Loops over threads are `while` loops: a `range` with a step costs a 64-bit division and
+is unrolled, which doubles the code.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from numpy import int32, int64
 
 from kernels_numba import pool_layout as at
 from kernels_numba.gpu.block import block_exclusive_sum, block_max, block_sum
-from kernels_numba.gpu.primitives import strided, view
+from kernels_numba.gpu.primitives import view
 from kernels_numba.gpu.runtime import cuda, device
 
 Array = Any
@@ -102,9 +103,11 @@ def take(pool: Pool, count: int) -> None:
     top, head = counters[at.BLANKS], counters[at.QUEUE_HEAD]
     tail, cached = counters[at.QUEUE_TAIL], counters[at.CACHED]
     done = blanks = min(count, top)
-    for i in strided(cuda.threadIdx.x, blanks, cuda.blockDim.x):
+    i = cuda.threadIdx.x
+    while i < blanks:
         block = view(pool.stack, int32)[top - 1 - i]
         taken[i], refs[block] = block, 1
+        i += cuda.blockDim.x
     while done < count:
         place = head + cuda.threadIdx.x
         block = queue[place] if place < tail else at.NONE
@@ -125,10 +128,12 @@ def take(pool: Pool, count: int) -> None:
 def reference(pool: Pool, blocks: Array, count: int) -> None:
     """Add a reference to each block, which is in use or cached."""
     revived = 0
-    for i in strided(cuda.threadIdx.x, count, cuda.blockDim.x):
+    i = cuda.threadIdx.x
+    while i < count:
         if cuda.atomic.add(view(pool.refs, int32), blocks[i], 1) == 0:
             view(pool.queue, int32)[view(pool.places, int32)[blocks[i]]] = at.NONE
             revived += 1
+        i += cuda.blockDim.x
     revived = block_sum(revived)
     if cuda.threadIdx.x == 0:
         view(pool.counters, int64)[at.CACHED] -= revived
@@ -141,12 +146,14 @@ def reserve_free_order(pool: Pool, dying: int) -> None:
     head, tail = counters[at.QUEUE_HEAD], counters[at.QUEUE_TAIL]
     if tail + keyed_part(dying) > 2 * pool.num_blocks:  # close the gaps
         kept = 0
-        for first in strided(head, tail, cuda.blockDim.x):
+        first = head
+        while first < tail:
             block = queue[first + cuda.threadIdx.x] if first + cuda.threadIdx.x < tail else at.NONE
             rank, found = block_exclusive_sum(block != at.NONE)
             if block != at.NONE:
                 queue[kept + rank], view(pool.places, int32)[block] = block, kept + rank
             kept += found
+            first += cuda.blockDim.x
         head, tail = 0, kept
     cuda.syncthreads()
     if cuda.threadIdx.x == 0:
@@ -181,61 +188,79 @@ def put_back(pool: Pool, block: int, earlier: int, walk: int, before: int) -> No
 
 @device
 def key(pool: Pool, blocks: Array, count: int) -> None:
-    for i in strided(cuda.threadIdx.x, count, cuda.blockDim.x):
+    i = cuda.threadIdx.x
+    while i < count:
         view(pool.keyed, int32)[blocks[i]] = 1
+        i += cuda.blockDim.x
 
 
 @device
 def allocate(pool: Pool, count: int) -> None:
     if check_room(pool, count, 0):
         take(pool, count)
-        for i in strided(cuda.threadIdx.x, count, cuda.blockDim.x):
+        i = cuda.threadIdx.x
+        while i < count:
             view(pool.holds, int32)[view(pool.taken, int32)[i]] = 1
+            i += cuda.blockDim.x
 
 
 @device
 def hold(pool: Pool, blocks: Array, count: int) -> None:
     bad = at.NONE
-    for i in strided(cuda.threadIdx.x, count, cuda.blockDim.x):
+    i = cuda.threadIdx.x
+    while i < count:
         if not view(pool.refs, int32)[blocks[i]] and not view(pool.keyed, int32)[blocks[i]]:
             bad = blocks[i]
+        i += cuda.blockDim.x
     bad = block_max(bad)
     if _report(pool, 0 if bad == at.NONE else at.FREE_BLOCK, bad):
         reference(pool, blocks, count)
-        for i in strided(cuda.threadIdx.x, count, cuda.blockDim.x):
+        i = cuda.threadIdx.x
+        while i < count:
             cuda.atomic.add(view(pool.holds, int32), blocks[i], 1)
+            i += cuda.blockDim.x
 
 
 @device
 def release_blocks(pool: Pool, blocks: Array, count: int) -> None:
     counters, holds, bad = view(pool.counters, int64), view(pool.holds, int32), at.NONE
     stamp, thread, threads = counters[at.STAMP] + 1, cuda.threadIdx.x, cuda.blockDim.x
-    for i in strided(thread, count, threads):
+    i = thread
+    while i < count:
         if cuda.atomic.add(holds, blocks[i], -1) <= 0:
             bad = max(bad, blocks[i])
+        i += threads
     bad = block_max(bad)
     if not _report(pool, 0 if bad == at.NONE else at.NOT_HELD, bad):
-        for i in strided(thread, count, threads):
+        i = thread
+        while i < count:
             cuda.atomic.add(holds, blocks[i], 1)
+            i += threads
         return
     if thread == 0:
         counters[at.STAMP] = stamp
-    for i in strided(thread, count, threads):  # i counts from the tail
+    i = thread
+    while i < count:  # i counts from the tail
         cuda.atomic.add(view(pool.refs, int32), blocks[count - 1 - i], -1)
         cuda.atomic.max(view(pool.tickets, int64), blocks[count - 1 - i], ticket(stamp, i))
+        i += threads
     cuda.syncthreads()
     dying = done = 0
-    for i in strided(thread, count, threads):
+    i = thread
+    while i < count:
         dying += dies(pool, blocks[count - 1 - i], ticket(stamp, i))
+        i += threads
     dying = block_sum(dying)
     reserve_free_order(pool, dying)
-    for first in strided(0, count, threads):
+    first = 0
+    while first < count:
         i = first + thread
         mine = dies(pool, blocks[count - 1 - i], ticket(stamp, i)) if i < count else 0
         before, found = block_exclusive_sum(mine)
         if mine:
             put_back(pool, blocks[count - 1 - i], 0, dying, done + before)
         done += found
+        first += threads
 
 
 @device
@@ -243,10 +268,12 @@ def evict(pool: Pool, victims: Array, count: int) -> None:
     """Make distinct cached blocks blank. They go to the head of the free order, the first first."""
     counters = view(pool.counters, int64)
     top = counters[at.BLANKS]
-    for i in strided(cuda.threadIdx.x, count, cuda.blockDim.x):
+    i = cuda.threadIdx.x
+    while i < count:
         view(pool.queue, int32)[view(pool.places, int32)[victims[i]]] = at.NONE
         view(pool.keyed, int32)[victims[i]] = 0
         view(pool.stack, int32)[top + count - 1 - i] = victims[i]
+        i += cuda.blockDim.x
     cuda.syncthreads()
     if cuda.threadIdx.x == 0:
         counters[at.BLANKS] = top + count

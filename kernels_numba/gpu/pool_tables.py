@@ -21,7 +21,7 @@ from kernels_numba.gpu.pool_blocks import (
     reference,
     take,
 )
-from kernels_numba.gpu.primitives import bit_length, strided, view, warp_ballot, warp_broadcast
+from kernels_numba.gpu.primitives import bit_length, view, warp_ballot, warp_broadcast
 from kernels_numba.gpu.runtime import cuda, device
 
 
@@ -62,22 +62,28 @@ def _copy_each(target: Array, to: int, source: Array, start: int, count: int) ->
         lane = bit_length(np.uint64(waiting)) - 1
         waiting ^= 1 << lane
         lane_to, lane_start = warp_broadcast(to, lane), warp_broadcast(start, lane)
-        for i in strided(lane_id(), warp_broadcast(count, lane), WARP):
+        i, end = lane_id(), warp_broadcast(count, lane)
+        while i < end:
             target[lane_to + i] = source[lane_start + i]
+            i += WARP
 
 
 @device
 def attach(pool: Pool, hits: Array, count: int, seq: int, blocks: int, spare: int) -> None:
     """Open a sequence on its cache hits, if all of its `blocks`, and `spare` more, would fit."""
     counters, in_use = view(pool.counters, int64), 0
-    for i in strided(cuda.threadIdx.x, count, cuda.blockDim.x):
+    i = cuda.threadIdx.x
+    while i < count:
         in_use += view(pool.refs, int32)[hits[i]] != 0
+        i += cuda.blockDim.x
     start = counters[at.ARENA_TOP]
     if not check_room(pool, blocks + spare - block_sum(in_use), extent(blocks)):
         return
     reference(pool, hits, count)
-    for i in strided(cuda.threadIdx.x, count, cuda.blockDim.x):
+    i = cuda.threadIdx.x
+    while i < count:
         view(pool.tables, int32)[start + i] = hits[i]
+        i += cuda.blockDim.x
     if cuda.threadIdx.x == 0:
         view(pool.starts, int64)[seq], view(pool.capacities, int64)[seq] = start, extent(blocks)
         view(pool.lengths, int64)[seq] = count * pool.block_size
@@ -95,7 +101,8 @@ def _outgrown(pool: Pool, seq: int, blocks: int) -> int:
 def _relocate(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> None:
     counters, tables = view(pool.counters, int64), view(pool.tables, int32)
     top = counters[at.ARENA_TOP]
-    for first in strided(0, size, cuda.blockDim.x):
+    first = 0
+    while first < size:
         row = first + cuda.threadIdx.x
         seq = length = start = wanted = 0
         if row < size:
@@ -107,6 +114,7 @@ def _relocate(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> 
         if wanted:
             view(pool.starts, int64)[seq], view(pool.capacities, int64)[seq] = top + before, wanted
         top += total
+        first += cuda.blockDim.x
     if cuda.threadIdx.x == 0:
         counters[at.ARENA_TOP] = top
 
@@ -116,11 +124,13 @@ def extend(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> Non
     """Add `counts`, then a token a row in each further step. Blocks go out in (step, row) order."""
     lengths = view(pool.lengths, int64)
     needed = wanted = done = first = 0
-    for row in strided(cuda.threadIdx.x, size, cuda.blockDim.x):
+    row = cuda.threadIdx.x
+    while row < size:
         length = lengths[rows[row]]
         blocks = blocks_for(pool, length + counts[row] + steps - 1)
         needed += blocks - blocks_for(pool, length)
         wanted += _outgrown(pool, rows[row], blocks)
+        row += cuda.blockDim.x
     needed, wanted = block_sum(needed), block_sum(wanted)
     if not check_room(pool, needed, wanted):
         return
@@ -140,8 +150,10 @@ def extend(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> Non
         before, total = block_exclusive_sum(count)
         _copy_each(view(pool.tables, int32), to, view(pool.taken, int32), done + before, count)
         done, first = done + total, first + cuda.blockDim.x
-    for row in strided(cuda.threadIdx.x, size, cuda.blockDim.x):
+    row = cuda.threadIdx.x
+    while row < size:
         lengths[rows[row]] += counts[row] + steps - 1
+        row += cuda.blockDim.x
 
 
 @device
@@ -149,13 +161,15 @@ def plan_repack(pool: Pool) -> None:
     """Give every table a place at the front of the other arena."""
     counters, starts = view(pool.counters, int64), view(pool.starts, int64)
     top = base = pool.arena_size if counters[at.ARENA_END] <= pool.arena_size else 0
-    for first in strided(0, pool.num_seqs, cuda.blockDim.x):
+    first = 0
+    while first < pool.num_seqs:
         seq = first + cuda.threadIdx.x
         capacity = view(pool.capacities, int64)[seq] if seq < pool.num_seqs else 0
         before, total = block_exclusive_sum(capacity)
         if capacity:
             view(pool.old_start, int64)[seq], starts[seq] = starts[seq], top + before
         top += total
+        first += cuda.blockDim.x
     if cuda.threadIdx.x == 0:
         counters[at.ARENA_TOP], counters[at.ARENA_END] = top, base + pool.arena_size
 
@@ -164,7 +178,11 @@ def plan_repack(pool: Pool) -> None:
 def move_tables(pool: Pool) -> None:
     """Wide."""
     tables = view(pool.tables, int32)
-    for seq in strided(first_row(), pool.num_seqs, row_stride()):
+    seq = first_row()
+    while seq < pool.num_seqs:
         old, start = view(pool.old_start, int64)[seq], view(pool.starts, int64)[seq]
-        for i in strided(lane_id(), blocks_for(pool, view(pool.lengths, int64)[seq]), WARP):
+        i, end = lane_id(), blocks_for(pool, view(pool.lengths, int64)[seq])
+        while i < end:
             tables[start + i] = tables[old + i]
+            i += WARP
+        seq += row_stride()

@@ -21,7 +21,7 @@ from kernels_numba.gpu.pool_blocks import (
     ticket,
 )
 from kernels_numba.gpu.pool_tables import blocks_for, extent, first_row, full_blocks, row_stride
-from kernels_numba.gpu.primitives import strided, view, warp_broadcast, warp_inclusive_sum, warp_sum
+from kernels_numba.gpu.primitives import view, warp_broadcast, warp_inclusive_sum, warp_sum
 from kernels_numba.gpu.runtime import cuda, device
 
 
@@ -37,12 +37,15 @@ def plan_update(pool: Pool, rows: Array, parents: Array, size: int) -> None:
     listed, heirs = view(pool.listed, int64), view(pool.heirs, int64)
     starts, lengths = view(pool.starts, int64), view(pool.lengths, int64)
     stamp, top, wanted, copies = counters[at.STAMP] + 1, counters[at.ARENA_TOP], 0, 0
-    for row in strided(cuda.threadIdx.x, size, cuda.blockDim.x):
+    row = cuda.threadIdx.x
+    while row < size:
         listed[rows[row]] = stamp
         if parents[row] != at.NONE:
             cuda.atomic.max(heirs, parents[row], _claim(stamp, row, parents[row] == rows[row]))
+        row += cuda.blockDim.x
     cuda.syncthreads()
-    for first in strided(0, size, cuda.blockDim.x):
+    first = 0
+    while first < size:
         row = first + cuda.threadIdx.x
         seq = rows[row] if row < size else 0
         parent = parents[row] if row < size else at.NONE
@@ -70,6 +73,7 @@ def plan_update(pool: Pool, rows: Array, parents: Array, size: int) -> None:
             view(pool.old_start, int64)[row] = old_start
             view(pool.pruned_blocks, int64)[row] = blocks_for(pool, old_length) if pruned else 0
         wanted, copies = wanted + new_entries, copies + new_copies
+        first += cuda.blockDim.x
     check_room(pool, 0, wanted)
     if cuda.threadIdx.x == 0:
         counters[at.STAMP], counters[at.WANTED], counters[at.COPIES] = stamp, wanted, copies
@@ -83,12 +87,14 @@ def share(pool: Pool, size: int, change: int) -> None:
     """
     refs, tables = view(pool.refs, int32), view(pool.tables, int32)
     stamp = view(pool.counters, int64)[at.STAMP]
-    for row in strided(first_row(), size, row_stride()):
+    row = first_row()
+    while row < size:
         source, start = view(pool.forked_from, int64)[row], view(pool.new_start, int64)[row]
         length = 0 if source == at.NONE else view(pool.new_length, int64)[row]
         old, pruned = view(pool.old_start, int64)[row], view(pool.pruned_blocks, int64)[row]
         blocks, full = blocks_for(pool, length), full_blocks(pool, length)
-        for i in strided(lane_id(), max(blocks, pruned), WARP):
+        i, end = lane_id(), max(blocks, pruned)
+        while i < end:
             kept = tables[source + i] if i < blocks else at.NONE
             lost = tables[old + i] if i < pruned else at.NONE
             if kept != at.NONE:
@@ -102,38 +108,48 @@ def share(pool: Pool, size: int, change: int) -> None:
             if lost != at.NONE:
                 cuda.atomic.add(refs, lost, -change)
                 cuda.atomic.max(view(pool.tickets, int64), lost, ticket(stamp, row))
+            i += WARP
+        row += row_stride()
 
 
 @device
 def count_dying(pool: Pool, size: int) -> None:
     """Wide."""
     stamp = view(pool.counters, int64)[at.STAMP]
-    for row in strided(first_row(), size, row_stride()):
+    row = first_row()
+    while row < size:
         old, dying = view(pool.old_start, int64)[row], 0
-        for i in strided(lane_id(), view(pool.pruned_blocks, int64)[row], WARP):
+        i, end = lane_id(), view(pool.pruned_blocks, int64)[row]
+        while i < end:
             dying += dies(pool, view(pool.tables, int32)[old + i], ticket(stamp, row))
+            i += WARP
         dying = warp_sum(dying)
         if lane_id() == 0:
             view(pool.dying, int64)[row] = dying
+        row += row_stride()
 
 
 @device
 def judge_update(pool: Pool, size: int) -> None:
     counters, dying = view(pool.counters, int64), 0
-    for first in strided(0, size, cuda.blockDim.x):
+    first = 0
+    while first < size:
         row = first + cuda.threadIdx.x
         before, total = block_exclusive_sum(view(pool.dying, int64)[row] if row < size else 0)
         if row < size:
             view(pool.dying_before, int64)[row] = dying + before
         dying += total
+        first += cuda.blockDim.x
     if not check_room(pool, counters[at.COPIES] - blank_part(dying) - keyed_part(dying), 0):
         return
-    for row in strided(cuda.threadIdx.x, size, cuda.blockDim.x):
+    row = cuda.threadIdx.x
+    while row < size:
         seq, start = view(pool.row_seq, int64)[row], view(pool.new_start, int64)[row]
         capacity, length = view(pool.new_capacity, int64)[row], view(pool.new_length, int64)[row]
         view(pool.starts, int64)[seq] = start
         view(pool.capacities, int64)[seq] = capacity
         view(pool.lengths, int64)[seq] = length
+        row += cuda.blockDim.x
     reserve_free_order(pool, dying)
     if cuda.threadIdx.x == 0:
         counters[at.ARENA_TOP] += counters[at.WANTED]
@@ -143,7 +159,8 @@ def judge_update(pool: Pool, size: int) -> None:
 def settle(pool: Pool, size: int) -> None:
     """Wide. Walk each pruned table from its tail, and put its dying blocks in the free order."""
     stamp, tables = view(pool.counters, int64)[at.STAMP], view(pool.tables, int32)
-    for row in strided(first_row(), size, row_stride()):
+    row = first_row()
+    while row < size:
         old, left = view(pool.old_start, int64)[row], view(pool.pruned_blocks, int64)[row]
         walk, earlier, done = view(pool.dying, int64)[row], view(pool.dying_before, int64)[row], 0
         while done != walk:
@@ -153,6 +170,7 @@ def settle(pool: Pool, size: int) -> None:
             if mine:
                 put_back(pool, block, earlier, walk, done + through_me - mine)
             done, left = done + warp_broadcast(through_me, WARP - 1), left - WARP
+        row += row_stride()
 
 
 @device
@@ -160,6 +178,8 @@ def copy_tails(pool: Pool) -> None:
     """Give forks tails of their own. KV is to be copied from SOURCES to TAKEN."""
     copies, tables = view(pool.counters, int64)[at.COPIES], view(pool.tables, int32)
     take(pool, copies)
-    for i in strided(cuda.threadIdx.x, copies, cuda.blockDim.x):
+    i = cuda.threadIdx.x
+    while i < copies:
         tail = view(pool.tails, int64)[i]
         view(pool.sources, int32)[i], tables[tail] = tables[tail], view(pool.taken, int32)[i]
+        i += cuda.blockDim.x
