@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ import pandas as pd
 from testbed.core.errors import InputError
 from testbed.results.atomic import write_file
 from testbed.results.display import to_csv
+from testbed.scenario import limits
 from testbed.scenario.columns import NumberColumn
 from testbed.scenario.spelling import parse_number, tidy
 from testbed.scenario.tables import Table, Wanted, plain_name
@@ -111,13 +113,13 @@ def _files(path: Path) -> list[Path]:
 
 def _read(path: Path) -> pd.DataFrame:
     fixed = {name: Wanted([name]) for name in (*MEASURE, *CONTEXT)}
-    header = Table(path, fixed, "; was it saved by `pytest --benchmark`?")
+    header = Table(path, fixed, "; was it saved by `pytest --benchmark`?", limits.BENCHMARK_BYTES)
     if next(iter(header), None) is None:
         raise InputError(f"{path}: has no results")
     names = [name for name in header.names if name and plain_name(name) not in fixed]
     columns: dict[str, list[Any]] = defaultdict(list)
     values = NumberColumn("value")
-    for batch in Table(path, fixed | {name: Wanted([name]) for name in names}):
+    for batch in replace(header, wanted=fixed | {name: Wanted([name]) for name in names}):
         for role, cells in batch.columns.items():
             texts = ["" if cell is None else str(cell).strip() for cell in cells]
             if role in MEASURE and not all(texts):

@@ -66,6 +66,7 @@ class Table:
     source: Any  # a path or a DataFrame
     wanted: Mapping[str, Wanted]
     hint: str = ""  # what to do about a missing column
+    max_bytes: int | None = None  # of text; a trace's limit unless given
     names: list[str] = field(default_factory=list)
     ignored_lines: int = 0
 
@@ -76,7 +77,7 @@ class Table:
     def __iter__(self) -> Iterator[Batch]:
         if hasattr(self.source, "columns") or _is_parquet(Path(self.source)):
             return self._arrow_batches()
-        lines = read_lines(Path(self.source))
+        lines = read_lines(Path(self.source), self.max_bytes or limits.TRACE_BYTES)
         head = list(islice(lines, _HEADER_WITHIN))
         for skipped, line in enumerate(head):
             start = line.strip().lstrip("\ufeff")

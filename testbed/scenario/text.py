@@ -80,15 +80,15 @@ def read_text(path: Path, max_bytes: int) -> str:
     return text.lstrip("\ufeff").rstrip("\x1a")
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, max_bytes: int) -> Iterator[str]:
     """The lines of a file that may be too large to hold."""
-    longest, left = limits.TRACE_LINE_BYTES, limits.TRACE_BYTES
+    longest, left = limits.TRACE_LINE_BYTES, max_bytes
     with _open_text(path, left) as file:
         while text := file.read(min(2**16, longest)):
             rest = file.readline(longest)
             left -= len(text) + len(rest)
             if left < 0:
-                raise _too_large(path, limits.TRACE_BYTES)
+                raise _too_large(path, max_bytes)
             if len(rest) == longest:
                 raise InputError(f"{path}: a line is over the limit of {longest // 2**20} MiB")
             yield from io.StringIO(text + rest)

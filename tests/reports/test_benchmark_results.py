@@ -95,6 +95,13 @@ def test_another_file_is_refused(tmp_path, text, cause):
         testbed.load_benchmarks(tmp_path / "other.csv")
 
 
+def test_a_file_over_the_limit_is_refused(tmp_path):
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(64 * 2**20 + 1)
+    with pytest.raises(testbed.InputError, match="larger than the limit of 64 MiB"):
+        testbed.load_benchmarks(tmp_path / "huge.csv")
+
+
 def test_results_load_as_a_spreadsheet_saves_them(tmp_path):
     file = saved(tmp_path / "plain.csv", ("time", "cpu", 2.5, "us", {"on": True, "share": 0.5}))
     header, row = file.read_text().replace(",", ";").replace(".", ",").splitlines()

@@ -38,7 +38,7 @@ def test_each_path_agrees_with_the_cpu(gpu_backend, rng, path):
         assert_same_bits(testbed.sample(logits, backend=gpu_backend, **given), expected)
 
 
-@pytest.mark.parametrize("blocks", [1, 3, 4, 7, 16])
+@pytest.mark.parametrize("blocks", [1, 2, 3, 4, 7, 16])
 def test_the_team_size_changes_nothing(quick, backend, rng, blocks, monkeypatch):
     if backend == "cpu" or blocks > gpu_sampling.get_gpu(backend).max_cluster:
         pytest.skip("no teams of that size")
