@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from testbed import backends
+from testbed.cli import main
 from tests.support import emulator
 
 HAS_GPU = backends.best_gpu() is not None
@@ -58,6 +59,18 @@ def data():
     if "TESTBED_DATA" not in os.environ:
         pytest.skip("TESTBED_DATA is unset; docs/testing.md says where the files are published")
     return Path(os.environ["TESTBED_DATA"])
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, and returns its exit status, its output and its errors."""
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(arguments)
+        return stop.value.code, *capsys.readouterr()
+
+    return call
 
 
 def pytest_addoption(parser):

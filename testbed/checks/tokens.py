@@ -7,6 +7,7 @@ from testbed.checks.alone import Alone, RunAlone
 from testbed.checks.journal import name_of
 from testbed.core.errors import InvariantError
 from testbed.core.plan import FAILED, Output, Span
+from testbed.core.pool import blocks_for
 from testbed.core.probe import Observer
 from testbed.core.records import SequenceRecord
 from testbed.engine.job import Job
@@ -130,7 +131,7 @@ class TokenChecks(Observer):
             return True
         if job.search:  # unshared and with a block each for their tails, they would not fit
             size = job.engine.pool.block_size
-            each = -(-(job.prompt_len + len(job.search.beams[0])) // size) * size
+            each = blocks_for(job.prompt_len + len(job.search.beams[0]), size) * size
             return len(job.search.beams) * each > self.capacity and "outgrew" in record.reason
         return job.prompt_len + len(record.tokens) > self.capacity
 

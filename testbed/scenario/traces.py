@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from testbed.core.errors import InputError
+from testbed.core.pool import blocks_for
 from testbed.scenario import limits
 from testbed.scenario.columns import UNIT_NAMES, CountColumn, Integers, TimeColumn
 from testbed.scenario.prompts import text_key
@@ -137,7 +138,7 @@ def _hashes(batch: Batch, lengths: Integers, block_size: int) -> tuple[Integers,
             continue
         listed = cell if isinstance(cell, list) else re.findall(r"[^\s,;|\[\]()'\"]+", str(cell))
         length = int(lengths[row])
-        if length and len(listed) != -(-length // block_size):
+        if length and len(listed) != blocks_for(length, block_size):
             batch.fail(row, "hash_ids", _misfit(len(listed), length, block_size))
         counts[row] = len(listed)
         ids += listed
@@ -153,7 +154,7 @@ def _hash_key(hash_id: object) -> int:
 
 
 def _misfit(count: int, length: int, block_size: int) -> str:
-    needed = -(-length // block_size)
+    needed = blocks_for(length, block_size)
     fitting = [2**power for power in range(16) if -(-length // 2**power) == count]
     fix = f"; `hash_block_size: {fitting[0]}` would fit this row" if fitting else ""
     return (

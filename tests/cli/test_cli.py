@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 
 import testbed
-from testbed.cli import main
 from testbed.scenario.read import bundled_scenarios
 from testbed.scenario.yaml_io import parse_yaml
 
@@ -29,16 +28,6 @@ def folder(tmp_path, monkeypatch):
     Path("s.yaml").write_text(
         "workload:\n  streams:\n    - {rate: 50, count: 20, prompt_len: 30}\n"
     )
-
-
-@pytest.fixture
-def cli(capsys):
-    def call(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(arguments)
-        return stop.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_json_is_the_saved_summary_and_nothing_else(cli):

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from testbed.cli import main
 from testbed.core.errors import InputError
 from testbed.core.probe import COUNTERS
 from testbed.engine.clock import NEVER, Clock
@@ -23,15 +22,9 @@ COMPONENTS = "tests.faults.components"
 
 
 @pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
+def cli(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(arguments)
-        return stop.value.code, *capsys.readouterr()
-
-    return call
+    return cli
 
 
 def plugged(key, name):

@@ -37,12 +37,10 @@ class Page(HTMLParser):
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(cli):
     def call(*arguments):
-        with pytest.raises(SystemExit) as ended:
-            main(list(map(str, arguments)))
-        printed = capsys.readouterr()
-        return ended.value.code, printed.out + printed.err
+        status, out, err = cli(*map(str, arguments))
+        return status, out + err
 
     return call
 

@@ -7,6 +7,7 @@ and others mix a dozen. Everything is tiny, and times fall on a coarse grid, so 
 import random
 from typing import Any
 
+from testbed.core.pool import blocks_for
 from testbed.scenario.overrides import override
 from testbed.tools.fuzz.base import Base
 from testbed.tools.fuzz.requests import STEP_MS, Requests
@@ -105,7 +106,7 @@ class _Scenario:
         def blocks(request: dict[str, Any], output: int) -> int:
             rows = request.get("beam_width") or request.get("n", 1)
             shared, rest = divmod(request.get("prompt_len") or len(request["prompt"]), block_size)
-            return int(shared + self.rng.randint(1, rows) * -(-(rest + output) // block_size))
+            return int(shared + self.rng.randint(1, rows) * blocks_for(rest + output, block_size))
 
         if "tiny_pool" in self.on:  # about full with a few of the requests under way
             few = self.rng.choice([2, 3] if "crowd" in self.on else [1, 1, 2])
