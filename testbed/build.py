@@ -14,8 +14,6 @@ from testbed.core.plan import Model, Sequences
 from testbed.core.plugins import load_plugin
 from testbed.core.probe import Probe
 from testbed.core.records import Recorder
-from testbed.engine.clock import Clock
-from testbed.engine.cost import Cost, make_cost
 from testbed.engine.engine import Engine
 from testbed.engine.forks import Beams, Samples
 from testbed.engine.policies import PREEMPTION_POLICIES, QUEUE_POLICIES
@@ -40,6 +38,8 @@ from testbed.serving.settings import SettingsCache
 from testbed.serving.stops import Stops
 from testbed.serving.streamer import Streamer
 from testbed.serving.system import System
+from testbed.sim.clock import Clock
+from testbed.sim.cost import Cost, make_cost
 
 Parts = Mapping[str, Any]
 

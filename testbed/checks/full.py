@@ -18,9 +18,9 @@ from testbed.checks.watched_pool import WatchedPool
 from testbed.core.errors import InvariantError
 from testbed.core.plan import Model
 from testbed.core.probe import Probe
-from testbed.engine.clock import Clock
 from testbed.sampling import Sampler
 from testbed.scenario.schema import Scenario
+from testbed.sim.clock import Clock
 
 Summary = Mapping[str, Any]
 _SAME_IN_SPANS = (

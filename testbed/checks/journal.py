@@ -8,8 +8,8 @@ from testbed.core.errors import InvariantError
 from testbed.core.plan import Output, Span
 from testbed.core.pool import PoolSnapshot
 from testbed.core.probe import Observer
-from testbed.engine.clock import Clock
 from testbed.engine.job import Job
+from testbed.sim.clock import Clock
 
 _KEPT, _TOLD, _LISTED = 20_000, 16, 12
 

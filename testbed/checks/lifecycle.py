@@ -9,10 +9,10 @@ from testbed.core.plan import Model, Output, Span
 from testbed.core.probe import Observer
 from testbed.core.records import SequenceRecord
 from testbed.core.request import Request
-from testbed.engine.clock import NEVER, Clock
 from testbed.engine.job import Job
 from testbed.scenario.fields import to_ns
 from testbed.scenario.schema import Scenario
+from testbed.sim.clock import NEVER, Clock
 
 
 @dataclass(eq=False)

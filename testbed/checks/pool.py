@@ -12,9 +12,9 @@ import hypothesis
 from hypothesis import stateful
 from hypothesis import strategies as st
 
+from testbed.adapters.vllm_pool import VllmPool
 from testbed.backends import BACKENDS, resolve
 from testbed.checks.pool_history import Example, History
-from testbed.checks.vllm_pool import VllmPool
 from testbed.core.errors import InputError
 from testbed.core.plugins import load_plugin
 from testbed.core.pool import PRUNE, Pool

@@ -40,7 +40,7 @@ def sampler(
     """
     import pandas as pd
 
-    from testbed.sampling.peers import find_sampler
+    from testbed.adapters.samplers import find_sampler
     from testbed.tools.bench import cells
     from testbed.tools.bench import sampler as bench
 

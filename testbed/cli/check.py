@@ -32,8 +32,8 @@ def sampler(
     ] = False,
 ) -> None:
     """Test a sampler from its tokens, and show the smallest input on which it is wrong."""
+    from testbed.adapters.samplers import find_sampler, version_of
     from testbed.checks.sampler import FALSE_ALARM, check_sampler
-    from testbed.sampling.peers import find_sampler, version_of
 
     outside = find_sampler(name)
     say(f"{name} {version_of(name)}".strip())

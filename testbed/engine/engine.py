@@ -8,12 +8,12 @@ import numpy as np
 
 from testbed.core.plan import FAILED, Ints, Output, Span, WrongKvError
 from testbed.engine import rows
-from testbed.engine.clock import STEP_END, STEP_START, Clock
-from testbed.engine.cost import Cost
 from testbed.engine.forks import Beams, Samples
 from testbed.engine.job import Ending, Job
 from testbed.engine.scheduler import Scheduler
 from testbed.engine.step_log import LONGEST_SPAN, StepLog
+from testbed.sim.clock import STEP_END, STEP_START, Clock
+from testbed.sim.cost import Cost
 
 ABORTED: Ending = ("aborted", "")
 LENGTH: Ending = ("length", "")

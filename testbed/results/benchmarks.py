@@ -14,9 +14,9 @@ from testbed.core.errors import InputError
 from testbed.results.atomic import write_file
 from testbed.results.display import to_csv
 from testbed.scenario import limits
-from testbed.scenario.columns import NumberColumn
-from testbed.scenario.spelling import parse_number, tidy
-from testbed.scenario.tables import Table, Wanted, plain_name
+from testbed.traces.columns import NumberColumn
+from testbed.traces.spelling import parse_number, tidy
+from testbed.traces.tables import Table, Wanted, plain_name
 
 Results: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 

@@ -16,8 +16,8 @@ from testbed.results.atomic import partial_name, swap_folders, sync, writing
 from testbed.results.run import RUN_FILES
 from testbed.scenario.read import scenario_data
 from testbed.scenario.schema import Scenario
-from testbed.scenario.tables import frame_to_arrow
 from testbed.scenario.yaml_io import dump_yaml
+from testbed.traces.tables import frame_to_arrow
 
 _TRACE = "workload.parquet"  # only for a trace that was given as a DataFrame
 _ROW_GROUP_BYTES = 8 * 2**20

@@ -9,8 +9,8 @@ import pandas as pd
 
 from testbed.core.errors import InputError
 from testbed.results.summary import COMPLETED, LATENCIES, STATISTICS, latencies, statistics
-from testbed.scenario.columns import NS_PER, UNIT_NAMES, CountColumn, NumberColumn
-from testbed.scenario.tables import Table, Wanted, unit_in
+from testbed.traces.columns import NS_PER, UNIT_NAMES, CountColumn, NumberColumn
+from testbed.traces.tables import Table, Wanted, unit_in
 
 _TIMES = {
     "arrival": Wanted(["queued_ts", "arrival_s", "arrival_ms", "arrival"]),

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from testbed.core.errors import InputError
 from testbed.results.summary import FORMAT_VERSION, LATENCIES, STATISTICS, flatten
 from testbed.scenario import limits
-from testbed.scenario.text import read_text, reading
+from testbed.traces.text import read_text, reading
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from testbed.core.errors import InputError
 from testbed.results.run import Run, load
-from testbed.scenario.text import reading
+from testbed.traces.text import reading
 
 Folder = str | os.PathLike[str]
 OneRun = Run | Folder

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from testbed.scenario import limits, spelling
+from testbed.scenario import limits
+from testbed.traces import spelling
 
 Place = tuple[str | int, ...]  # the keys and indices that lead to a value
 

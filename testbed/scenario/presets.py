@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from testbed.core.arguments import nearest
 from testbed.core.errors import InputError
 from testbed.scenario import limits
-from testbed.scenario.text import read_text
+from testbed.traces.text import read_text
 
 
 class Gpu(NamedTuple):

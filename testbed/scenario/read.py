@@ -17,9 +17,9 @@ from testbed.scenario.fields import Place
 from testbed.scenario.overrides import Overrides, as_pairs, override
 from testbed.scenario.problems import explain
 from testbed.scenario.schema import HfModel, PoolSection, Scenario
-from testbed.scenario.text import read_text, reading
 from testbed.scenario.vocabulary import tokens_outside
 from testbed.scenario.yaml_io import parse_yaml
+from testbed.traces.text import read_text, reading
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 

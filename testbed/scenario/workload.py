@@ -14,7 +14,6 @@ from testbed.scenario import draws
 from testbed.scenario.fields import to_ns
 from testbed.scenario.prompts import GivenPrompt, HashedPrompt, RandomPrompt, text_key
 from testbed.scenario.schema import Scenario
-from testbed.scenario.traces import TraceRows, read_trace
 from testbed.scenario.vocabulary import tokens_outside
 from testbed.scenario.workload_schema import (
     ManyRequests,
@@ -23,6 +22,7 @@ from testbed.scenario.workload_schema import (
     Trace,
     Variant,
 )
+from testbed.traces.formats import TraceRows, read_trace
 
 
 class Vocabulary(Protocol):

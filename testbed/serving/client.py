@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from testbed.core.request import Request
-from testbed.engine.clock import ARRIVAL, EARLY
 from testbed.serving.front_end import FrontEnd
+from testbed.sim.clock import ARRIVAL, EARLY
 
 
 class Event(NamedTuple):

@@ -12,9 +12,9 @@ import numpy as np
 from testbed.core.plan import Ints
 from testbed.core.probe import Probe
 from testbed.core.request import derive_seed
-from testbed.engine.clock import Clock
 from testbed.engine.engine import Engine
 from testbed.engine.job import Job
+from testbed.sim.clock import Clock
 
 
 class Link(NamedTuple):

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from testbed.core.probe import Probe
 from testbed.core.records import ChunkRecord
-from testbed.engine.clock import Clock
 from testbed.engine.job import Job
 from testbed.serving.transcript import Transcript
+from testbed.sim.clock import Clock
 
 
 class Streamer:

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from testbed import BlockPool
+from testbed.adapters.vllm_pool import VllmBlocks, request_of
 from testbed.backends import get_gpu
-from testbed.checks.vllm_pool import VllmBlocks, request_of
 from testbed.pool import audit, create_pool
 from testbed.pool.plain import PlainBlocks
 

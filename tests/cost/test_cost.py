@@ -7,9 +7,9 @@ import pytest
 
 import testbed
 from testbed.core.errors import InputError
-from testbed.engine.cost import make_cost
 from testbed.scenario.presets import MODELS, model_shape
 from testbed.scenario.read import read_scenario
+from testbed.sim.cost import make_cost
 
 NEVER = 2**62
 

@@ -8,8 +8,8 @@ import pytest
 
 from testbed.core.errors import InputError
 from testbed.core.probe import COUNTERS
-from testbed.engine.clock import NEVER, Clock
 from testbed.scenario.yaml_io import parse_yaml
+from testbed.sim.clock import NEVER, Clock
 from testbed.tools.fuzz import trial
 from testbed.tools.fuzz.base import Base
 from testbed.tools.fuzz.campaign import campaign, try_seeds

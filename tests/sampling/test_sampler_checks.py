@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import testbed
+from testbed.adapters import samplers as peers
 from testbed.checks.sampler import assert_sampler, check_sampler
 from testbed.checks.sampler.statistics import smallest_bias, wrong_frequency
 from testbed.cli import main
-from testbed.sampling import declare, peers
+from testbed.sampling import declare
 from tests.support.sampling import INF
 
 QUICK = {"draws": 20_000}

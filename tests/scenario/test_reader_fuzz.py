@@ -10,15 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from testbed.core.errors import InputError
-from testbed.engine.cost.measured import read_sampler_times
 from testbed.results.measured import read_measured
 from testbed.scenario.cost_schema import SamplerCost
 from testbed.scenario.presets import model_shape
 from testbed.scenario.read import read_scenario
 from testbed.scenario.reference import json_schema
-from testbed.scenario.traces import read_trace
 from testbed.scenario.workload import Workload
 from testbed.scenario.workload_schema import Trace
+from testbed.sim.cost.measured import read_sampler_times
+from testbed.traces.formats import read_trace
 from tests.support.runs import dump_scenario
 
 fuzz = settings(max_examples=int(os.environ.get("TESTBED_FUZZ_EXAMPLES", 100)), deadline=None)

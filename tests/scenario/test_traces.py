@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 
 from testbed.core.errors import InputError
-from testbed.scenario import limits, tables
-from testbed.scenario.traces import read_trace
+from testbed.scenario import limits
 from testbed.scenario.workload_schema import Trace
+from testbed.traces import tables
+from testbed.traces.formats import read_trace
 
 ROWS = [(0, 4808, 10), (52_000_000, 110, 1027), (1_500_000_100, 34, 7)]
 AZURE = """\

@@ -12,9 +12,9 @@ import pandas as pd
 
 import testbed.sampling
 from testbed import backends
+from testbed.adapters import samplers as peers
 from testbed.core.errors import BackendError
 from testbed.core.sampling import Array
-from testbed.sampling import peers
 from testbed.sampling.arrays import HOST, from_numpy
 from testbed.sampling.outside import OutsideSampler
 from testbed.sampling.validation import DEFAULTS

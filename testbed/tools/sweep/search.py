@@ -10,7 +10,7 @@ from testbed.core.errors import InputError
 from testbed.results.expect import unmet_in_summary
 from testbed.scenario import limits as bounds
 from testbed.scenario.schema import Scenario
-from testbed.scenario.traces import read_trace
+from testbed.traces.formats import read_trace
 
 RESULT_NAMES = {"rate": "max_rate", "pool": "min_blocks"}
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from testbed.core.errors import InputError
 from testbed.scenario.read import named_paths, plain_copy
-from testbed.scenario.tables import frame_to_arrow
-from testbed.scenario.text import reading
+from testbed.traces.tables import frame_to_arrow
+from testbed.traces.text import reading
 
 _READ_FROM_FOLDERS = ("dense.csv", "per_sequence.csv", "attention.csv", "moe.csv", "config.json")
 

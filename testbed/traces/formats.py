@@ -10,10 +10,10 @@ import numpy as np
 from testbed.core.errors import InputError
 from testbed.core.pool import blocks_for
 from testbed.scenario import limits
-from testbed.scenario.columns import UNIT_NAMES, CountColumn, Integers, TimeColumn
 from testbed.scenario.prompts import text_key
-from testbed.scenario.tables import Batch, Table, Wanted, plain_name, unit_in
 from testbed.scenario.workload_schema import Trace
+from testbed.traces.columns import UNIT_NAMES, CountColumn, Integers, TimeColumn
+from testbed.traces.tables import Batch, Table, Wanted, plain_name, unit_in
 
 
 class Format(NamedTuple):

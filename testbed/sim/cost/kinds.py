@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from testbed.engine.cost.measured import read_sampler_times, read_tables
-from testbed.engine.cost.model import Cost, Curve, add_curves
 from testbed.scenario.cost_schema import Constant, Roofline
 from testbed.scenario.presets import gpu_preset, model_shape
 from testbed.scenario.schema import Scenario
+from testbed.sim.cost.measured import read_sampler_times, read_tables
+from testbed.sim.cost.model import Cost, Curve, add_curves
 
 
 def make_cost(scenario: Scenario) -> Cost:

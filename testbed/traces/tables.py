@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from testbed.core.errors import InputError
 from testbed.scenario import limits
-from testbed.scenario.text import read_lines, reading
+from testbed.traces.text import read_lines, reading
 
 _BATCH_ROWS = 16_384
 _HEADER_WITHIN = 100  # lines

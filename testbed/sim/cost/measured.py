@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.core.errors import InputError
-from testbed.engine.cost.model import Curve, Grid, add_curves, along
-from testbed.scenario.columns import CountColumn, NumberColumn
 from testbed.scenario.cost_schema import SamplerCost
-from testbed.scenario.tables import Batch, Table, Wanted
+from testbed.sim.cost.model import Curve, Grid, add_curves, along
+from testbed.traces.columns import CountColumn, NumberColumn
+from testbed.traces.tables import Batch, Table, Wanted
 
 _ONCE_A_STEP = {"embedding", "final_layernorm"}
 _ATTENTION_AXES = ("prefill_chunk", "kv_prefill", "n_decode", "kv_decode")

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.core.errors import InputError
-from testbed.scenario import limits, spelling
-from testbed.scenario.tables import Batch
+from testbed.scenario import limits
+from testbed.traces import spelling
+from testbed.traces.tables import Batch
 
 Integers = NDArray[np.int64]
 
