@@ -41,7 +41,9 @@ class Sampling:
     no_repeat_ngram_size: int = 0
     allowed_tokens: tuple[int, ...] | None = None
     min_tokens: int = 0
-    end_tokens: tuple[int, ...] = ()  # banned until `min_tokens` are out; stopping is the engine's
+    end_tokens: tuple[int, ...] = ()  # banned until `min_tokens` are out, and then they stop it
+    stop_sequences: tuple[tuple[int, ...], ...] = ()
+    guided: tuple[str, str] | None = None  # json_schema, regex or choice, and its text or JSON
     beam: bool = False  # yields `Candidates` in place of a token
     embedding: bool = False  # yields a vector in place of a token
 
@@ -59,9 +61,12 @@ class Sampling:
 
     @cached_property
     def plain(self) -> bool:
-        """Only temperature and filters: the row cannot fail, so it may join a multi-step span."""
+        """Only temperature and filters: the row can neither fail nor stop early."""
         return not (
             self.edits_logits
+            or self.end_tokens
+            or self.stop_sequences
+            or self.guided
             or self.logprobs
             or self.top_logprobs
             or self.beam
