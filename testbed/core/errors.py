@@ -1,5 +1,8 @@
 """The errors that the command line turns into exit statuses."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class InputError(ValueError):
     """Bad input from the user: exit status 2. The message names the place and the cause."""
@@ -20,17 +23,24 @@ class InvariantError(Exception):
     """A rule that a sound system never breaks was broken. Exit status 1."""
 
     def __init__(
-        self, invariant: str, detail: str, request: str | None = None, block: int | None = None
+        self,
+        invariant: str,
+        detail: str,
+        request: str | None = None,
+        block: int | None = None,
+        **facts: Any,
     ) -> None:
         super().__init__(invariant, detail, request, block)
         self.invariant = invariant
         self.detail = detail
         self.request = request
         self.block = block
+        self.facts = facts  # the evidence as data, by which a known finding is recognised
         # Filled in by the system as the error leaves the run.
         self.step: int | None = None
         self.time_ns: int | None = None
         self.story: list[str] = []
+        self.events: Sequence[Any] = ()  # what led up to it, under `checks: full`
 
     def __str__(self) -> str:
         time = None if self.time_ns is None else f"{self.time_ns / 1e6:g} ms"
