@@ -80,15 +80,18 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    asked = config.getoption("--benchmark") or config.getoption("--benchmark-only")
     for item in items:
-        if "benchmarks" in item.path.parts[-2:]:
+        if item.path.parent.name == "benchmarks" and not item.get_closest_marker("benchmark"):
             item.add_marker(pytest.mark.benchmark)
-        is_benchmark = item.get_closest_marker("benchmark") is not None
-        if is_benchmark and not config.getoption("--benchmark"):
+        if item.get_closest_marker("benchmark") and not asked:
             item.add_marker(pytest.mark.skip(reason="a benchmark: run pytest --benchmark"))
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-    if config.getoption("--benchmark"):
-        tests = [item for item in items if not item.get_closest_marker("benchmark")]
-        config.hook.pytest_deselected(items=tests)
-        items[:] = [item for item in items if item.get_closest_marker("benchmark")]
+    if asked:
+        config.hook.pytest_deselected(items=[item for item in items if not is_benchmark(item)])
+        items[:] = filter(is_benchmark, items)
+
+
+def is_benchmark(item):
+    return item.get_closest_marker("benchmark") or "benchmark" in getattr(item, "fixturenames", ())

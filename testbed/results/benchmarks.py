@@ -1,4 +1,4 @@
-"""The results of `pytest --benchmark`: a CSV with a row for each measured value."""
+"""The results of `pytest --benchmark`: a table with a row for each measured value."""
 
 import os
 from collections import defaultdict
@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 from testbed.core.errors import InputError
-from testbed.results.atomic import write_file
+from testbed.results.atomic import write_file, writing
+from testbed.results.benchmark_json import CONTEXT, FIXED, MEASURE, OPTIONAL, read_rows
 from testbed.results.display import to_csv
 from testbed.scenario import limits
 from testbed.traces.columns import NumberColumn
@@ -20,22 +21,29 @@ from testbed.traces.tables import Table, Wanted, plain_name
 
 Results: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 
-# Every other column is a parameter of the case, and is empty where a benchmark has no such one.
-MEASURE = ("benchmark", "subject", "value", "unit")
-CONTEXT = ("cpu", "gpu", "software", "date")
-
 
 def save_benchmarks(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
+    require_replaceable(path)
     table = pd.DataFrame(list(rows), dtype=object).fillna("")  # NaN would make floats of a column
-    columns = [*MEASURE, *_parameters(table), *CONTEXT]
-    write_file(path, to_csv(table[columns]))
+    write_file(path, to_csv(_in_order(table)))
+
+
+def require_replaceable(path: Path) -> None:
+    if path.exists():
+        with writing(path), path.open("rb") as file:
+            start = file.read(100)
+        if start and not start.startswith(",".join(MEASURE).encode()):
+            raise InputError(
+                f"{path}: exists and holds no benchmark results, so it is not replaced"
+            )
 
 
 def load_benchmarks(*paths: str | os.PathLike[str]) -> pd.DataFrame:
-    """Read files that `pytest --benchmark` saved, or folders of them, into one table.
+    """Read benchmark results into one table: our CSV, pytest-benchmark's JSON, or folders of them.
 
     A row has `benchmark`, `subject` (what was timed), `value` and `unit`, a column for each
-    parameter of its case, and the `cpu`, `gpu`, `software` and `date` of the measurement.
+    parameter of its case, and the `cpu`, `gpu`, `software` and `date` of the measurement. Newer
+    files also give the `machine`, and the `noise` of a time as a share of it.
     """
     files = [file for path in paths for file in _files(Path(path).expanduser())]
     if not files:
@@ -43,33 +51,38 @@ def load_benchmarks(*paths: str | os.PathLike[str]) -> pd.DataFrame:
     table = pd.concat(map(_read, files), ignore_index=True)
     names = _parameters(table)
     table[names] = table[names].convert_dtypes() if names else table[names]
-    return table[[*MEASURE, *names, *CONTEXT]]
+    return _in_order(table)
 
 
 def compare_benchmarks(results: Results, baseline: Results, tolerance: float = 0.1) -> pd.DataFrame:
     """Each result beside the baseline's for the same benchmark, case and subject.
 
     `speedup` is above 1 where the result is the better one. `verdict` is `better` or `worse`
-    where they differ by more than `tolerance`, and otherwise `same`, `new` or `missing`.
+    where they differ by more than `tolerance` and by more than their noise, and otherwise `same`,
+    `new` or `missing`. A gain over a baseline from another machine is `unsure`.
     """
     if not tolerance >= 0:
         raise InputError(f"tolerance should be a share of 0 or more, not {tolerance}")
     keys = ["benchmark", "case", "subject", "unit"]
     new, old = (_with_case_and_hardware(as_table(each)) for each in (results, baseline))
     # Where the baseline has a case from several machines, the one from this machine counts.
-    alike = old["hardware"].isin(new["hardware"])
-    old = old[alike | ~alike.groupby([old[key] for key in keys]).transform("any")]
+    for column in "hardware", "machine":
+        alike = old[column].isin(new[column])
+        old = old[alike | ~alike.groupby([old[key] for key in keys]).transform("any")]
     new, old = _indexed(new, keys), _indexed(old, keys)
     order = new.index.append(old.index).unique()
     new, old = new.reindex(order), old.reindex(order)
     table = pd.DataFrame({"baseline": old["value"], "value": new["value"]}).reset_index()
     ratio = (table["baseline"] / table["value"]).where(table["baseline"] != table["value"], 1.0)
     table["speedup"] = ratio.where(~table["unit"].map(more_is_better).astype(bool), 1 / ratio)
+    margin = 1 + np.maximum(tolerance, (new["noise"] + old["noise"]).to_numpy())
+    gain = table["speedup"] > margin
     verdicts = {
         "missing": table["value"].isna(),
         "new": table["baseline"].isna(),
-        "better": table["speedup"] > 1 + tolerance,
-        "worse": table["speedup"] < 1 / (1 + tolerance),
+        "better": gain & (new["machine"] == old["machine"]).to_numpy(),
+        "unsure": gain,
+        "worse": table["speedup"] < 1 / margin,
     }
     table["verdict"] = np.select(list(verdicts.values()), list(verdicts), "same")
     table["same_hardware"] = (new["hardware"] == old["hardware"]).to_numpy()
@@ -100,18 +113,33 @@ def as_table(results: Results) -> pd.DataFrame:
 
 
 def _parameters(table: pd.DataFrame) -> list[str]:
-    return [name for name in table.columns if name not in (*MEASURE, *CONTEXT)]
+    return [name for name in table.columns if name not in FIXED]
+
+
+def _in_order(table: pd.DataFrame) -> pd.DataFrame:
+    optional = [name for name in OPTIONAL if name in table]
+    return table[[*MEASURE, *_parameters(table), *optional, *CONTEXT]]
 
 
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    if found := sorted(path.glob("benchmarks*.csv")):
-        return found
-    raise InputError(f"{path}: holds no benchmarks*.csv")
+    # The last two are where --benchmark-save puts its files.
+    for pattern in "benchmarks*.csv", "benchmarks*.json", "[0-9]*_*.json", "*/[0-9]*_*.json":
+        if found := sorted(path.glob(pattern)):
+            return found
+    raise InputError(f"{path}: holds no benchmarks*.csv, and no results of pytest-benchmark")
 
 
 def _read(path: Path) -> pd.DataFrame:
+    if path.suffix.lower() != ".json":
+        return _read_csv(path)
+    if rows := read_rows(path):
+        return pd.DataFrame(rows)
+    raise InputError(f"{path}: has no results")
+
+
+def _read_csv(path: Path) -> pd.DataFrame:
     fixed = {name: Wanted([name]) for name in (*MEASURE, *CONTEXT)}
     header = Table(path, fixed, "; was it saved by `pytest --benchmark`?", limits.BENCHMARK_BYTES)
     if next(iter(header), None) is None:
@@ -140,7 +168,13 @@ def _parameter_values(texts: list[str], mark: str) -> list[Any]:
 
 def _with_case_and_hardware(table: pd.DataFrame) -> pd.DataFrame:
     table = table.reset_index(drop=True)
-    return table.assign(case=case_names(table), hardware=table["cpu"] + table["gpu"])
+    optional, hardware = table.reindex(columns=list(OPTIONAL)), table["cpu"] + table["gpu"]
+    return table.assign(
+        case=case_names(table),
+        hardware=hardware,
+        machine=hardware + optional["machine"].astype(object).fillna("").astype(str),
+        noise=pd.to_numeric(optional["noise"], errors="coerce").fillna(0).astype(float),
+    )
 
 
 def _indexed(table: pd.DataFrame, keys: list[str]) -> pd.DataFrame:

@@ -1,89 +1,164 @@
-"""How benchmarks record their results, which are saved after each and printed at the end."""
+"""Fixtures that hand measurements to pytest-benchmark, and the CSV made from its entries."""
 
-import datetime
-import functools
+import copy
 import math
-import platform
-import subprocess
-import sys
-from importlib import metadata
+import statistics
+import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import pytest
 
 from testbed import InputError
-from testbed.core.host import processor_name, usable_cores
+from testbed.results.benchmark_json import FIXED, rows_of, seconds_in
+from testbed.tools.bench.context import context
 
-ROWS, BASELINE = pytest.StashKey[dict](), pytest.StashKey[object]()
-LIBRARIES = (
-    *("numpy", "numba", "numba_cuda", "cupy"),
-    *("torch", "transformers", "flashinfer", "vllm", "dynamo"),
-)
+BASELINE, KEYS = pytest.StashKey[object](), pytest.StashKey[set]()
+CLOCKS = {"cpu": time.process_time, "wall": time.perf_counter}
 
 
-@pytest.fixture(scope="session")
-def record(pytestconfig):
-    """`record("pool.extend", "cupy", 7.5, "us", sequences=1024)` keeps one measured value.
+class Timed(NamedTuple):
+    value: float  # the median round, in the unit asked for
+    result: Any  # what the last round returned
 
-    The subject is what was timed: a back end, a peer or a floor. Keywords describe the case.
+
+class Recorder:
+    """pytest-benchmark's fixture times one thing a test, and a ratio needs two from one run. So
+    each time here goes through a copy of that fixture, with its own name and clock."""
+
+    def __init__(self, benchmark, keys):
+        self._unused, self._keys = copy.copy(benchmark), keys
+        self._last, self._figures, self._started = None, [], time.perf_counter()
+
+    def timed(
+        self, name, subject, work, unit, /, *, rounds=3, setup=None, per=1, clock="cpu", **case
+    ):
+        def timer():
+            return CLOCKS[clock]() / per
+
+        entry = self._entry(self._described(name, subject, unit, case), clock, timer)
+        result = entry.pedantic(work, setup=setup and (lambda: setup() and None), rounds=rounds)
+        median = entry.stats["median"] if entry.stats else math.nan  # under --benchmark-disable
+        return Timed(median / seconds_in(unit), result)
+
+    def record(self, name, subject, value, unit, /, *, clock="wall", **case):
+        values = list(map(float, value)) if hasattr(value, "__iter__") else [float(value)]
+        described = self._described(name, subject, unit, case)
+        assert all(map(math.isfinite, values)), f"{described} is {value}"
+        if seconds := seconds_in(unit):
+            self._replay(described, clock, [each * seconds for each in values])
+        else:
+            self._figures.append(described | {"value": float(f"{statistics.median(values):.5g}")})
+        return statistics.median(values)
+
+    def finish(self):
+        if self._figures:
+            if self._last is None:  # figures need an entry to stand in: the test's own duration
+                self._replay(None, "wall", [time.perf_counter() - self._started])
+            self._last.extra_info["figures"] = self._figures
+
+    def _described(self, name, subject, unit, case):
+        key = (name, subject, unit, *sorted(case.items()))
+        assert key not in self._keys, f"{key} is recorded twice: a keyword should tell them apart"
+        assert not case.keys() & set(FIXED), "a keyword has the name of a fixed column"
+        self._keys.add(key)
+        plain = {key: x.item() if hasattr(x, "item") else x for key, x in case.items()}
+        return {"benchmark": name, "subject": str(subject), "unit": unit} | plain
+
+    def _replay(self, described, clock, durations):
+        readings = (reading for duration in durations for reading in (0.0, duration))
+        entry = self._entry(described, clock, lambda: next(readings))
+        entry.pedantic(lambda: None, rounds=len(durations))
+
+    def _entry(self, described, clock, timer):
+        self._last = entry = copy.copy(self._unused)
+        timer.__name__ = f"{clock}_time"
+        entry._timer, entry.extra_info = timer, {"time": described, "clock": clock}
+        if described:
+            case = (f"{key}={x}" for key, x in described.items() if key not in FIXED)
+            entry.name = " ".join([described["subject"], *case])
+            entry.group = f"{described['benchmark']}, {clock} time"
+            entry.fullname = f"{entry.fullname}::{described['benchmark']} {entry.name}"
+        return entry
+
+
+@pytest.fixture
+def recorder(benchmark, pytestconfig):
+    recorder = Recorder(benchmark, pytestconfig.stash.setdefault(KEYS, set()))
+    yield recorder
+    recorder.finish()
+    benchmark.skipped = True  # or it warns that it was not used: its copies were
+
+
+@pytest.fixture
+def timed(recorder):
+    """`timed("pool.extend", "cpu", work, "us", sequences=1024)` times `work()`.
+
+    The subject is what was timed: a back end, a peer or a floor. `setup()` runs before each of the
+    `rounds`, untimed; a time is divided by `per`; `clock` is "cpu" or "wall". Other keywords
+    describe the case.
+    """
+    return recorder.timed
+
+
+@pytest.fixture
+def record(recorder):
+    """`record("pool.extend", "cupy", [7.5, 7.6], "us", clock="device")` keeps what was measured in
+    another way: one value, or one a round. It returns the median.
+
     More is better in the unit `x` and in units that end in `/s`; in all others, less is.
     """
-    from testbed.results.benchmarks import CONTEXT, MEASURE
-
-    rows = pytestconfig.stash.setdefault(ROWS, {})
-
-    def add(benchmark, subject, value, unit, /, **case):
-        key = (benchmark, subject, unit, *sorted(case.items()))
-        assert key not in rows, f"{key} is recorded twice: a keyword should tell the cases apart"
-        assert not case.keys() & {*MEASURE, *CONTEXT}, "a keyword has the name of a fixed column"
-        assert math.isfinite(value), f"{key} is {value}"
-        measure = (benchmark, str(subject), float(f"{value:.5g}"), unit)
-        rows[key] = dict(zip(MEASURE, measure, strict=True)) | case
-
-    return add
+    return recorder.record
 
 
 @pytest.fixture(scope="session")
-def baseline(pytestconfig):
-    """Read before anything is saved, since the results may go to the same file."""
-    from testbed.results.benchmarks import load_benchmarks
+def results_file(pytestconfig):
+    """The baseline is read before anything is saved, since both may be one file."""
+    from testbed.results.benchmarks import load_benchmarks, require_replaceable
 
-    if name := pytestconfig.getoption("--benchmark-baseline"):
-        try:
+    try:
+        require_replaceable(results_path(pytestconfig))
+        if name := pytestconfig.getoption("--benchmark-baseline"):
             pytestconfig.stash[BASELINE] = load_benchmarks(name)
-        except InputError as error:
-            pytest.exit(str(error), returncode=pytest.ExitCode.USAGE_ERROR)
+    except InputError as error:
+        pytest.exit(str(error), returncode=pytest.ExitCode.USAGE_ERROR)
+    return results_path(pytestconfig)
 
 
 @pytest.fixture(autouse=True)
-def save_so_far(pytestconfig, baseline):
-    """A session that is killed keeps what it has measured."""
+def save_so_far(pytestconfig, results_file):
+    """pytest-benchmark saves only at the end. A session that is killed keeps the CSV."""
     from testbed.results.benchmarks import save_benchmarks
 
     yield
-    if rows := pytestconfig.stash.get(ROWS, None):
+    if rows := measured(pytestconfig):
         machine = context()
-        save_benchmarks((row | machine for row in rows.values()), results_path(pytestconfig))
+        save_benchmarks((row | machine for row in rows), results_file)
+
+
+def measured(config):
+    entries = (each for each in config._benchmarksession.benchmarks if each and not each.has_error)
+    return [row for entry in entries for row in rows_of(entry.as_dict(include_data=False))]
 
 
 def results_path(config):
     return Path(config.getoption("--benchmark-out") or config.rootpath / "runs/benchmarks.csv")
 
 
-def context():
-    cpu, date = f"{processor_name()}, {usable_cores()} cores", datetime.date.today().isoformat()
-    return {"cpu": cpu, "gpu": gpu_name(), "software": software(), "date": date}
+def pytest_benchmark_update_json(output_json):
+    output_json["context"] = context()
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if not (rows := config.stash.get(ROWS, None)):
+    if KEYS not in config.stash and BASELINE not in config.stash:
+        return
+    if not (rows := measured(config)):
         return
     from testbed.results.benchmarks import compare_benchmarks
 
     path = results_path(config)
-    lines = [*filter(None, context().values()), *tables(rows.values()), f"\nSaved in {path}"]
-    terminalreporter.section("benchmarks")
-    terminalreporter.write_line("\n".join(lines))
+    terminalreporter.section("side by side")
+    terminalreporter.write_line("\n".join([*tables(rows), f"\nSaved in {path}"]))
     if BASELINE in config.stash:
         terminalreporter.section(f"against {config.getoption('--benchmark-baseline')}")
         terminalreporter.write_line(changes(compare_benchmarks(path, config.stash[BASELINE])))
@@ -96,7 +171,7 @@ def tables(rows):
     from testbed.results.benchmarks import case_names
     from testbed.results.display import figure
 
-    table = pd.DataFrame(list(rows), dtype=object)
+    table = pd.DataFrame(rows, dtype=object)
     table["case"] = case_names(table)
     for (name, unit), part in table.groupby(["benchmark", "unit"], sort=False):
         wide = part.pivot(index="case", columns="subject", values="value")
@@ -110,29 +185,10 @@ def changes(comparison):
     lines = [", ".join(f"{count} {verdict}" for verdict, count in counts.items())]
     if not comparison.dropna()["same_hardware"].all():
         lines.append("The baseline was measured on other hardware.")
+    if "unsure" in counts:
+        lines.append("A gain over a baseline from another machine is rated unsure.")
     changed = comparison[comparison["verdict"].isin(["better", "worse"])].sort_values("speedup")
     if len(changed):
         shown = changed.drop(columns="same_hardware")
         lines.append(shown.to_string(index=False, float_format="{:.3g}".format))
     return "\n".join(lines)
-
-
-@functools.cache
-def gpu_name():
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    try:
-        listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20)
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return listed.stdout.partition("\n")[0]
-
-
-package_owners = functools.cache(metadata.packages_distributions)
-
-
-def software():
-    """The versions of the libraries that the benchmarks have used."""
-    owners = package_owners()
-    used = [owners[module][0] for module in LIBRARIES if module in sys.modules and module in owners]
-    versions = [f"{name} {metadata.version(name)}" for name in used]
-    return ", ".join([f"Python {platform.python_version()}", *versions])

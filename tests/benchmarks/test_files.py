@@ -1,7 +1,5 @@
 """What reading a trace and recording its results cost, apart from the engine."""
 
-import time
-
 import numpy as np
 import pytest
 
@@ -12,17 +10,8 @@ from testbed.scenario.read import read_scenario
 from testbed.scenario.workload import Workload
 
 
-def best_seconds(work):
-    times = []
-    for _ in range(3):
-        started = time.process_time()
-        work()
-        times.append(time.process_time() - started)
-    return min(times)
-
-
 @pytest.mark.parametrize("name", ["AzureLLMInferenceTrace_conv.csv", "mooncake_conversation.jsonl"])
-def test_reading_and_recording(record, data, tmp_path, name):
+def test_reading_and_recording(timed, data, tmp_path, name):
     scenario = read_scenario("chat", trace=data / "traces" / name)
     workload = Workload(scenario)
     requests = list(workload.requests(scenario.model))
@@ -54,4 +43,4 @@ def test_reading_and_recording(record, data, tmp_path, name):
         "the same, to disk": record_to_disk,
     }
     for stage, work in stages.items():
-        record("files", "cpu", best_seconds(work), "s", trace=name, stage=stage)
+        timed("files", "cpu", work, "s", trace=name, stage=stage)

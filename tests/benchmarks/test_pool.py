@@ -4,7 +4,6 @@ import hashlib
 import importlib.util
 import pickle
 import statistics
-import time
 
 import numpy as np
 import pytest
@@ -82,39 +81,50 @@ class Plain:
         self.release(self.blocks)
 
 
-def timed(samples, function, argument):
-    start = time.perf_counter_ns()
-    result = function(argument)
-    samples.append(time.perf_counter_ns() - start)
-    return result
+def ns_a_block(timed, subject, call):
+    """Calls of `call` blocks. The pool is cycled through its cache before hashing is timed."""
+    held, rng, times = [], np.random.default_rng(0), {}
 
+    def allocate():
+        held.append(subject.allocate(call))
 
-def ns_a_block(subject, call):
-    """Medians over calls of `call` blocks. The pool has been cycled through its cache first."""
-    samples = {"allocate": [], "release": [], "hash + lookup + insert": []}
-    for _ in range(200):
-        blocks = timed(samples["allocate"], subject.allocate, call)
-        assert len(blocks) == call
-        timed(samples["release"], subject.release, blocks)
-    rng, filling = np.random.default_rng(0), BLOCKS // call
-    for _ in range(filling + 30):
-        prompt = subject.prepare(rng.integers(128_256, size=call * BLOCK_SIZE + 1, dtype=np.int32))
-        assert timed(samples["hash + lookup + insert"], subject.cache, prompt) == call
-        subject.finish()
-    return {name: statistics.median(times[-30:]) / call for name, times in samples.items()}
+    def release():
+        while held:
+            subject.release(held.pop())
+
+    def next_prompt():
+        if held:
+            subject.finish()
+        held[:] = [subject.prepare(rng.integers(128_256, size=call * BLOCK_SIZE + 1, dtype="i4"))]
+
+    def measure(operation, work, setup, rounds):
+        timing = {"setup": setup, "rounds": rounds, "per": call, "clock": "wall"}
+        case = {"operation": operation, "blocks": call}
+        times[operation], result = timed(
+            "pool.cpu", subject.name, work, "ns/block", **timing, **case
+        )
+        return result
+
+    measure("allocate", allocate, release, 200)
+    assert len(held[0]) == call
+    release()
+    measure("release", release, allocate, 200)
+    for _ in range(BLOCKS // call):
+        next_prompt()
+        subject.cache(held[0])
+    assert (
+        measure("hash + lookup + insert", lambda: subject.cache(held[0]), next_prompt, 30) == call
+    )
+    return times
 
 
 @pytest.mark.parametrize("call", [4096, 64])
-def test_cpu_pool_beside_a_python_pool(record, call):
+def test_cpu_pool_beside_a_python_pool(timed, record, call):
     peer = Vllm() if importlib.util.find_spec("vllm") else Plain()
-    ours, theirs = ns_a_block(Ours(), call), ns_a_block(peer, call)
+    ours, theirs = ns_a_block(timed, Ours(), call), ns_a_block(timed, peer, call)
     for operation in ours:
-        case = {"operation": operation, "blocks": call}
-        record("pool.cpu", Ours.name, ours[operation], "ns/block", **case)
-        record("pool.cpu", peer.name, theirs[operation], "ns/block", **case)
-        record(
-            "pool.cpu", f"cpu over {peer.name}", theirs[operation] / ours[operation], "x", **case
-        )
+        ratio = theirs[operation] / ours[operation]
+        record("pool.cpu", f"cpu over {peer.name}", ratio, "x", operation=operation, blocks=call)
 
 
 @pytest.fixture
@@ -149,9 +159,7 @@ def test_gpu_extend(record, gpu_backend, rig, source):
         for _ in range(repeats - 1):  # the host catches up with the repeated launch
             pool.extend(rows, np.full_like(rows, BLOCK_SIZE))
         pool.device.upload()
-    record(
-        "pool.extend", gpu_backend, statistics.median(times), "us", sequences=1024, blocks=source
-    )
+    record("pool.extend", gpu_backend, times, "us", clock="device", sequences=1024, blocks=source)
 
 
 @pytest.mark.gpu
@@ -173,4 +181,6 @@ def test_gpu_beam_update(record, gpu_backend, rig, prefixes):
         times.setdefault(pool.tables is not tables, []).append(device_us())
     # Updates that repack the tables count by their share. Medians shed the host's rare stalls.
     mean = sum(statistics.median(kind) * len(kind) for kind in times.values()) / 100
-    record("pool.beam_update", gpu_backend, mean, "us", beams=1024, prefixes=prefixes)
+    record(
+        "pool.beam_update", gpu_backend, mean, "us", clock="device", beams=1024, prefixes=prefixes
+    )

@@ -1,7 +1,5 @@
 """What a span costs the runner: once, and for each of its steps."""
 
-import time
-
 import pytest
 
 from testbed.core.plan import Sampling, Span
@@ -10,15 +8,6 @@ from tests.support.rig import Rig, alone, prompt_of
 
 SAMPLING = Sampling(top_k=50, top_p=0.9)
 PROMPT_LEN = 1100  # about the mean of the Azure conversation trace, whose mean batch is 9 rows
-
-
-def best_us(call, repeats):
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times) * 1e6
 
 
 def repeatable_span(rig, rows, steps):
@@ -39,7 +28,7 @@ def repeatable_span(rig, rows, steps):
 
 @pytest.mark.parametrize("vocab", [256, 128_256])
 @pytest.mark.parametrize(("rows", "padded"), [(1, False), (9, False), (9, True), (64, False)])
-def test_synthetic_span(record, backend, vocab, rows, padded):
+def test_synthetic_span(timed, record, backend, vocab, rows, padded):
     if not backend.real:
         pytest.skip("needs a GPU")
     model, steps = load_model("synthetic", vocab_size=vocab), 41
@@ -47,22 +36,22 @@ def test_synthetic_span(record, backend, vocab, rows, padded):
     run = repeatable_span(rig, rows, steps)
     run(steps)
     assert rig.output(0)[:4] == alone(model, prompt_of(PROMPT_LEN), 4, 0, SAMPLING)
-    repeats = 3 if backend == "cpu" and vocab > 256 else 20
-    one, many = (best_us(lambda n=n: run(n), repeats) for n in (1, steps))
+    timing = {"rounds": 3 if backend == "cpu" and vocab > 256 else 20, "clock": "wall"}
     case = {"vocab": vocab, "rows": rows, "padded": padded}
-    record("runner.span_of_one_step", backend, one, "us", **case)
-    record("runner.further_step", backend, (many - one) / (steps - 1), "us", **case)
+    one = timed("runner.span_of_one_step", backend, lambda: run(1), "us", **timing, **case).value
+    many = timed("runner.span", backend, lambda: run(steps), "us", **timing, **case, steps=steps)
+    record("runner.further_step", backend, (many.value - one) / (steps - 1), "us", **case)
 
 
-def test_whole_table_check(record, backend):
+def test_whole_table_check(timed, backend):
     if not backend.real:
         pytest.skip("needs a GPU")
     rig = Rig(load_model("synthetic"), backend, 128, 16)
     repeatable_span(rig, 1, 1)
-    time_us = best_us(lambda: rig.runner.verify(0), 200)
-    record("runner.verify", backend, time_us, "us", tokens=PROMPT_LEN)
+    timing = {"rounds": 200, "clock": "wall"}
+    timed("runner.verify", backend, lambda: rig.runner.verify(0), "us", **timing, tokens=PROMPT_LEN)
 
 
-def test_lengths_span(record):
+def test_lengths_span(timed):
     run = repeatable_span(Rig(load_model("lengths"), "cpu", 1024, 16, 9), 9, 12)
-    record("runner.lengths_span", "cpu", best_us(lambda: run(12), 200), "us", rows=9, steps=12)
+    timed("runner.lengths_span", "cpu", lambda: run(12), "us", rounds=200, rows=9, steps=12)

@@ -1,6 +1,5 @@
 """The cells of `testbed bench sampler`, and the host time of each way to call ours."""
 
-import statistics
 import time
 
 import pytest
@@ -20,7 +19,14 @@ def measure(record, chosen, on_gpu):
         for each in found:
             assert each["ok"] or each["role"] == bench.PEER, each
             if each["ok"]:
-                record("sampler", each["sampler"], each["us"], "us", **case)
+                record(
+                    "sampler",
+                    each["sampler"],
+                    each["us"],
+                    "us",
+                    clock="device" if on_gpu else "wall",
+                    **case,
+                )
             if each["ok"] and on_gpu:
                 record("sampler.host", each["sampler"], each["host_us"], "us", **case)
 
@@ -60,4 +66,4 @@ def test_host_time(record, gpu_backend):
                 call()
             times[name].append((time.perf_counter() - started) / 50 * 1e6)
     for name, each in times.items():
-        record("sampler.call", gpu_backend, statistics.median(each), "us", through=name)
+        record("sampler.call", gpu_backend, each, "us", through=name)

@@ -10,7 +10,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from itertools import count, islice
 
 import pandas as pd
@@ -45,21 +44,29 @@ print(summary["requests"], time.process_time(), int(peak_kb) / 1e6)
 """
 
 
-def timed(scenario, backend="cpu", overrides=None, wall=False, **options):
+def summary_of(scenario, backend="cpu", overrides=None, **options):
+    return testbed.run(scenario, backend, overrides, **options).summary
+
+
+@pytest.fixture
+def timed_run(timed):
     """One thread does a CPU run, so its CPU time is its wall time on an idle machine."""
-    clock = time.perf_counter if wall or backend != "cpu" else time.process_time
-    started = clock()
-    summary = testbed.run(scenario, backend, overrides, **options).summary
-    return clock() - started, summary
+
+    def run(name, scenario, backend="cpu", overrides=None, options=None, unit="s", **keywords):
+        work = functools.partial(summary_of, scenario, backend, overrides, **options or {})
+        timing = {"rounds": 1, "clock": "cpu" if backend == "cpu" else "wall"}
+        return timed(f"simulator.{name}", backend, work, unit, **timing | keywords)
+
+    return run
 
 
 @functools.cache
 def cpu_digest(scenario, trace=None):
-    return timed(scenario, trace=trace)[1]["digest"]
+    return summary_of(scenario, trace=trace)["digest"]
 
 
 def warm_up(backend="cpu", overrides=None):
-    timed("chat", backend, {"workload.streams.0.count": 50, **(overrides or {})})
+    summary_of("chat", backend, {"workload.streams.0.count": 50, **(overrides or {})})
 
 
 def python(code, *arguments, executable=sys.executable):
@@ -84,73 +91,72 @@ def write_for_dynamo(trace, path):
             print(json.dumps(row), file=file)
 
 
-def test_the_azure_hour_beside_dynamo(record, data, tmp_path):
+def test_the_azure_hour_beside_dynamo(timed_run, record, data, tmp_path):
     here = sys.executable if importlib.util.find_spec("dynamo") else None
     dynamo = os.environ.get("TESTBED_DYNAMO_PYTHON", here)
-    models, best = {"lengths": LENGTHS, "synthetic": {}}, {}
+    trace, theirs = {"trace": data / AZURE}, []
     write_for_dynamo(data / AZURE, tmp_path / "azure.jsonl")
-    for overrides in models.values():
+    for _ in range(3 if dynamo else 0):
+        seconds, tokens = python(DYNAMO, tmp_path / "azure.jsonl", executable=dynamo)
+        assert tokens == 4_088_665
+        theirs.append(seconds)
+    for name, overrides in {"lengths": LENGTHS, "synthetic": {}}.items():
         warm_up("cpu", overrides)
-    for _ in range(3):  # in turns, so that all meet the same machine
-        for name, overrides in models.items():
-            seconds, summary = timed("chat", "cpu", overrides, trace=data / AZURE)
-            assert summary["output_tokens"] == 4_088_665
-            best[name] = min(seconds, best.get(name, seconds))
+        case = {"model": name, "vocab": 256}
+        ours, summary = timed_run("azure", "chat", "cpu", overrides, trace, rounds=3, **case)
+        assert summary["output_tokens"] == 4_088_665
         if dynamo:
-            seconds, tokens = python(DYNAMO, tmp_path / "azure.jsonl", executable=dynamo)
-            assert tokens == 4_088_665
-            best["dynamo"] = min(seconds, best.get("dynamo", seconds))
-    for name in models:
-        record("simulator.azure", "cpu", best[name], "s", model=name, vocab=256)
-        if dynamo:
-            record("simulator.azure", "dynamo", best["dynamo"], "s", model=name, vocab=256)
+            peer = record("simulator.azure", "dynamo", theirs, "s", clock="cpu", **case)
+            record("simulator.azure", "cpu over dynamo", peer / ours, "x", **case)
 
 
 @pytest.mark.gpu
-def test_the_azure_hour_on_a_gpu(record, data, gpu_backend):
+def test_the_azure_hour_on_a_gpu(timed_run, data, gpu_backend):
     warm_up(gpu_backend)
-    seconds, summary = timed("chat", gpu_backend, trace=data / AZURE)
+    case, trace = {"model": "synthetic", "vocab": 256}, {"trace": data / AZURE}
+    summary = timed_run("azure", "chat", gpu_backend, None, trace, **case).result
     assert summary["digest"] == cpu_digest("chat", data / AZURE)
-    record("simulator.azure", gpu_backend, seconds, "s", model="synthetic", vocab=256)
 
 
 @pytest.mark.gpu
-def test_the_azure_hour_with_a_real_vocabulary(record, data):
-    large = {"model.vocab_size": 128_256}
+def test_the_azure_hour_with_a_real_vocabulary(timed_run, data):
+    large, trace = {"model.vocab_size": 128_256}, {"trace": data / AZURE}
     warm_up("cupy", large)
-    seconds, summary = timed("chat", "cupy", large, trace=data / AZURE)
+    summary = timed_run(
+        "azure", "chat", "cupy", large, trace, model="synthetic", vocab=128_256
+    ).result
     assert (summary["output_tokens"], summary["leaked_blocks"]) == (4_088_665, 0)
-    record("simulator.azure", "cupy", seconds, "s", model="synthetic", vocab=128_256)
 
 
-def test_beams_under_pressure(record, backend):
+def test_beams_under_pressure(timed_run, backend):
     if not backend.real:
         pytest.skip("needs a GPU")
-    timed("beam-search", backend)
-    seconds, summary = timed("beam-pressure", backend)
-    assert not summary["unmet"]
+    summary_of("beam-search", backend)
+    summary = timed_run("beams", "beam-pressure", backend, requests=10_000).result
+    assert summary["requests"] == 10_000 and not summary["unmet"]
     if backend != "cpu":
         assert summary["digest"] == cpu_digest("beam-pressure")
-    record("simulator.beams", backend, seconds, "s", requests=summary["requests"])
 
 
-def test_ten_times_the_trace(record, data, tmp_path):
+def test_ten_times_the_trace(timed_run, data, tmp_path):
     hour = pd.read_csv(data / AZURE, parse_dates=["TIMESTAMP"])
     warm_up("cpu", LENGTHS)
     for times in (1, 10):
         later = (hour["TIMESTAMP"] + pd.Timedelta(hours=n) for n in range(times))
-        path = tmp_path / f"{times}.csv"
+        path, requests = tmp_path / f"{times}.csv", times * len(hour)
         pd.concat(hour.assign(TIMESTAMP=stamps) for stamps in later).to_csv(path, index=False)
-        seconds, summary = timed("chat", "cpu", LENGTHS, trace=path, out=tmp_path / "run")
-        record("simulator.scaling", "cpu", seconds, "s", requests=summary["requests"])
+        options = {"trace": path, "out": tmp_path / "run"}
+        summary = timed_run("scaling", "chat", "cpu", LENGTHS, options, requests=requests).result
+        assert summary["requests"] == requests
 
 
 @pytest.mark.parametrize("waiting", [1_000, 10_000, 100_000])
-def test_a_long_queue(record, waiting):
+def test_a_long_queue(timed_run, waiting):
     stream = {"rate": 1e9, "count": waiting, "prompt_len": 200, "max_tokens": {"max": 200}}
     warm_up("cpu", LENGTHS)
-    seconds, _ = timed(LENGTHS | {"workload": {"streams": [stream]}})
-    record("simulator.queue", "cpu", seconds / waiting * 1e6, "us", waiting=waiting)
+    scenario = LENGTHS | {"workload": {"streams": [stream]}}
+    summary = timed_run("queue", scenario, unit="us", per=waiting, waiting=waiting).result
+    assert summary["requests"] == waiting
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -160,30 +166,27 @@ def test_a_million_requests(record, tmp_path, load, rate):
     scenario = json.dumps(LENGTHS | {"workload": {"streams": [stream]}})
     requests, seconds, peak_gb = python(MEASURED_RUN, scenario, tmp_path / "run")
     assert requests == 10**6
-    record("simulator.million", "cpu", seconds, "s", load=load)
+    record("simulator.million", "cpu", seconds, "s", clock="cpu", load=load)
     record("simulator.million", "cpu", peak_gb, "GB", load=load)
 
 
-def test_mooncake_in_small_blocks(record, data):
+def test_mooncake_in_small_blocks(timed_run, data):
     warm_up("cpu", LENGTHS)
-    seconds, summary = timed(
-        "chat", "cpu", LENGTHS, trace=data / "traces/mooncake_conversation.jsonl"
-    )
+    trace = {"trace": data / "traces/mooncake_conversation.jsonl"}
+    summary = timed_run("mooncake", "chat", "cpu", LENGTHS, trace, block_size=16).result
     assert summary["outcomes"]["length"] == 12_031
-    record("simulator.mooncake", "cpu", seconds, "s", block_size=16)
 
 
 @pytest.mark.parametrize("rows", [8, 256])
-def test_dispatch(record, backend, rows):
+def test_dispatch(timed_run, backend, rows):
     """The time of a whole step, with a stop string to look for in every row."""
     if not backend.real:
         pytest.skip("needs a GPU")
     stream = {"rate": 1e9, "count": rows, "prompt_len": 4, "max_tokens": 60, "stop": ["THE END"]}
-    scenario, digests = {"workload": {"streams": [stream]}}, set()
+    scenario = {"workload": {"streams": [stream]}}
+    serial = summary_of(scenario, backend)
+    timing = {"unit": "us", "per": serial["steps"], "rounds": 5, "clock": "wall"}
     for workers in (0, 2, 8):
-        runs = [timed(scenario, backend, {"dispatch.workers": workers}, True) for _ in range(5)]
-        seconds, summary = min(runs, key=lambda run: run[0])
-        digests.add(summary["digest"])
-        step_us = seconds / summary["steps"] * 1e6
-        record("simulator.dispatch", backend, step_us, "us", rows=rows, workers=workers)
-    assert len(digests) == 1
+        overrides, case = {"dispatch.workers": workers}, {"rows": rows, "workers": workers}
+        summary = timed_run("dispatch", scenario, backend, overrides, **timing, **case).result
+        assert summary["digest"] == serial["digest"]

@@ -1,5 +1,6 @@
 """Benchmark results are recorded, loaded and compared."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -23,29 +24,83 @@ def saved(path, *rows, **machine):
     return path
 
 
-def test_a_session_saves_its_rows_and_compares_them(tmp_path):
+SUITE = """
+import time
+
+def test_ours(timed, record):
+    assert timed("nap", "cpu", lambda: time.sleep({nap}) or 7, "ms", clock="wall").result == 7
+    record("extend", "cupy", [29, 30, 31], "us", clock="device", rows=64)
+    record("extend", "cupy over peer", 2.5, "x", rows=64)
+
+def test_no_time(record):
+    record("cost", "roofline", 11.5, "%")
+
+def test_a_users_own(benchmark):
+    benchmark.pedantic(time.sleep, [0.001], rounds=2)
+"""
+
+
+def test_a_session_saves_compares_and_fails_when_slowed(tmp_path):
     for name in ("conftest.py", "benchmarks/conftest.py"):
         (tmp_path / "suite" / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / "tests" / name, tmp_path / "suite" / name)
-    (tmp_path / "suite/benchmarks/test_one.py").write_text(
-        "def test_one(record):\n"
-        "    record('extend', 'cpu', 30, 'us', rows=64)\n"
-        "    record('replay', 'cpu', 2.5, 's')\n"
-    )
-    file = saved(tmp_path / "results.csv", ("extend", "cpu", 10, "us", {"rows": 64}))
-    options = ["--benchmark", f"--benchmark-out={file}", f"--benchmark-baseline={file}"]
-    command = [sys.executable, "-m", "pytest", "-c", ROOT / "pyproject.toml", tmp_path / "suite"]
-    printed = subprocess.run(
-        [*command, *options], capture_output=True, text=True, check=True
-    ).stdout
+    file = saved(tmp_path / "results.csv", ("extend", "cupy", 10, "us", {"rows": 64}))
 
-    assert "extend, in us" in printed
-    assert "1 worse, 1 new" in printed
-    assert "measured on other hardware" in printed
+    def session(nap, *options):
+        (tmp_path / "suite/benchmarks/test_one.py").write_text(SUITE.format(nap=nap))
+        command = [sys.executable, "-m", "pytest", "-c", ROOT / "pyproject.toml", "suite"]
+        options = ["--benchmark", f"--benchmark-out={file}", *options]
+        return subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
+
+    options = "--benchmark-save=first", "--benchmark-json=out.json", f"--benchmark-baseline={file}"
+    first = session(0.001, *options)
+    assert first.returncode == 0, first.stdout
+    for expected in "extend, in us", "4 new, 1 worse", "measured on other hardware":
+        assert expected in first.stdout
+    assert "not used" not in first.stdout + first.stderr
     table = testbed.load_benchmarks(file)
-    assert table["value"].tolist() == [30, 2.5]
-    assert table["rows"].tolist() == [64, pd.NA]
+    assert table["unit"].tolist() == ["ms", "us", "x", "%", "s"]
+    assert table["value"][1:4].tolist() == [30, 2.5, 11.5]
+    assert table["rows"][:2].tolist() == [pd.NA, 64]
     assert table["cpu"].str.endswith("cores").all()
+    for same in "out.json", ".benchmarks":
+        pd.testing.assert_frame_equal(testbed.load_benchmarks(tmp_path / same), table)
+    device = json.loads((tmp_path / "out.json").read_text())["benchmarks"][1]
+    assert device["stats"]["data"] == pytest.approx([29e-6, 30e-6, 31e-6])
+    assert device["options"]["timer"] == "device_time"
+    assert device["extra_info"]["figures"][0]["unit"] == "x"
+
+    slowed = session(0.2, "--benchmark-compare", "--benchmark-compare-fail=min:100%")
+    assert slowed.returncode != 0
+    assert "Performance has regressed" in slowed.stderr
+    assert "cpu (0001_first) - Field 'min'" in slowed.stderr
+
+
+def test_a_gain_needs_the_same_machine_and_more_than_noise(tmp_path):
+    def verdict(value, noise, **machine):
+        row = ("time", "cpu", value, "us", {"noise": noise})
+        new = saved(tmp_path / "new.csv", row, **{"machine": "one"} | machine)
+        return testbed.compare_benchmarks(new, old)["verdict"].item()
+
+    old = saved(tmp_path / "old.csv", ("time", "cpu", 10, "us", {"noise": 0.3}), machine="one")
+    assert [verdict(7, 0), verdict(7, 0.2), verdict(14, 0.2)] == ["better", "same", "same"]
+    assert verdict(3, 0, machine="two") == verdict(3, 0, cpu="Another CPU") == "unsure"
+    old = saved(tmp_path / "old.csv", ("time", "cpu", 10, "us", {}))  # names no machine
+    assert [verdict(3, 0), verdict(30, 0)] == ["unsure", "worse"]
+
+
+@pytest.mark.parametrize("text", ["", "[]", "{}", '{"machine_info": {}, "benchmarks": [{}]}'])
+def test_other_json_is_refused(tmp_path, text):
+    (tmp_path / "other.json").write_text(text)
+    with pytest.raises(testbed.InputError, match="not pytest-benchmark's JSON"):
+        testbed.load_benchmarks(tmp_path / "other.json")
+
+
+def test_results_never_replace_another_file(tmp_path):
+    (tmp_path / "mine.csv").write_text("a,b\n")
+    with pytest.raises(testbed.InputError, match="not replaced"):
+        saved(tmp_path / "mine.csv", ("time", "cpu", 10, "us", {}))
+    assert (tmp_path / "mine.csv").read_text() == "a,b\n"
 
 
 def test_verdicts_follow_the_unit(tmp_path):
