@@ -70,7 +70,7 @@ class RunAlone:
                 return Alone(out, "stop", text, logprobs)
             if len(out) == request.max_tokens:
                 outcome = "length"
-        return Alone(out, outcome, self.model.decode(out), logprobs)
+        return Alone(out, outcome, self._text(options, out), logprobs)
 
     def beams(self, request: Request) -> list[Alone] | None:
         """The finished beams, best first; None if a row fails."""
@@ -91,7 +91,7 @@ class RunAlone:
             for total, out in ranked[:width]:
                 if out[-1] in ends or last:
                     stopped = out[-1] in ends
-                    text = self.model.decode(out[: len(out) - stopped])
+                    text = self._text(options, out[: len(out) - stopped])
                     outcome = "stop" if stopped else "length"
                     score = float(total) / length**penalty
                     finished.append(Alone(out, outcome, text, [], score, float(total)))
@@ -174,21 +174,27 @@ class RunAlone:
         opened_in_prompt = start is None or (
             start in prompt and not _contains(prompt[-prompt[::-1].index(start) - 1 :][1:], end)
         )
-        if not opened_in_prompt and start not in out:
-            return None
-        thought = out if opened_in_prompt or start is None else out[out.index(start) + 1 :]
-        if len(thought) < budget or _contains(thought, end):
-            return None
-        return end[len(thought) - budget]
+        thought: list[int] | None = [] if opened_in_prompt else None  # of the open span
+        for token in out:
+            if thought is None:
+                thought = [] if token == start else None
+            else:
+                thought = None if [*thought, token][-len(end) :] == end else [*thought, token]
+        return None if thought is None or len(thought) < budget else end[len(thought) - budget]
+
+    def _text(self, options: Any, out: list[int]) -> str:
+        """The models that are run alone spell each token by itself."""
+        skipped = self.model.special_tokens if options.skip_special_tokens else ()
+        return self.model.decode([token for token in out if token not in skipped])
 
     def _text_before_stop(self, options: Any, out: list[int]) -> str | None:
         """If the last token completes a stop, the text before the one that begins first."""
         if len(out) <= options.sampling.min_tokens:
             return None
         runs = [[token] for token in self._ends(options)] + options.stop_sequences
-        texts = [self.model.decode(out[: -len(run)]) for run in runs if out[-len(run) :] == run]
+        texts = [self._text(options, out[: -len(run)]) for run in runs if out[-len(run) :] == run]
         if options.stop:
-            text, old = self.model.decode(out), len(self.model.decode(out[:-1]))
+            text, old = self._text(options, out), len(self._text(options, out[:-1]))
             for string in options.stop:
                 starts = [at for at in range(len(text)) if text.startswith(string, at)]
                 texts += [text[:at] for at in starts if at + len(string) > old]

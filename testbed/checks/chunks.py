@@ -42,6 +42,8 @@ class ChunkChecks(Observer):
             "logprobs": [logprob for chunk in chunks for logprob in chunk.logprobs or ()],
         }
         result = {"tokens": record.tokens.tolist(), "text": "", "logprobs": [], **extra}
+        if "\ufffd" in result["text"]:  # byte fallback can undo characters that were already sent
+            del sent["text"]
         for name, streamed in sent.items():
             if streamed != result[name]:
                 return "chunks_add_up", f"streamed the {name} {streamed!r}, not {result[name]!r}"

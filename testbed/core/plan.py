@@ -245,6 +245,10 @@ class Model(Protocol):
     def end_tokens(self) -> tuple[int, ...]: ...
 
     @property
+    def special_tokens(self) -> frozenset[int]:
+        """Those that `skip_special_tokens` keeps out of the text."""
+
+    @property
     def max_length(self) -> int | None:
         """The most tokens of prompt and output together."""
 

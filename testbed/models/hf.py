@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,11 @@ class HfModel:
         if not self.has_text:
             raise InputError(f"the model {self.name!r} has no tokenizer, which text needs")
         return self._tokenizer
+
+    @cached_property
+    def special_tokens(self) -> frozenset[int]:
+        added = self._tokenizer.added_tokens_decoder if self.has_text else {}
+        return frozenset(token for token, entry in added.items() if entry.special)
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text))

@@ -65,6 +65,10 @@ class SyntheticModel:
         return () if self.end_token is None else (self.end_token,)
 
     @property
+    def special_tokens(self) -> frozenset[int]:
+        return frozenset(self.end_tokens)
+
+    @property
     def shape(self) -> LogitShape:
         return LogitShape(self.vocab_size, self.end_token or 0, int(self.end_rate * 2**32))
 

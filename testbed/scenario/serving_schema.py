@@ -51,10 +51,12 @@ class CallOptions(Section):
     """Strings that end the sequence; no part of one reaches the client."""
     detokenize: bool = False
     """Return text as well as tokens. An `hf` model and `stop` strings imply it."""
+    skip_special_tokens: bool = False
+    """Keep special tokens, such as an ignored end token, out of the text."""
     ignore_eos: bool = False
     """Go on past the model's end token."""
     max_thinking_tokens: Natural | None = None
-    """Close the thinking span after this many tokens."""
+    """Close each thinking span after this many tokens."""
 
 
 class Event(Section):
@@ -129,7 +131,9 @@ class Thinking(Section):
 
     def tokens(self, model: Any, has_tokenizer: bool) -> tuple[int | None, list[int]]:
         """The start token and the end tokens for this model."""
-        default = model.encode("</think>") if has_tokenizer else [model.vocab_size - 1]
+        default = [model.vocab_size - 1]
+        if has_tokenizer:
+            default = model.tokenizer.encode("</think>", add_special_tokens=False)
         return self.start_token, self.end_tokens or default
 
 

@@ -10,6 +10,7 @@ from testbed.core.plan import Lane, Model, Output
 from testbed.core.probe import Probe
 from testbed.engine.engine import Engine
 from testbed.engine.job import Ending, Job
+from testbed.serving.detokenizer import Detokenizer
 from testbed.serving.dispatch import Dispatcher, DispatchError
 from testbed.serving.stops import Stops, ThinkingBudget
 from testbed.serving.streamer import Streamer
@@ -42,12 +43,14 @@ class Outputs:
     def new_transcript(self, job: Job) -> Transcript:
         options, sampling = job.settings.options, job.settings.sampling
         container = CONTAINERS[options.stop_container]
+        skipped = self.model.special_tokens if options.skip_special_tokens else ()
+        detokenizer = Detokenizer(self.model.decode, job.request.prompt, skipped)
         stops = self.stops_type(
             container(sampling.end_tokens),
             [container(sequence) for sequence in options.stop_sequences],
             options.stop,
             sampling.min_tokens,
-            self.model.decode if job.settings.text else None,
+            detokenizer if job.settings.text else None,
         )
         return Transcript(stops)
 

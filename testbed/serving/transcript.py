@@ -26,7 +26,7 @@ class Transcript:
         """The result's further columns."""
         columns: dict[str, object] = {}
         if text:
-            columns["text"] = "".join(self.stops.pieces)
+            columns["text"] = self.stops.text
         if self.embedding is not None:
             columns["embedding"] = self.embedding.tolist()
         if self.logprobs:

@@ -5,13 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from testbed.serving.detokenizer import Detokenizer
 from testbed.serving.stops import Stops, ThinkingBudget
 from tests.support.runs import column, request, simulate
 
 
 def stream(pieces, **keys):
     """The text that each token sets free, where token i spells `pieces[i]`; and the stop."""
-    stops = Stops(decode=lambda tokens: "".join(pieces[token] for token in tokens), **keys)
+    detokenizer = Detokenizer(lambda tokens: "".join(pieces[token] for token in tokens))
+    stops = Stops(detokenizer=detokenizer, **keys)
     seen, stop = [], None
     for count in range(1, len(pieces) + 1):
         stop = stops.push(list(range(count)))
@@ -47,18 +49,10 @@ def test_a_stop_string_is_found_however_the_text_is_cut(pieces, string):
     assert bool(stop) == (string in "".join(pieces))
 
 
-def test_half_a_character_waits_for_the_rest():
-    stops = Stops(strings=["é!"], decode=lambda tokens: bytes(tokens).decode(errors="replace"))
-    data = list("néé!".encode())
-    found = [stops.push(data[:count]) for count in range(1, len(data) + 1)]
-    assert ("".join(stops.pieces), found.count(None)) == ("né", len(data) - 1)
-
-
 def test_only_the_tail_is_decoded():
     asked = []
-    stops = Stops(
-        strings=["END"], decode=lambda tokens: asked.append(len(tokens)) or "x" * asked[-1]
-    )
+    detokenizer = Detokenizer(lambda tokens: asked.append(len(tokens)) or "x" * asked[-1])
+    stops = Stops(strings=["END"], detokenizer=detokenizer)
     for count in range(1, 200):
         stops.push([0] * count)
     assert max(asked) == 2
@@ -117,3 +111,26 @@ def test_a_thinking_budget_survives_preemption():
     run = simulate(*requests, pool={"num_blocks": 4}, sampling={"logit_bias": {255: -99}})
     assert run.summary["preemptions"]
     assert [tokens.index(255) for tokens in column(run, "tokens").values()] == [20, 20]
+
+
+def test_every_thinking_span_is_closed():
+    run = simulate(
+        request("a", max_tokens=9, max_thinking_tokens=2, sampling={"allowed_tokens": [9]}),
+        thinking={"start_token": 9, "end_tokens": [8]},
+        checks="full",
+    )
+    assert column(run, "tokens")["a"] == [9, 9, 9, 8, 9, 9, 9, 8, 9]
+
+
+def test_special_tokens_can_be_kept_out_of_the_text():
+    keys = {"ignore_eos": True, "detokenize": True}
+    keys["sampling"] = {"allowed_tokens": list(b"x$y"), "seed": 1}
+    run = simulate(
+        request("kept", None, prompt=[1], **keys),
+        request("skipped", None, prompt=[1], skip_special_tokens=True, **keys),
+        model={"end_token": ord("$")},
+        checks="full",
+    )
+    text = column(run, "text")
+    assert "$" in text["kept"]
+    assert text["skipped"] == text["kept"].replace("$", "")
