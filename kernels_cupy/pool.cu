@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(1024) run_commands(Pool pool, const
     const i64 status = pool.counters[STATUS];  // of the earlier phases of a beam update
     switch (command[0]) {
       case ATTACH: attach(pool, words, size, second[0], second[1], second[2]); break;
-      case EXTEND: extend(pool, words, second, size, second[size]); break;
+      case EXTEND: extend(pool, words, second, size, second[size], second[size + 1]); break;
       case KEY: key(pool, words, size); break;
       case ALLOCATE: allocate(pool, size); break;
       case HOLD: hold(pool, words, size); break;

@@ -66,8 +66,8 @@ DEVICE bool check_room(const Pool& pool, i64 blocks, i64 table_entries) {
   return report(pool, status, missing > 0 ? missing : table_entries);
 }
 
-// List the head of the free order in TAKEN. Each block gets one reference and no key.
-DEVICE void take(const Pool& pool, i64 count) {
+// List the head of the free order in TAKEN. With `commit`, each gets one reference and no key.
+DEVICE void take(const Pool& pool, i64 count, bool commit = true) {
   int *refs = pool.refs, *taken = pool.taken;
   i64 top = pool.counters[BLANKS], head = pool.counters[QUEUE_HEAD];
   i64 tail = pool.counters[QUEUE_TAIL], cached = pool.counters[CACHED];
@@ -75,14 +75,15 @@ DEVICE void take(const Pool& pool, i64 count) {
   for (i64 i = threadIdx.x; i < blanks; i += blockDim.x) {
     int block = pool.stack[top - 1 - i];
     taken[i] = block;
-    refs[block] = 1;
+    if (commit) refs[block] = 1;
   }
   for (i64 done = blanks; done < count;) {
     i64 at = head + threadIdx.x;
     int block = at < tail ? pool.queue[at] : NONE, found;
     i64 rank = done + block_exclusive_sum(int(block != NONE), found);
-    if (block != NONE && rank < count) {
-      taken[rank] = block;
+    bool mine = block != NONE && rank < count;
+    if (mine) taken[rank] = block;
+    if (mine && commit) {
       refs[block] = 1;
       pool.keyed[block] = 0;
       pool.queue[at] = NONE;
@@ -91,7 +92,7 @@ DEVICE void take(const Pool& pool, i64 count) {
     if (done < count) head += blockDim.x;
   }
   __syncthreads();
-  if (threadIdx.x == 0) {
+  if (threadIdx.x == 0 && commit) {
     pool.counters[BLANKS] = top - blanks;
     pool.counters[CACHED] = cached - (count - blanks);
     pool.counters[QUEUE_HEAD] = head;

@@ -66,7 +66,9 @@ DEVICE void relocate(const Pool& pool, const int* rows, const int* counts, int s
 }
 
 // Add `counts`, then a token a row in each further step. Blocks go out in (step, row) order.
-DEVICE void extend(const Pool& pool, const int* rows, const int* counts, int size, int steps) {
+// Without `commit` they are only written past the ends of the tables.
+DEVICE void extend(const Pool& pool, const int* rows, const int* counts, int size, int steps,
+                   bool commit) {
   i64 *lengths = pool.lengths, needed = 0, wanted = 0;
   for (int row = threadIdx.x; row < size; row += blockDim.x) {
     i64 length = lengths[rows[row]], blocks = blocks_for(pool, length + counts[row] + steps - 1);
@@ -76,7 +78,7 @@ DEVICE void extend(const Pool& pool, const int* rows, const int* counts, int siz
   needed = block_sum(needed), wanted = block_sum(wanted);
   if (!check_room(pool, needed, wanted)) return;
   if (wanted) relocate(pool, rows, counts, size, steps);
-  take(pool, needed);
+  take(pool, needed, commit);
   for (i64 done = 0, first = 0; done < needed; first += blockDim.x) {
     i64 step = (first + threadIdx.x) / size, row = first + threadIdx.x - step * size;
     i64 had = 0, count = 0, total;
@@ -89,7 +91,7 @@ DEVICE void extend(const Pool& pool, const int* rows, const int* counts, int siz
     copy_each(pool.tables, to, pool.taken, from, count);
     done += total;
   }
-  for (int row = threadIdx.x; row < size; row += blockDim.x)
+  for (int row = threadIdx.x; row < size && commit; row += blockDim.x)
     lengths[rows[row]] += i64(counts[row]) + steps - 1;
 }
 

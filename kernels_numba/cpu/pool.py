@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernels_numba.cpu.pool_blocks import check_room, drop, reference, take
+from kernels_numba.cpu.pool_blocks import check_room, drop, peek, reference, take
 from kernels_numba.cpu.pool_state import Array, State, fail, helper, kernel, state_of
 from kernels_numba.cpu.prefix import is_open
 from kernels_numba.pool_layout import (
@@ -139,8 +139,13 @@ def _count_steps(
 
 
 @kernel
-def extend(handle: Array, rows: Array, counts: Array, steps: int, usage: Array) -> int:
-    """Add `counts`, then a token a row in each further step that fits; return the steps done."""
+def extend(
+    handle: Array, rows: Array, counts: Array, steps: int, usage: Array, commit: bool
+) -> int:
+    """Add `counts`, then a token a row in each further step that fits; return the steps done.
+
+    Without `commit` it only writes the blocks that it would take past the ends of the tables.
+    """
     pool = state_of(handle)
     counters, seqs, tables, size = pool.counters, pool.seqs, pool.tables, pool.counters[BLOCK_SIZE]
     if len(counts) != len(rows):
@@ -165,17 +170,22 @@ def extend(handle: Array, rows: Array, counts: Array, steps: int, usage: Array) 
         return status
 
     blanks, cached, taken = counters[BLANKS], counters[CACHED], pool.blocks[TAKEN]
-    take(pool, taken[: usage[steps - 1, 0]])
+    if commit:
+        take(pool, taken[: usage[steps - 1, 0]])
+    else:
+        peek(pool, taken[: usage[steps - 1, 0]])
     for step in range(steps):  # column 1: where the step's blocks begin in `taken`
         usage[step, 1] = usage[step - 1, 0] if step else 0
     for row, seq in enumerate(rows):
         table, length = tables[_entries(seqs, seq, size)], seqs[LENGTH, seq] + counts[row]
-        seqs[LENGTH, seq] = length + steps - 1
-        if max(seqs[LENGTH, seq], 1) > seqs[CAPACITY, seq] * size:
-            seqs[CAPACITY, seq] = _extent(_blocks_for(seqs[LENGTH, seq], size))
+        end = length + steps - 1
+        if commit:
+            seqs[LENGTH, seq] = end
+        if max(end, 1) > seqs[CAPACITY, seq] * size:
+            seqs[CAPACITY, seq] = _extent(_blocks_for(end, size))
             seqs[START, seq] = _place(counters, tables, table, seqs[CAPACITY, seq])
         start, i = seqs[START, seq], len(table)
-        while i * size < seqs[LENGTH, seq]:
+        while i * size < end:
             step = max(0, i * size - length + 1)
             tables[start + i] = taken[usage[step, 1]]
             usage[step, 1] += 1

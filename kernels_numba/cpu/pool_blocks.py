@@ -37,6 +37,20 @@ def check_room(counters: Array, count: int) -> int:
 
 
 @helper
+def peek(pool: State, out: Array) -> None:
+    """Fill `out` with the blocks that `take` would give."""
+    top, head = pool.counters[BLANKS], pool.counters[QUEUE_HEAD]
+    for i in range(len(out)):
+        if i < top:
+            out[i] = pool.blocks[STACK, top - 1 - i]
+            continue
+        while pool.queue[head] == NONE:
+            head += 1
+        out[i] = pool.queue[head]
+        head += 1
+
+
+@helper
 def take(pool: State, out: Array) -> None:
     """Fill `out` from the head of the free order. Each block gets one reference and no key."""
     counters, refs, stack = pool.counters, pool.blocks[REFS], pool.blocks[STACK]

@@ -189,15 +189,15 @@ def insert(handle: Array, rows: Array, counts: Array, tokens: Array) -> int:
 
 
 @kernel
-def insert_span(handle: Array, rows: Array, tokens: Array, steps: int) -> int:
-    """Key the full blocks of `tokens[seq]`, as `steps` inserts after single steps would have."""
+def insert_span(handle: Array, rows: Array, tokens: Array, starts: Array, steps: int) -> int:
+    """Key the full blocks of `tokens[starts[seq]:]`, as inserts after single steps would have."""
     pool = state_of(handle)
     seqs, size = pool.seqs, pool.counters[BLOCK_SIZE]
     pool.counters[LISTED_BLOCKS] = 0
     for seq in rows:
         if not is_open(seqs, seq):
             return fail(pool.counters, NOT_OPEN, seq)
-        if seq >= len(tokens) or seqs[LENGTH, seq] > tokens.shape[1]:
+        if seq >= len(starts) or starts[seq] + seqs[LENGTH, seq] > len(tokens):
             return fail(pool.counters, WRONG_SHAPE, seqs[LENGTH, seq])
     if pool.tokens.shape[1] == 0:
         return 0
@@ -208,7 +208,7 @@ def insert_span(handle: Array, rows: Array, tokens: Array, steps: int) -> int:
             length = seqs[LENGTH, seq] - steps_left
             if length >= seqs[DUE, seq]:
                 full = length - length % size
-                _store(pool, np.int64(seq), tokens[seq, seqs[STORED, seq] : full])
+                _store(pool, np.int64(seq), tokens[starts[seq] :][seqs[STORED, seq] : full])
                 seqs[DUE, seq] = full + size
     return 0
 

@@ -36,7 +36,7 @@ def run_commands(pool: Pool, command: int) -> None:
         if operation == at.ATTACH:
             attach(pool, words, size, second[0], np.int64(second[1]), second[2])
         elif operation == at.EXTEND:
-            extend(pool, words, second, size, words[2 * size])
+            extend(pool, words, second, size, words[2 * size], words[2 * size + 1] != 0)
         elif operation == at.KEY:
             key(pool, words, size)
         elif operation == at.ALLOCATE:

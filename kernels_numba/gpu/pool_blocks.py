@@ -96,8 +96,8 @@ def check_room(pool: Pool, blocks: int, table_entries: int) -> bool:
 
 
 @device
-def take(pool: Pool, count: int) -> None:
-    """List the head of the free order in TAKEN. Each block gets one reference and no key."""
+def take(pool: Pool, count: int, commit: bool) -> None:
+    """List the head of the free order in TAKEN. With `commit`, each gets a reference and no key."""
     counters, queue = view(pool.counters, int64), view(pool.queue, int32)
     refs, taken = view(pool.refs, int32), view(pool.taken, int32)
     top, head = counters[at.BLANKS], counters[at.QUEUE_HEAD]
@@ -106,20 +106,24 @@ def take(pool: Pool, count: int) -> None:
     i = cuda.threadIdx.x
     while i < blanks:
         block = view(pool.stack, int32)[top - 1 - i]
-        taken[i], refs[block] = block, 1
+        taken[i] = block
+        if commit:
+            refs[block] = 1
         i += cuda.blockDim.x
     while done < count:
         place = head + cuda.threadIdx.x
         block = queue[place] if place < tail else at.NONE
         rank, found = block_exclusive_sum(block != at.NONE)
         if block != at.NONE and done + rank < count:
-            taken[done + rank], refs[block], queue[place] = block, 1, at.NONE
-            view(pool.keyed, int32)[block] = 0
+            taken[done + rank] = block
+            if commit:
+                refs[block], queue[place] = 1, at.NONE
+                view(pool.keyed, int32)[block] = 0
         done += found
         if done < count:
             head += cuda.blockDim.x
     cuda.syncthreads()
-    if cuda.threadIdx.x == 0:
+    if cuda.threadIdx.x == 0 and commit:
         counters[at.BLANKS], counters[at.CACHED] = top - blanks, cached - (count - blanks)
         counters[at.QUEUE_HEAD], counters[at.LISTED_BLOCKS] = head, count
 
@@ -197,7 +201,7 @@ def key(pool: Pool, blocks: Array, count: int) -> None:
 @device
 def allocate(pool: Pool, count: int) -> None:
     if check_room(pool, count, 0):
-        take(pool, count)
+        take(pool, count, True)
         i = cuda.threadIdx.x
         while i < count:
             view(pool.holds, int32)[view(pool.taken, int32)[i]] = 1

@@ -120,8 +120,11 @@ def _relocate(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> 
 
 
 @device
-def extend(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> None:
-    """Add `counts`, then a token a row in each further step. Blocks go out in (step, row) order."""
+def extend(pool: Pool, rows: Array, counts: Array, size: int, steps: int, commit: bool) -> None:
+    """Add `counts`, then a token a row in each further step. Blocks go out in (step, row) order.
+
+    Without `commit` they are only written past the ends of the tables.
+    """
     lengths = view(pool.lengths, int64)
     needed = wanted = done = first = 0
     row = cuda.threadIdx.x
@@ -136,7 +139,7 @@ def extend(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> Non
         return
     if wanted:
         _relocate(pool, rows, counts, size, steps)
-    take(pool, needed)
+    take(pool, needed, commit)
     while done < needed:
         step = (first + cuda.threadIdx.x) // size
         row = first + cuda.threadIdx.x - step * size
@@ -151,7 +154,7 @@ def extend(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> Non
         _copy_each(view(pool.tables, int32), to, view(pool.taken, int32), done + before, count)
         done, first = done + total, first + cuda.blockDim.x
     row = cuda.threadIdx.x
-    while row < size:
+    while row < size and commit:
         lengths[rows[row]] += counts[row] + steps - 1
         row += cuda.blockDim.x
 

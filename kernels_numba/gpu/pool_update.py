@@ -177,7 +177,7 @@ def settle(pool: Pool, size: int) -> None:
 def copy_tails(pool: Pool) -> None:
     """Give forks tails of their own. KV is to be copied from SOURCES to TAKEN."""
     copies, tables = view(pool.counters, int64)[at.COPIES], view(pool.tables, int32)
-    take(pool, copies)
+    take(pool, copies, True)
     i = cuda.threadIdx.x
     while i < copies:
         tail = view(pool.tails, int64)[i]

@@ -50,7 +50,12 @@ class CpuPool:
         self.extend_span(seqs, counts, 1, self._usage)
 
     def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
-        while (done := pool.extend(self._handle, seqs, counts, steps, usage)) < 0:
+        while (done := pool.extend(self._handle, seqs, counts, steps, usage, True)) < 0:
+            self._recover(done)
+        return done
+
+    def reserve(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
+        while (done := pool.extend(self._handle, seqs, counts, steps, usage, False)) < 0:
             self._recover(done)
         return done
 
@@ -59,7 +64,12 @@ class CpuPool:
             self._recover(status)
 
     def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
-        if status := prefix.insert_span(self._handle, seqs, tokens, steps):
+        self.insert_tokens(
+            seqs, tokens.reshape(-1), np.arange(len(tokens)) * tokens.shape[1], steps
+        )
+
+    def insert_tokens(self, seqs: Int32s, tokens: Int32s, starts: Int64s, steps: int = 1) -> None:
+        if status := prefix.insert_span(self._handle, seqs, tokens, starts, steps):
             self._recover(status)
 
     def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:

@@ -34,12 +34,17 @@ class MirroredPool(CpuPool):
         self.device.extend(seqs, counts, done)
         return done
 
+    def reserve(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
+        done = super().reserve(seqs, counts, steps, usage)
+        self.device.extend(seqs, counts, done, commit=False)
+        return done
+
     def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
         super().insert(seqs, counts, tokens)
         self._send_keys()
 
-    def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
-        super().insert_span(seqs, tokens, steps)
+    def insert_tokens(self, seqs: Int32s, tokens: Int32s, starts: Int64s, steps: int = 1) -> None:
+        super().insert_tokens(seqs, tokens, starts, steps)
         self._send_keys()
 
     def relink(self, seqs: Int32s, parents: Int32s) -> int:

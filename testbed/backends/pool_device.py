@@ -59,8 +59,8 @@ class DevicePool:
     def attach(self, seq: int, hits: Int32s, blocks: int, spare: int) -> None:
         self._queue_command(layout.ATTACH, len(hits), (seq, blocks, spare), hits)
 
-    def extend(self, seqs: Int32s, counts: Int32s, steps: int) -> None:
-        self._queue_command(layout.EXTEND, len(seqs), (steps,), seqs, counts)
+    def extend(self, seqs: Int32s, counts: Int32s, steps: int, commit: bool = True) -> None:
+        self._queue_command(layout.EXTEND, len(seqs), (steps, commit), seqs, counts)
 
     def relink(self, seqs: Int32s, parents: Int32s) -> None:
         self._queue_command(layout.PLAN_UPDATE, len(seqs), (), seqs, parents)

@@ -144,6 +144,16 @@ class SpanPool(Pool, Protocol):
         `usage`, shape [at least steps, 3], gets `usage()` as it was after step s.
         """
 
+    def reserve(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
+        """Like `extend_span`, but the blocks are only written past the ends of the tables.
+
+        They stay free and keep their keys. The next update must be an `extend_span` of the same
+        rows for as many steps as ran, which takes the very same blocks.
+        """
+
+    def insert_tokens(self, seqs: Int32s, tokens: Int32s, starts: Int64s, steps: int = 1) -> None:
+        """`insert_span`, where a sequence's tokens begin at `tokens[starts[seq]]`."""
+
     def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
         """Key every block that the last `steps` steps filled, in the order that they filled.
 

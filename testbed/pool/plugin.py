@@ -48,6 +48,7 @@ class PluginPool:
         self._tables: dict[int, Int32s] = {}
         self._lengths: dict[int, int] = {}
         self._inserted: dict[int, int] = {}
+        self._reserved = False  # the next `extend_span` has been carried out already
         self._flat: tuple[Int32s, Int64s] | None = None
         self._snapshot: PoolSnapshot | None = None  # kept while it gives the right counts
         if gpu is not None:
@@ -97,8 +98,15 @@ class PluginPool:
                 self._changed([seq])
 
     def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
-        self.extend(seqs, counts)
-        usage[0] = self.usage()
+        if not self._reserved:
+            self.extend(seqs, counts)
+        usage[0], self._reserved = self.usage(), False
+        return 1
+
+    def reserve(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
+        """A `Pool` cannot look ahead. But the first step always runs, so it is taken at once."""
+        self.extend_span(seqs, counts, 1, usage)
+        self._reserved = True
         return 1
 
     def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
@@ -108,7 +116,11 @@ class PluginPool:
             self._inserted[seq] += count
 
     def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
-        if rows := [tokens[seq, self._inserted[seq] : self._lengths[seq]] for seq in seqs.tolist()]:
+        self.insert_tokens(seqs, tokens.reshape(-1), np.arange(len(tokens)) * tokens.shape[1])
+
+    def insert_tokens(self, seqs: Int32s, tokens: Int32s, starts: Int64s, steps: int = 1) -> None:
+        rows = [tokens[starts[s] :][self._inserted[s] : self._lengths[s]] for s in seqs.tolist()]
+        if rows:
             self.insert(seqs, np.array([len(row) for row in rows], np.int32), np.concatenate(rows))
 
     def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:

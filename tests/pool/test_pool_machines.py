@@ -154,6 +154,25 @@ def test_a_span_equals_its_single_steps(backend, eviction):
                 pool.release(ints([9]))
 
 
+def test_a_reservation_evicts_nothing_and_names_the_blocks_of_its_commit(backend):
+    pool, rows, usage = create_pool(12, 2, backend), ints([1, 0]), np.zeros((6, 3), np.int64)
+    pool.admit(0, ints(range(20)), None, budget=20)
+    pool.release(ints([0]))
+    pool.extend(rows, ints([1, 2]))
+    before = pool.snapshot()
+    assert pool.reserve(rows, ints([1, 1]), 6, usage) == 6
+    assert pool.snapshot() == before
+
+    def entries(seq):
+        state = pool.state if backend == "cpu" else pool.device.read_state(pool.state)
+        return state.tables[state.seqs[0, seq] :][:4].tolist()
+
+    reserved = [entries(seq) for seq in (0, 1)]
+    pool.extend_span(rows, ints([1, 1]), 3, usage)
+    assert [pool.table(0).tolist(), pool.table(1).tolist()] == [reserved[0][:3], reserved[1][:2]]
+    assert pool.snapshot().keyed[[reserved[0][3], *reserved[1][2:]]].all()
+
+
 def test_a_turn_is_one_launch_that_a_graph_can_replay(gpu_backend):
     gpu, pool = get_gpu(gpu_backend), create_pool(16, 2, gpu_backend)
     pool.extend(ints([0, 1]), ints([8, 0]))  # the arrays grow here
