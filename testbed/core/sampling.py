@@ -18,6 +18,7 @@ PerRow = Any
 MAX_VOCAB = 1 << 21
 MAX_ROUNDS = 1 << 16
 MAX_TOP_LOGPROBS = 1024
+MAX_DRAFTS = 1023
 
 
 @dataclass(slots=True)
@@ -41,14 +42,28 @@ class Edits:
     min_tokens: PerRow = 0  # `end_tokens` are banned while history_len - prompt_len is less
     end_tokens: Array | None = None  # [rows, n]; a negative token is padding
     # int32 [rows, ceil(vocab / 32)]: token t is allowed if bit t % 32 of word t // 32 is set.
+    # With drafts it is [rows, k + 1, words].
     allowed_bitmask: Array | None = None
+    # [rows, n]. A line holds its sequences in turn, with negative entries between and after them.
+    bad_words: Array | None = None
+
+
+@dataclass(slots=True)
+class Drafts:
+    """What `testbed.verify` is to judge. A row's drafts end at `length` or at a negative token."""
+
+    tokens: Array  # int32 or int64 [rows, k]
+    length: PerRow  # in [0, k]
+    logits: Array | None = None  # [source rows, k, vocab]
+    dtype: str = "float32"  # of those logits
 
 
 @dataclass(slots=True)
 class SampleCall:
-    """The arguments of `testbed.sample` or `testbed.probs`, after validation."""
+    """The arguments of `testbed.sample`, `probs` or `verify`, after validation."""
 
-    logits: Array  # [source rows, vocab]; on the host, bfloat16 comes viewed as uint16
+    # [source rows, vocab], or with drafts [source rows, k + 1, vocab].
+    logits: Array  # on the host, bfloat16 comes viewed as uint16
     dtype: str  # "float32", "float16" or "bfloat16"
     rows: int  # output rows, which may be 0
     vocab: int
@@ -69,6 +84,8 @@ class SampleCall:
     from_probs: bool = False  # then temperature is 1.0 and there are no edits
     max_rounds: int = 0  # over 0 selects the rejection sampler
     edits: Edits | None = None
+    min_p_first: bool = False  # never with `joint`
+    drafts: Drafts | None = None  # never with `uniforms`; their logits never with `max_rounds`
 
 
 class SampleResult(NamedTuple):
@@ -81,6 +98,18 @@ class SampleResult(NamedTuple):
     top_logprobs: Array | None = None  # float32 [rows, n], padded with -inf
     cumulative_logprobs: Array | None = None  # float32 [rows]: those passed in + `logprobs`
     rounds: Array | None = None  # int32 [rows]: 0 if failed, max_rounds + 1 after the fallback
+
+
+class VerifyResult(NamedTuple):
+    """What `testbed.verify` returns. Past a row's `count`, tokens are -1 and logprobs -inf."""
+
+    tokens: Array  # int32 [rows, k + 1]: the accepted drafts, then one token more
+    count: Array  # type: ignore[assignment]  # int32 [rows]; 0 where the row failed
+    ok: Array  # bool [rows]
+    logprobs: Array | None = None  # float32 [rows, k + 1]
+    top_tokens: Array | None = None  # int32 [rows, k + 1, n]
+    top_logprobs: Array | None = None  # float32 [rows, k + 1, n]
+    cumulative_logprobs: Array | None = None  # float32 [rows]: those passed in + all `logprobs`
 
 
 # Samples from any logits of one layout. It may write to the earlier result that it is given.
