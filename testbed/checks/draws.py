@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from testbed.checks.rejection import draw_by_rejection
+from testbed.checks.rejection import draw_by_rejection, overrunning_uniform
 from testbed.core.errors import InvariantError
 from testbed.core.probe import Observer
 from testbed.core.sampling import Array, SampleCall, SampleResult
@@ -65,7 +65,7 @@ class DrawChecks(Observer):
                 )
         call = checked_call(logits, given, HOST)
         for row in rows_of(call):
-            if problem := _judge(sampler, call, row, result, probs):
+            if problem := _judge(call, row, result, probs):
                 detail = f"for output token {row.position}, {problem[1]}"
                 raise InvariantError(problem[0], detail, self._ids.get(row.seed))
         return result
@@ -82,9 +82,7 @@ def rows_of(call: SampleCall) -> Iterator[Row]:
         yield Row(line, raw, edited, filters, seed, columns["position"][line])
 
 
-def _judge(
-    sampler: Any, call: SampleCall, row: Row, result: SampleResult, probs: Array | None
-) -> Problem | None:
+def _judge(call: SampleCall, row: Row, result: SampleResult, probs: Array | None) -> Problem | None:
     token, ok = int(result.tokens[row.line]), bool(result.ok[row.line])
     if not np.isfinite(row.edited.max()):
         if ok or token != -1 or (probs is not None and probs[row.line].any()):
@@ -99,7 +97,7 @@ def _judge(
         wanted = (wide := row.widened(slack)).probs()
         problem = (
             _filtered(row, token, wanted > 0)
-            or _draw(sampler, call, wide, result, wanted)
+            or _draw(call, wide, result, wanted)
             or _logprobs(call, row, result, wanted)
             or _probs(probs[row.line], wanted)
         )
@@ -130,19 +128,17 @@ def _filtered(row: Row, token: int, kept: np.ndarray) -> Problem | None:
     return "bans_and_filters_hold", detail
 
 
-def _draw(
-    sampler: Any, call: SampleCall, row: Row, result: SampleResult, wanted: np.ndarray
-) -> Problem | None:
+def _draw(call: SampleCall, row: Row, result: SampleResult, wanted: np.ndarray) -> Problem | None:
     token, temperature = int(result.tokens[row.line]), row.filters["temperature"]
     uniform = partial(reference.uniform, row.seed, row.position, 0)
     if result.rounds is not None and temperature:
         rounds = int(result.rounds[row.line])
-        if problem := _counters(sampler, row, rounds):
-            return problem
         drawn = draw_by_rejection(row.edited, uniform, **row.filters)
         if drawn.rounds <= call.max_rounds:
             if drawn.margin < _SLACK or (drawn.token, drawn.rounds) == (token, rounds):
                 return None
+            if problem := _borrowed_counters(row, token, rounds):
+                return problem
             detail = f"round {rounds} gave {token}, where round {drawn.rounds} gives {drawn.token}"
             return "draw_follows_seed", detail
     u, end = uniform(0), wanted[: token + 1].sum()
@@ -151,15 +147,13 @@ def _draw(
     return None
 
 
-def _counters(sampler: Any, row: Row, rounds: int) -> Problem | None:
-    """A sampler that lays its counters out in its own way says how: `counter(position, round)`."""
-    counter = getattr(sampler, "counter", lambda *place: place)
-    taken = [counter(row.position, number) for number in range(1, rounds + 1)]
-    later = {counter(row.position + 1, number) for number in range(1, rounds + 1)}
-    for number, each in enumerate(taken, 1):
-        if each in later or each in taken[number:]:
-            detail = f"round {number} of {rounds} took the counter {each}, which another draw owns"
-            return "counters_are_disjoint", detail
+def _borrowed_counters(row: Row, token: int, rounds: int) -> Problem | None:
+    """Whether a wrong draw is the one that the next token's random numbers would give."""
+    for own in range(1, rounds):
+        uniform = partial(overrunning_uniform, row.seed, row.position, own)
+        if draw_by_rejection(row.edited, uniform, **row.filters)[:2] == (token, rounds):
+            detail = f"round {rounds} gave {token}, as if from round {own + 1} on it took"
+            return "counters_are_disjoint", f"{detail} the random numbers of the next token"
     return None
 
 

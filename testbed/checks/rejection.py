@@ -5,11 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from testbed.sampling import reference
+
 
 class Drawn(NamedTuple):
     token: int
     rounds: int
     margin: float  # the least distance of a round's number from one that draws another token
+
+
+def overrunning_uniform(seed: int, position: int, reserved: int, round_number: int) -> float:
+    """A round's number if each position has only `reserved` counters, and the next one's follow."""
+    ahead, offset = divmod(round_number - 1, reserved)
+    return reference.uniform(seed, position + ahead, 0, offset + 1)
 
 
 @np.errstate(divide="ignore")

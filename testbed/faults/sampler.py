@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from testbed.checks.draws import Row, rows_of
-from testbed.checks.rejection import draw_by_rejection
+from testbed.checks.rejection import draw_by_rejection, overrunning_uniform
 from testbed.core.sampling import Array, SampleResult
 from testbed.sampling import Sampler, reference
 from testbed.sampling.arrays import HOST
@@ -44,10 +44,6 @@ class ReservesTooFewCounters(SoundSampler):
 
     setting = 2
 
-    def counter(self, position: int, round_number: int) -> tuple[int, int]:
-        ahead, offset = divmod(round_number - 1, self.setting)
-        return position + ahead, offset + 1
-
     def __call__(self, logits: Array, **given: Any) -> SampleResult:
         result = super().__call__(logits, **given)
         if result.rounds is None:
@@ -55,14 +51,10 @@ class ReservesTooFewCounters(SoundSampler):
         # Up to the end of its reservation a row takes the same counters as in the kernel.
         for row in _rows(logits, given):
             if result.rounds[row.line] > self.setting:
-                uniform = partial(self._uniform, row.seed, row.position)
+                uniform = partial(overrunning_uniform, row.seed, row.position, self.setting)
                 drawn = draw_by_rejection(row.edited, uniform, **row.filters)
                 result.tokens[row.line], result.rounds[row.line] = drawn.token, drawn.rounds
         return result
-
-    def _uniform(self, seed: int, position: int, round_number: int) -> float:
-        position, round_number = self.counter(position, round_number)
-        return reference.uniform(seed, position, 0, round_number)
 
 
 class SkipsUnlikelyCrossings(SoundSampler):

@@ -2,17 +2,20 @@
 
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from testbed import testing
 from testbed.core.errors import InputError
+from testbed.core.fuzzing import KnownFinding
 from testbed.core.probe import COUNTERS
 from testbed.scenario.yaml_io import parse_yaml
 from testbed.sim.clock import NEVER, Clock
-from testbed.tools.fuzz import trial
+from testbed.tools.fuzz import profiles, trial
 from testbed.tools.fuzz.base import Base
-from testbed.tools.fuzz.campaign import campaign, try_seeds
+from testbed.tools.fuzz.campaign import Mode, campaign, try_seeds
 from testbed.tools.fuzz.finding import Finding
 from testbed.tools.fuzz.generate import generate
 from testbed.tools.fuzz.shrink import shrink
@@ -197,3 +200,82 @@ def test_bad_input_exits_2(cli, arguments):
     status, out, error = cli("fuzz", *arguments)
     assert (status, out) == (2, "")
     assert "Traceback" not in error
+
+
+def test_a_failure_that_cannot_be_saved_is_printed_all_the_same(cli, monkeypatch):
+    def full_disk(path, content):
+        raise InputError(f"{path}: cannot be written: No space left on device")
+
+    monkeypatch.setattr("testbed.tools.fuzz.finding.write_file", full_disk)
+    status, out, error = cli("fuzz", "--fault", "cow_skipped", "--out", "found", "--workers", "1")
+    assert status == 1
+    assert "invariant tail_is_private broke" in out and "faults: [cow_skipped]" in out
+    assert "No space left" in error
+
+
+def test_saving_replaces_no_file_with_other_contents(tmp_path):
+    finding = Finding(3, "refcounts", "", generate(3, Base()))
+    first = finding.save(tmp_path)
+    assert finding.save(tmp_path) == first
+    first.write_text("my notes")
+    second = finding.save(tmp_path)
+    assert (first.read_text(), second.read_text()) == ("my notes", finding.as_yaml())
+
+
+@pytest.fixture
+def listed(monkeypatch):
+    """Our engine with two faults, one of which is on its list of known findings."""
+    known = KnownFinding("one-seed", ["1"], ["streams_are_independent"], lambda error, data: True)
+    profile = replace(profiles.BUILTIN, version="1", known=[known])
+    monkeypatch.setattr(profiles, "BUILTIN", profile)
+    monkeypatch.setattr("testbed.tools.fuzz.campaign._SHRINK_S", 0.5)
+    profiles.profile_of.cache_clear()
+    yield Base().with_faults(["sibling_same_stream"])
+    profiles.profile_of.cache_clear()
+
+
+def test_a_known_finding_is_counted_and_fails_only_a_strict_campaign(listed):
+    report = try_seeds(range(30), listed)
+    assert (report.seeds, report.finding, list(report.findings)) == (30, None, ["one-seed"])
+    assert report.failed["one-seed"] > 1
+    strict = try_seeds(range(30), listed, mode=Mode(strict=True))
+    assert (strict.finding.known, strict.seeds) == ("one-seed", strict.finding.seed + 1)
+
+
+def test_a_known_finding_hides_no_other_and_each_kind_is_kept_once(listed):
+    both = listed.with_faults(["final_chunk_lost"])
+    assert try_seeds(range(30), both).finding.invariant == "one_final_chunk"
+    report = try_seeds(range(30), both, mode=Mode(keep_going=True))
+    assert (report.seeds, set(report.findings)) == (30, {"one-seed", "one_final_chunk"})
+
+
+def test_a_finding_of_another_version_is_new(listed, monkeypatch):
+    monkeypatch.setattr(profiles, "BUILTIN", replace(profiles.BUILTIN, version="2"))
+    profiles.profile_of.cache_clear()
+    assert try_seeds(range(30), listed).finding.invariant == "streams_are_independent"
+
+
+def test_keep_going_lists_its_findings_as_json(cli):
+    flags = ("--seeds", "20", "--keep-going", "--json", "--out", "found", "--workers", "1")
+    status, out, _ = cli("fuzz", "--fault", "final_chunk_lost", *flags)
+    summary = json.loads(out)
+    (finding,) = summary["findings"]
+    assert (status, summary["seeds"]) == (1, 20)
+    assert (finding["invariant"], finding["known"]) == ("one_final_chunk", False)
+    assert [finding["file"]] == [str(path) for path in Path("found").iterdir()]
+
+
+def test_the_generator_leaves_out_what_an_engine_lacks(listed, monkeypatch):
+    lacks = {"replicas", "request.n", "request.beam_width", "scheduler.policy=sjf", "event.abort"}
+    monkeypatch.setattr(profiles, "BUILTIN", replace(profiles.BUILTIN, lacks=frozenset(lacks)))
+    profiles.profile_of.cache_clear()
+    text = json.dumps([generate(seed, Base()) for seed in range(100)])
+    assert [word for word in ("replicas", "n", "sjf", "abort") if f'"{word}"' in text] == []
+    assert '"priority"' in text and '"disconnect"' in text
+
+
+def test_the_pytest_helper_fails_with_the_story_and_the_scenario(tmp_path):
+    assert any(testing.fuzz(seeds=10).values())
+    with pytest.raises(AssertionError, match=r"(?s)tail_is_private broke.*checks: full"):
+        testing.fuzz({"faults": ["cow_skipped"]}, out=tmp_path)
+    assert len(list(tmp_path.iterdir())) == 1

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from testbed.core.errors import InputError
+from testbed.core.fuzzing import FuzzProfile
 from testbed.core.plugins import load_plugin
 from testbed.sampling.outside import OutsideSampler
-from testbed.scenario.overrides import Overrides
+from testbed.scenario.overrides import Overrides, as_pairs
 from testbed.scenario.read import Draft, Source
+from testbed.tools.fuzz.profiles import profile_of
 
 # A base's own traffic, timing and pool size would keep the fuzzer from every rare state.
 _REPLACED = (
@@ -39,9 +41,14 @@ class Base:
 
     @classmethod
     def read(
-        cls, source: Source | None, overrides: Overrides | None, allow_plugins: bool
+        cls,
+        source: Source | None,
+        overrides: Overrides | None,
+        allow_plugins: bool,
+        engine: str | None = None,
     ) -> "Base":
         """A base needs no workload. What `overrides` sets is held, even a pool size."""
+        overrides = ({"engine.kind": engine} if engine else {}) | dict(as_pairs(overrides))
         draft = Draft({}) if source is None else Draft.of(source)
         draft.data = {"workload": _STAND_IN} | draft.data
         draft.changed(overrides).validate(allow_plugins)
@@ -61,6 +68,23 @@ class Base:
             keys["model.vocab_size"] = scenario.model.vocab_size
         return cls(keys, _parameters(scenario.sampler) if scenario.sampler else None)
 
+    @property
+    def engine(self) -> str:
+        return str(self.keys.get("engine.kind", "builtin"))
+
+    @property
+    def profile(self) -> FuzzProfile:
+        return profile_of(self.engine)
+
+    def allows(self, key: str, value: Any = None) -> bool:
+        """Whether the engine takes this key, with this value if one is given."""
+        lacks = self.profile.lacks
+        if f"{key}={str(value).lower()}" in lacks:
+            return False
+        while key and key not in lacks:
+            key = key.rpartition(".")[0]
+        return not key
+
     def with_faults(self, names: list[str]) -> "Base":
         faults = [*self.keys.get("faults", []), *names]
         return replace(self, keys=self.keys | {"faults": faults}) if faults else self
@@ -74,7 +98,7 @@ class Base:
 
     def samples(self, key: str) -> bool:
         """Whether a request may use this key of `sampling`."""
-        if f"sampling.{key}" in self.keys:
+        if f"sampling.{key}" in self.keys or not self.allows(f"request.sampling.{key}"):
             return False
         return self.sampler_takes is None or self.sampler_takes.issuperset(_NEEDS.get(key, [key]))
 

@@ -1,10 +1,12 @@
 """A failure that the fuzzer found, and its scenario file."""
 
 import zlib
+from itertools import count
+from os.path import lexists
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from testbed.results.atomic import write_file
+from testbed.results.atomic import write_file, writing
 from testbed.scenario.yaml_io import dump_yaml
 
 
@@ -13,10 +15,18 @@ class Finding(NamedTuple):
     invariant: str
     message: str
     scenario: dict[str, Any]
+    known: str | None = None  # its name in the list of the engine's findings
+    cause: str = ""  # what tells it from other failures of its invariant
+
+    @property
+    def kind(self) -> str:
+        return self.known or f"{self.invariant} {self.cause}".strip()
 
     def as_yaml(self) -> str:
         """A line for each section, request and event."""
         lines = [f"# Breaks {self.invariant}; found by `testbed fuzz` at seed {self.seed}."]
+        if self.known:
+            lines.append(f"# It is the known finding {self.known}.")
         for key, value in self.scenario.items():
             if key == "workload":
                 lines += ["workload:", "  requests:"]
@@ -28,10 +38,17 @@ class Finding(NamedTuple):
         return "\n".join([*lines, ""])
 
     def save(self, folder: Path) -> Path:
-        """Named by its seed and contents, so that it replaces no other finding."""
-        text = self.as_yaml()
-        path = folder / f"{self.invariant}-seed{self.seed}-{zlib.crc32(text.encode()):08x}.yaml"
-        write_file(path, text)
+        """Under a name from its seed and contents. A file that holds anything else is kept."""
+        text = self.as_yaml().encode()
+        stem = f"{self.invariant}-seed{self.seed}-{zlib.crc32(text):08x}"
+        stem = f"known-{stem}" if self.known else stem
+        paths = (folder / f"{stem}{f'-{n}' if n else ''}.yaml" for n in count())
+        with writing(folder):
+            path = next(
+                p for p in paths if not lexists(p) or (p.is_file() and p.read_bytes() == text)
+            )
+        if not path.exists():
+            write_file(path, text)
         return path
 
 

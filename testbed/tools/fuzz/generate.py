@@ -5,57 +5,27 @@ and others mix a dozen. Everything is tiny, and times fall on a coarse grid, so 
 """
 
 import random
+from copy import deepcopy
 from typing import Any
 
 from testbed.core.pool import blocks_for
 from testbed.scenario.overrides import override
 from testbed.tools.fuzz.base import Base
-from testbed.tools.fuzz.requests import STEP_MS, Requests
-
-# The features that meet in one part of the system. Most seeds dwell on one such theme.
-THEMES = {
-    "narrow beams": ("beams", "tiny_pool", "few_tokens", "edits"),
-    "many beams": ("beams", "tiny_pool", "tiny_blocks", "stops", "crowd"),
-    "forks": ("samples", "aborts", "tiny_pool", "shared_prefixes"),
-    "preemption": ("tiny_pool", "tiny_blocks", "small_steps", "policies", "long_outputs",
-                   "long_prompts", "crowd"),
-    "cache": ("shared_prefixes", "tiny_blocks", "salts", "weak_hash", "policies"),
-    "eviction": ("shared_prefixes", "tiny_pool", "procession"),
-    "hand-off": ("handoff", "outages", "aborts", "shared_prefixes", "retries"),
-    "ids": ("id_reuse", "aborts", "timeouts", "batches", "delays", "samples"),
-    "dispatch": ("workers", "exceptions", "samples", "crowd"),
-    "stopping": ("stops", "few_tokens", "streaming", "thinking", "end_token"),
-    "edits": ("filters", "greedy", "edits", "nan_rows", "logprobs", "permuted_rows"),
-    "draws": ("filters", "rejection", "samples", "padding", "crowd"),
-    "replicas": ("long_outputs", "padding", "aborts", "replicas"),
-    "spans": ("long_outputs", "crowd", "tiny_pool", "shared_prefixes", "small_steps"),
-}  # fmt: skip
-# A user's component gets about half of all seeds for the themes that call on it most.
-THEMES_OF_COMPONENT = {
-    "pool.eviction": ("eviction",),
-    "pool.plugin": ("eviction", "cache", "forks", "many beams", "hand-off"),
-    "sampler": ("edits", "draws"),
-    "scheduler.policy": ("preemption",),
-    "scheduler.preemption": ("preemption",),
-    "replicas.router": ("replicas", "hand-off"),
-}
-OTHERS = ("embeddings", "shutdown", "roofline")
-RARE = ("no_cache", "no_logits")
-FEATURES = tuple(
-    dict.fromkeys(name for names in (*THEMES.values(), OTHERS, RARE) for name in names)
-)
+from testbed.tools.fuzz.features import choose_features
+from testbed.tools.fuzz.requests import STEP_MS, Requests, prompt_len
 
 
 def generate(seed: int, base: Base) -> dict[str, Any]:
     """The same scenario for the same seed and base, in any process."""
     rng = random.Random(f"fuzz {seed}")
-    density = rng.choice([0.05, 0.2, 0.2, 0.35, 0.5])
-    on = {name: 0.5 for name in FEATURES if rng.random() < density / (3 if name in RARE else 1)}
-    favoured = [name for key in base.components() for name in THEMES_OF_COMPONENT.get(key, ())]
-    if rng.random() < 0.9:
-        theme = rng.choice(favoured if favoured and rng.random() < 0.5 else list(THEMES))
-        on |= {name: 0.75 for name in THEMES[theme] if rng.random() < 0.9}
-    return _Scenario(rng, on, base).make(seed)
+    data = _Scenario(rng, choose_features(rng, base), base).make(seed)
+    base.profile.adapt(data, rng)
+    for key, value in base.keys.items():
+        override(data, key, deepcopy(value))
+    for key in ("workload", "checks", "events"):  # they read best last
+        if key in data:
+            data[key] = data.pop(key)
+    return data
 
 
 class _Scenario:
@@ -64,9 +34,12 @@ class _Scenario:
         self.keys: dict[str, Any] = {}
 
     def pick(self, key: str, *values: Any) -> Any:
-        """Set a key to one of `values`, unless the base has it."""
-        self.keys[key] = self.base.keys.get(key, self.rng.choice(values))
-        return self.keys[key]
+        """Set a key to one of `values`, unless the base has it or the engine takes none."""
+        if allowed := [value for value in values if self.base.allows(key, value)]:
+            self.keys[key] = self.rng.choice(allowed)
+        if key in self.base.keys:
+            self.keys[key] = deepcopy(self.base.keys[key])
+        return self.keys.get(key)
 
     def make(self, seed: int) -> dict[str, Any]:
         self.pick("seed", seed % 2**64)
@@ -77,18 +50,35 @@ class _Scenario:
         requests = maker.make()
         self._pool(requests, block_size)
         self._scheduler()
+        self._decode_loop(requests, block_size)
         self._serving(vocab)
         events = [*maker.events(requests), *self._replicas(requests)]
         if "shutdown" in self.on:
             how = self.rng.choice(["drain", "cancel"])
             events.append({"at_ms": self.rng.randrange(0, maker.end_ms, 5), "shutdown": how})
+        if "resets" in self.on:
+            for _ in range(self.rng.randint(1, 3)):
+                how = self.rng.choice(["idle", "preempt"])
+                events.append({"at_ms": self.rng.randrange(0, maker.end_ms, 5), "reset_cache": how})
+        events = [event for event in events if self._allows_all("event", event)]
+        requests = [
+            {
+                key: value
+                for key, value in request.items()
+                if self._allows_all("request", {key: value})
+            }
+            for request in requests
+        ]
         last = {"workload.requests": requests, "checks": "full"}
         if events:
             last["events"] = sorted(events, key=lambda event: event["at_ms"])
         data: dict[str, Any] = {}
-        for key, value in (self.keys | self.base.keys | last).items():
+        for key, value in (self.keys | deepcopy(self.base.keys) | last).items():
             override(data, key, value)
         return data
+
+    def _allows_all(self, kind: str, keys: dict[str, Any]) -> bool:
+        return all(self.base.allows(f"{kind}.{key}", value) for key, value in keys.items())
 
     def _model(self) -> int:
         sizes = (2, 3, 4, 5, 6) if "few_tokens" in self.on else (8, 16, 16, 37, 128, 256, 1100)
@@ -105,7 +95,7 @@ class _Scenario:
     def _pool(self, requests: list[dict[str, Any]], block_size: int) -> None:
         def blocks(request: dict[str, Any], output: int) -> int:
             rows = request.get("beam_width") or request.get("n", 1)
-            shared, rest = divmod(request.get("prompt_len") or len(request["prompt"]), block_size)
+            shared, rest = divmod(prompt_len(request), block_size)
             return int(shared + self.rng.randint(1, rows) * blocks_for(rest + output, block_size))
 
         if "tiny_pool" in self.on:  # about full with a few of the requests under way
@@ -116,6 +106,8 @@ class _Scenario:
             size = sum(map(blocks, chosen, outputs))
         else:
             size = sum(blocks(each, each["max_tokens"]) for each in requests) + 2
+        if "windows" in self.on:  # each group has a table
+            size += self.rng.randint(0, size) if "tiny_pool" in self.on else 2 * size
         self.pick("pool.num_blocks", size)
         if "no_cache" in self.on and not self.base.fixes("pool.eviction"):
             self.pick("pool.prefix_cache", False)
@@ -133,12 +125,45 @@ class _Scenario:
         if "policies" in self.on:
             self.pick("scheduler.policy", "fcfs", "priority", "sjf")
             self.pick("scheduler.preemption", "last_admitted", "lowest_priority", "lowest_priority")
+        if "priority" in self.on:
+            self.pick("scheduler.policy", "priority")
+            self.pick("scheduler.preemption", "lowest_priority")
         if "padding" in self.on:
             self.pick("scheduler.graph_sizes", [4], [8], [2, 4, 8], [3, 16])
         if self.rng.random() < 0.5:
             self.pick("scheduler.max_span", 2, 3, 5, 8)
         constant = {"kind": "constant", "step_ms": STEP_MS}
         self.pick("cost", {"kind": "roofline"} if "roofline" in self.on else constant)
+
+    def _decode_loop(self, requests: list[dict[str, Any]], block_size: int) -> None:
+        rng = self.rng
+        if "in_flight" in self.on:
+            self.pick("scheduler.steps_in_flight", 2)
+        if "max_len" in self.on:  # near the length of some request, at its start or at its end
+            request = rng.choice(requests)
+            length = prompt_len(request) + rng.randint(0, request["max_tokens"])
+            self.pick("scheduler.max_model_len", max(length, 2))
+        if "drafts" in self.on and not self.base.fixes("speculative."):
+            self.pick("speculative.draft_tokens", 1, 2, 3, 3, 5)
+            if rng.random() > 0.3 or not self.pick("speculative.method", "ngram"):
+                self.pick("speculative.acceptance", 0, 0.5, 0.7, 0.9, 1)
+        if "windows" in self.on and self.keys.get("model.kind") != "lengths":
+            edges = [blocks * block_size + off for blocks in (1, 1, 2, 3) for off in (-1, 0, 0, 1)]
+            near, far = ({"window": max(window, 2)} for window in rng.sample(edges, 2))
+            both = ["full", near]
+            self.pick("model.kv_groups", both, both, both, [near], [near, "full", far])
+        if "tiers" in self.on and self.keys.get("pool.prefix_cache", True):
+            names = ["host", "storage"][: rng.choice([1, 1, 2])]
+            self.pick("pool.tiers", [self._tier(name) for name in names])
+
+    def _tier(self, name: str) -> dict[str, Any]:
+        rng = self.rng
+        tier = {"name": name, "num_blocks": rng.choice([2, 6, 20, 200, 200])}
+        if rng.random() < 0.8:
+            tier["latency_ms"] = rng.choice([3, 10, 15, 40])
+        if "failed_loads" in self.on:
+            tier["failure_rate"] = rng.choice([0.2, 0.5])
+        return {key: value for key, value in tier.items() if self.base.allows(f"pool.tiers.{key}")}
 
     def _serving(self, vocab: int) -> None:
         rng = self.rng

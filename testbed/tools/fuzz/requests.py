@@ -11,6 +11,10 @@ STEP_MS = 10
 Data = dict[str, Any]
 
 
+def prompt_len(request: Data) -> int:
+    return int(request.get("prompt_len") or len(request["prompt"]))
+
+
 class Requests:
     """`on` has the share of requests for each feature that is on."""
 
@@ -26,6 +30,7 @@ class Requests:
             self.count, self.arrivals_ms, self.longest = rng.randint(6, 10), 300, 3
         self.end_ms = self.arrivals_ms + 6 * STEP_MS
         self.stems = [self._tokens(self.reach) for _ in range(rng.choice([1, 1, 2, 3]))]
+        self.prompts: list[list[int]] = []  # that a later request may repeat
 
     def uses(self, feature: str, weight: float = 1.0) -> bool:
         """Whether one request takes a feature: never, if the seed has it off."""
@@ -62,6 +67,11 @@ class Requests:
         keys: Data = {"prompt_len": length}
         if self.uses("shared_prefixes", 1.6):
             keys = {"prompt": rng.choice(self.stems)[:length] + self._tokens(rng.choice([0, 1, 3]))}
+        if self.prompts and self.uses("repeats"):
+            keys = {"prompt": list(rng.choice(self.prompts))}
+        elif "repeats" in self.on:
+            keys = {"prompt": keys.get("prompt") or self._tokens(length)}
+            self.prompts.append(keys["prompt"])
         keys["max_tokens"] = rng.randint(1, self.longest)
         if self.uses("salts", 0.8):
             keys["cache_salt"] = rng.choice("st")
@@ -135,11 +145,16 @@ class Requests:
             keys = {"top_k": rng.choice([1, 2, 5])} | keys | {"algorithm": "rejection"}
         if self.uses("greedy", 0.8):
             keys["temperature"] = 0
-        return {name: value for name, value in keys.items() if self.base.samples(name)}
+        return {
+            name: value
+            for name, value in keys.items()
+            if self.base.samples(name) and self.base.allows(f"request.sampling.{name}", value)
+        }
 
     def _call(self) -> Data:
         rng, keys = self.rng, {}
-        if self.uses("policies", 2) or self.base.fixes("scheduler.policy", "scheduler.preemption"):
+        ranked = self.base.fixes("scheduler.policy", "scheduler.preemption")
+        if ranked or self.uses("policies", 2) or self.uses("priority", 2):
             keys["priority"] = rng.randint(-1, 2)
         if self.uses("timeouts") or self.uses("retries"):
             keys["timeout_ms"] = self._delay_ms()

@@ -9,6 +9,8 @@ from testbed.scenario.fields import Place
 Data = dict[str, Any]
 Fails = Callable[[Data], bool]
 
+_NEVER_CHANGED = ("checks", "faults", "engine.kind")
+_IN_TOKENS = ("block_size", "prompt_len", "window", "max_num_batched_tokens", "max_model_len")
 _KEPT = ("checks", "faults", "workload")
 
 
@@ -17,7 +19,7 @@ def shrink(data: Data, fails: Fails, fixed: Collection[str] = ()) -> Data:
     tried = {repr(data)}
     passes = (
         *(_fewer_items, _fewer_keys, _earlier, _plainer),
-        *(_smaller_numbers, _cut_prompts, _fewer_in_less_room),
+        *(_smaller_numbers, _cut_prompts, _fewer_in_less_room, _smaller_blocks),
     )
     while True:
         before = data
@@ -41,7 +43,7 @@ def _keeps(candidate: Data, data: Data, fixed: Collection[str]) -> bool:
             node = node.get(part) if isinstance(node, dict) else None
         return node
 
-    return all(value(candidate, key) == value(data, key) for key in (*fixed, "checks", "faults"))
+    return all(value(candidate, key) == value(data, key) for key in (*fixed, *_NEVER_CHANGED))
 
 
 def _places(node: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
@@ -91,6 +93,18 @@ def _fewer_in_less_room(data: Data) -> Iterator[Data]:
     for place, _ in requests if len(requests) > 1 else ():
         for smaller in range(size - 1, max(size - 7, 0), -1):
             yield _changed(_changed(data, place), ("pool", "num_blocks"), smaller)
+
+
+def _smaller_blocks(data: Data) -> Iterator[Data]:
+    """Halve the blocks, and with them all that is counted in tokens."""
+    if data.get("pool", {}).get("block_size", 1) > 1:
+        candidate = data
+        for place, value in _places(data):
+            if place[-1] == "prompt":
+                candidate = _changed(candidate, place, value[::2])
+            elif place[-1] in _IN_TOKENS:
+                candidate = _changed(candidate, place, -(-value // 2))
+        yield candidate
 
 
 def _fewer_keys(data: Data) -> Iterator[Data]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from testbed.core.errors import InvariantError
 from testbed.scenario.read import Draft
+from testbed.tools.fuzz.profiles import profile_of
 
 PATIENCE_S = 10.0  # of CPU time, where a scenario takes hundredths of a second
 # Time spent importing, compiling or simulating a GPU does not count.
@@ -19,6 +20,8 @@ class Verdict(NamedTuple):
     message: str = ""
     counters: tuple[str, ...] = ()  # reached
     digest: str | None = None  # on the first back end, if the second differs
+    known: str | None = None  # the listed finding that explains it
+    cause: str = ""
 
 
 def try_scenario(data: dict[str, Any], backends: tuple[str, ...]) -> Verdict:
@@ -30,13 +33,29 @@ def try_scenario(data: dict[str, Any], backends: tuple[str, ...]) -> Verdict:
         with _watchdog():
             first, *others = (simulate(scenario, b, keep_tables=False).summary for b in backends)
     except InvariantError as error:
-        return Verdict(error.invariant, str(error))
+        known = _known(error, data)
+        return Verdict(error.invariant, str(error), known=known, cause=_cause(error))
     for other in others:
         if other["digest"] != first["digest"]:
             digests = (f"{each['backend']} gives {each['digest']}" for each in (first, other))
             message = str(InvariantError("backends_agree", " and ".join(digests)))
             return Verdict("backends_agree", message, digest=first["digest"])
     return Verdict(None, counters=tuple(first["counters"]))
+
+
+def _known(error: InvariantError, data: dict[str, Any]) -> str | None:
+    profile = profile_of(data.get("engine", {}).get("kind", "builtin"))
+    for finding in profile.known:
+        listed = profile.version in finding.versions and error.invariant in finding.invariants
+        if listed and finding.explains(error, data):
+            return finding.name
+    return None
+
+
+def _cause(error: InvariantError) -> str:
+    """Two crashes are of one kind only if they are at one line."""
+    facts = error.facts
+    return f"{facts['file']}:{facts['line']}" if {"file", "line"} <= facts.keys() else ""
 
 
 @contextmanager
