@@ -1,6 +1,6 @@
-# Breaks counters_are_disjoint; found by `testbed fuzz` at seed 2.
+# Breaks counters_are_disjoint; found by `testbed fuzz` at seed 50.
 faults: [philox_overlap]
 workload:
   requests:
-    - {id: b, prompt_len: 1, max_tokens: 1, sampling: {top_k: 1, algorithm: rejection}}
+    - {id: g, prompt_len: 12, max_tokens: 1, sampling: {top_k: 2, algorithm: rejection}}
 checks: full

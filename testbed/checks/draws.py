@@ -149,7 +149,7 @@ def _draw(call: SampleCall, row: Row, result: SampleResult, wanted: np.ndarray) 
 
 def _borrowed_counters(row: Row, token: int, rounds: int) -> Problem | None:
     """Whether a wrong draw is the one that the next token's random numbers would give."""
-    for own in range(1, rounds):
+    for own in reversed(range(1, rounds)):
         uniform = partial(overrunning_uniform, row.seed, row.position, own)
         if draw_by_rejection(row.edited, uniform, **row.filters)[:2] == (token, rounds):
             detail = f"round {rounds} gave {token}, as if from round {own + 1} on it took"

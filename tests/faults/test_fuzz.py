@@ -267,10 +267,12 @@ def test_keep_going_lists_its_findings_as_json(cli):
 
 def test_the_generator_leaves_out_what_an_engine_lacks(listed, monkeypatch):
     lacks = {"replicas", "request.n", "request.beam_width", "scheduler.policy=sjf", "event.abort"}
-    monkeypatch.setattr(profiles, "BUILTIN", replace(profiles.BUILTIN, lacks=frozenset(lacks)))
+    monkeypatch.setattr(
+        profiles, "BUILTIN", replace(profiles.BUILTIN, lacks=profiles.BUILTIN.lacks | lacks)
+    )
     profiles.profile_of.cache_clear()
     text = json.dumps([generate(seed, Base()) for seed in range(100)])
-    assert [word for word in ("replicas", "n", "sjf", "abort") if f'"{word}"' in text] == []
+    assert [word for word in ('"replicas"', '"n":', '"sjf"', '"abort"') if word in text] == []
     assert '"priority"' in text and '"disconnect"' in text
 
 
