@@ -1,6 +1,8 @@
 """CUDA C++ kernels, loaded as CuPy RawKernels."""
 
+import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,16 @@ _HERE = Path(__file__).parent
 _INCLUDE = re.compile(r'^#include "([\w./]+)".*$', re.MULTILINE)
 # No contraction: a multiply and an add are fused only where the source says so.
 OPTIONS = ("--std=c++17", "--fmad=false")
+
+
+def ensure_cache() -> None:
+    """Call it before importing CuPy, which fails where it cannot write its cache."""
+    folder = os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        os.environ.update(CUPY_CACHE_IN_MEMORY="1", CUPY_CACHE_DIR=os.path.dirname(__file__))
 
 
 def source(module: str, constants: dict[str, int]) -> str:

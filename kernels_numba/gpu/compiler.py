@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import typing
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -80,17 +81,17 @@ def cached_cubin(
     version = importlib.metadata.version("numba-cuda")
     digest = source_digest(_HERE / f"{module.replace('.', '/')}.py") + source_digest(Path(__file__))
     stem = "-".join(map(str, (module, name, *constants.values(), *capability, version, digest)))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     path = home / "decode-testbed" / f"{stem}.cubin"
     try:
-        symbol, _, cubin = path.read_bytes().partition(b"\n")
+        symbol, _, cubin = zlib.decompress(path.read_bytes()).partition(b"\n")  # has a checksum
         return symbol.decode(), cubin
-    except OSError:
+    except (OSError, zlib.error):
         entry, cubin = compile_cubin(module, name, constants, capability)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(entry.encode() + b"\n" + cubin)
+            file.write(zlib.compress(entry.encode() + b"\n" + cubin))
         os.replace(file.name, path)
     except OSError:
         pass  # a read-only home costs time, not correctness

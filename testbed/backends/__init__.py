@@ -58,4 +58,9 @@ def _open(name: str, device: int) -> Gpu:
         return NumbaSimulator()
     from testbed.backends.cuda_gpu import CudaGpu
 
-    return CudaGpu(name, device)
+    gpu = CudaGpu(name, device)
+    if name == "cupy":
+        from kernels_cupy import ensure_cache
+
+        ensure_cache()
+    return gpu
