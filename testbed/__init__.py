@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from testbed.core.lazy import submodule
+
 # Loaded on first use, so that a command pays only for what it runs.
 _HOMES = {
     "BackendError": "testbed.core.errors",
@@ -26,7 +28,7 @@ __all__ = list(_HOMES)
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
-        raise AttributeError(f"module 'testbed' has no attribute {name!r}")
+        return submodule(__name__, name)
     globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
     return value
 

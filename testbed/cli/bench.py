@@ -8,6 +8,7 @@ import typer
 from testbed.cli import options
 from testbed.cli.terminal import aligned, say
 from testbed.core.errors import InputError
+from testbed.core.overwriting import Made, checked_target
 from testbed.results.atomic import write_file
 from testbed.results.display import figure, to_csv
 
@@ -48,6 +49,8 @@ def sampler(
     on_gpu = _on_gpu(device, user)
     if out and (out.is_dir() or not out.parent.is_dir()):
         raise InputError(f"--out must name a file in a folder that exists, not {out}")
+    if out:
+        checked_target(out, Made.SAMPLER_TABLE)
     if others := [str(path) for path in logits or () if path.suffix != ".npy"]:
         raise InputError(f"--logits takes .npy files, not {others[0]}")
     if rows or vocab or dtype or shape or logits or filters:
@@ -67,7 +70,7 @@ def sampler(
         records += found
     results = pd.DataFrame(records)
     if out:
-        write_file(out, to_csv(results, float_format="%.2f"))
+        write_file(out, to_csv(results, float_format="%.2f"), Made.SAMPLER_TABLE)
     for each, mean, worst, count in bench.speedups(results).itertuples():
         say("", f"{each}: {mean:.3g}x the fastest peer in {count} cells, and {worst:.3g}x at worst")
     if user and not (results.role == bench.USER).any():

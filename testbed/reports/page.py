@@ -10,9 +10,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from testbed import figures
+from testbed.core.overwriting import Made, checked_target
 from testbed.figures import style
 from testbed.figures.summaries import HEADLINE, METRICS
-from testbed.reports.target import checked_target
 from testbed.results import sources
 from testbed.results.atomic import write_file
 from testbed.results.diff import settings
@@ -49,7 +49,7 @@ def report(results: Any, out: str | os.PathLike[str]) -> Path:
     `results` is a run, a sweep's table or the folder of either; or several, as a list or as a
     dict by name. Several runs are also shown side by side, with what differs in their scenarios.
     """
-    path = checked_target(out)
+    path = checked_target(out, Made.REPORT)
     given = sources.named(results)
     sweeps = {name: sources.as_sweep(x) for name, x in given.items() if sources.is_sweep(x)}
     runs = {name: sources.as_run(x) for name, x in given.items() if name not in sweeps}
@@ -76,7 +76,7 @@ def report(results: Any, out: str | os.PathLike[str]) -> Path:
             for at, (heading, parts) in enumerate(sections)
         ),
     )
-    write_file(path, f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}")
+    write_file(path, f"<!DOCTYPE html>\n{tag('html', head, body, lang='en')}", Made.REPORT)
     return path
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from testbed.core.errors import InputError
-from testbed.reports.target import checked_target
+from testbed.core.overwriting import Made, checked_target
 from testbed.results.atomic import write_file
 from testbed.results.display import printable, sequence_name
 from testbed.results.sources import OneRun, as_run
@@ -37,7 +37,7 @@ def to_perfetto(
 ) -> Path:
     """Write a run, or what overlaps the stretch `between_ms`, as a trace; `.gz` compresses it."""
     run = as_run(run)
-    path = checked_target(out)
+    path = checked_target(out, Made.PERFETTO_TRACE)
     if between_ms is not None and not (len(between_ms) == 2 and between_ms[0] < between_ms[1]):
         raise InputError(f"the stretch should be two rising times in ms, not {between_ms}")
     start, end = (0, math.inf) if between_ms is None else between_ms
@@ -53,7 +53,7 @@ def to_perfetto(
         for at, event in enumerate(_events(steps, requests)):
             file.write(f"{',' if at else ''}{encode(event)}\n".encode())
         file.write(b"]}\n")
-    write_file(path, content.getvalue())
+    write_file(path, content.getvalue(), Made.PERFETTO_TRACE)
     return path
 
 

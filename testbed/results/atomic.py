@@ -3,21 +3,10 @@
 import ctypes
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from testbed.core.errors import InputError
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn a full disk or a missing permission into an error that names the place."""
-    try:
-        yield
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno else error
-        raise InputError(f"{path}: cannot be written: {cause}") from None
+from testbed.core.overwriting import Made, checked_target, writing
 
 
 def partial_name(path: Path) -> Path:
@@ -33,14 +22,20 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def write_file(path: Path, content: str | bytes) -> None:
-    partial = partial_name(path)
+def write_file(path: Path, content: str | bytes, kind: Made | None = None) -> None:
+    """It replaces only a file of ours of this `kind`, or one that is the same."""
+    data = content.encode() if isinstance(content, str) else content
+    with writing(path):
+        if kind is None and path.is_file() and path.read_bytes() == data:
+            return
+    target = Path(os.path.realpath(checked_target(path, kind)))  # a link stays one
+    partial = partial_name(target)
     try:
         with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(data)
             sync(partial)
-            partial.replace(path)
+            partial.replace(target)
     finally:
         with suppress(OSError):
             partial.unlink()

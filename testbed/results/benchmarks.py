@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 from testbed.core.errors import InputError
-from testbed.results.atomic import write_file, writing
+from testbed.core.overwriting import Made
+from testbed.results.atomic import write_file
 from testbed.results.benchmark_json import CONTEXT, FIXED, MEASURE, OPTIONAL, read_rows
 from testbed.results.display import to_csv
 from testbed.scenario import limits
@@ -23,19 +24,8 @@ Results: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 
 
 def save_benchmarks(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
-    require_replaceable(path)
     table = pd.DataFrame(list(rows), dtype=object).fillna("")  # NaN would make floats of a column
-    write_file(path, to_csv(_in_order(table)))
-
-
-def require_replaceable(path: Path) -> None:
-    if path.exists():
-        with writing(path), path.open("rb") as file:
-            start = file.read(100)
-        if start and not start.startswith(",".join(MEASURE).encode()):
-            raise InputError(
-                f"{path}: exists and holds no benchmark results, so it is not replaced"
-            )
+    write_file(path, to_csv(_in_order(table)), Made.BENCHMARK_TABLE)
 
 
 def load_benchmarks(*paths: str | os.PathLike[str]) -> pd.DataFrame:

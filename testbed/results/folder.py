@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from testbed.core.errors import InputError
-from testbed.results.atomic import partial_name, swap_folders, sync, writing
+from testbed.core.overwriting import Made, names_in, writing
+from testbed.results.atomic import partial_name, swap_folders, sync
 from testbed.results.run import RUN_FILES
 from testbed.scenario.read import scenario_data
 from testbed.scenario.schema import Scenario
@@ -78,12 +79,22 @@ class RunFolder:
             raise InputError(f"{self._named}: is a file; name a folder for the run")
         if self.path == Path.cwd().resolve() or os.path.ismount(self.path):
             raise InputError(f"{self._named}: cannot be replaced; name a new folder inside it")
-        names = {path.name for path in self.path.iterdir()}
-        earlier = {*RUN_FILES, "chunks.parquet", _TRACE} if names.issuperset(RUN_FILES) else set()
-        if others := names - earlier:
+        names = names_in(self.path)
+        if others := names - self._earlier_run(names):
             raise InputError(
                 f"{self._named}: holds {min(others)}, which a run would replace; name a new folder"
             )
+
+    def _earlier_run(self, names: set[str]) -> set[str]:
+        """The files in the folder that an earlier run made."""
+        if not names.issuperset(RUN_FILES) or not Made.SUMMARY.recognises(self.path / RUN_FILES[0]):
+            return set()
+        ours = set(RUN_FILES)
+        if Made.CHUNK_TABLE.recognises(self.path / "chunks.parquet"):
+            ours.add("chunks.parquet")
+        if f"path: {_TRACE}".encode() in (self.path / "scenario.yaml").read_bytes():
+            ours.add(_TRACE)
+        return ours
 
     def _flush(self, name: str) -> None:
         table = pa.concat_tables(self._pending.pop(name))

@@ -1,7 +1,11 @@
 """The sampler: the same tokens, bit for bit, on every back end."""
 
+from functools import partial
+
+from testbed.core.lazy import submodule
 from testbed.core.sampling import SampleResult
 from testbed.sampling.api import Sampler, probs, sample
 from testbed.sampling.outside import declare
 
 __all__ = ["SampleResult", "Sampler", "declare", "probs", "sample"]
+__getattr__ = partial(submodule, __name__)

@@ -114,10 +114,11 @@ def record(recorder):
 @pytest.fixture(scope="session")
 def results_file(pytestconfig):
     """The baseline is read before anything is saved, since both may be one file."""
-    from testbed.results.benchmarks import load_benchmarks, require_replaceable
+    from testbed.core.overwriting import Made, checked_target
+    from testbed.results.benchmarks import load_benchmarks
 
     try:
-        require_replaceable(results_path(pytestconfig))
+        checked_target(results_path(pytestconfig), Made.BENCHMARK_TABLE)
         if name := pytestconfig.getoption("--benchmark-baseline"):
             pytestconfig.stash[BASELINE] = load_benchmarks(name)
     except InputError as error:

@@ -1,5 +1,6 @@
 """The command line: its output, its exit statuses, and what a signal leaves behind."""
 
+import functools
 import json
 import os
 import pty
@@ -131,7 +132,9 @@ def test_a_signal_never_harms_the_earlier_run(cli, number):
     cli(*RUN, "--out", "r")
     before = testbed.load("r").summary
     endless = [*COMMAND, *RUN, "--out", "r", "--set", "workload.streams.0.count=1e7"]
-    with subprocess.Popen(endless, stderr=subprocess.PIPE) as process:
+    # A shell starts a background job with SIGINT ignored, and children inherit that.
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(endless, stderr=subprocess.PIPE, preexec_fn=listen) as process:
         while not list(Path().glob(".r.*")) and process.poll() is None:
             time.sleep(0.02)
         time.sleep(0.5)
@@ -142,3 +145,9 @@ def test_a_signal_never_harms_the_earlier_run(cli, number):
     leftovers = list(Path().glob(".r.*"))
     assert len(leftovers) == (number == signal.SIGKILL)
     assert all(cli("diff", "r", str(leftover))[0] == 2 for leftover in leftovers)
+
+
+def test_the_manuals_dotted_names_need_only_import_testbed():
+    names = "testbed.pool.PlainPool, testbed.sampling.flashinfer, testbed.checks.sampler"
+    script = f"import testbed; {names}; assert not hasattr(testbed, 'x')"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -98,7 +98,7 @@ def test_other_json_is_refused(tmp_path, text):
 
 def test_results_never_replace_another_file(tmp_path):
     (tmp_path / "mine.csv").write_text("a,b\n")
-    with pytest.raises(testbed.InputError, match="not replaced"):
+    with pytest.raises(testbed.InputError, match="that testbed made"):
         saved(tmp_path / "mine.csv", ("time", "cpu", 10, "us", {}))
     assert (tmp_path / "mine.csv").read_text() == "a,b\n"
 

@@ -126,7 +126,11 @@ def test_bad_input_is_named_and_harms_nothing(cli, crowded, tmp_path):
         "has not finished": [tmp_path / "killed", *out],
         "say what to write": [crowded.path],
         "is a folder": [crowded.path, "--out", tmp_path],
-        "holds a scenario or results": [crowded.path, "--perfetto", crowded.path / "summary.json"],
+        "is no perfetto trace that testbed made": [
+            crowded.path,
+            "--perfetto",
+            crowded.path / "summary.json",
+        ],
         "exports one run": [crowded.path, crowded.path, *json_out],
         "two rising times": [crowded.path, *json_out, "--between-ms", "5,1"],
         "numbers between commas": [crowded.path, *json_out, "--between-ms", "soon"],

@@ -144,3 +144,19 @@ def test_a_dask_cluster_needs_none_of_our_files_and_agrees_with_local_processes(
     monkeypatch.setattr(grid, "run_tasks", without_the_trace)
     with loopback_cluster(threads=2) as address:
         pd.testing.assert_frame_equal(sweep(**options, scheduler=address), local)
+
+
+def test_points_run_again_once_their_plug_in_or_its_helper_is_edited(
+    started, tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    policy = "import swept_helper\nclass Policy:\n    def key(self, request): return 0\n"
+    (tmp_path / "swept_policy.py").write_text(policy)
+    (tmp_path / "swept_helper.py").touch()
+    vary, counts = {"scheduler.policy": ["fcfs", "swept_policy:Policy"]}, []
+    for edited in "unrelated", "unrelated", "swept_policy", "swept_helper":
+        with (tmp_path / f"{edited}.py").open("a") as file:
+            file.write("# an edit\n")
+        testbed.sweep(SCENARIO, vary, out=tmp_path / "out", allow_plugins=True)
+        counts.append(len(started))
+    assert counts == [2, 2, 3, 4]

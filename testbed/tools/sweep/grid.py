@@ -104,17 +104,18 @@ class Sweep:
     def _plan(self, values: Sequence[Any], seed: int, luggage: Luggage) -> Task | Failure:
         try:
             draft = self._draft.changed(dict(zip(self.axes, values, strict=True)) | {"seed": seed})
-            data = scenario_data(draft.validate(self._allow_plugins))
+            scenario = draft.validate(self._allow_plugins)
+            data = scenario_data(scenario)
             data.pop("expect", None)  # it spoke of the scenario as written
-            return Task(_key(data, luggage, self._search), data)
+            return Task(_key(data, luggage, self._search, luggage.code(scenario)), data)
         except InputError as error:
             return Failure(str(error), bad_input=True)
 
 
-def _key(data: dict[str, Any], luggage: Luggage, search: Search | None) -> str:
+def _key(data: dict[str, Any], luggage: Luggage, search: Search | None, code: str) -> str:
     """Files count by their contents. The back end does not count, as all give the same result."""
     by_contents = luggage.pack(data)
-    return hashlib.sha256(repr((_VERSION, by_contents, search)).encode()).hexdigest()[:24]
+    return hashlib.sha256(repr((_VERSION, by_contents, search, code)).encode()).hexdigest()[:24]
 
 
 def _version() -> str:

@@ -6,11 +6,14 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from testbed.core.errors import InputError
 from testbed.scenario.read import named_paths, plain_copy
+from testbed.scenario.schema import Scenario
+from testbed.tools.sweep.code import code_fingerprint
 from testbed.traces.tables import frame_to_arrow
 from testbed.traces.text import reading
 
@@ -26,6 +29,14 @@ class Luggage:
         self.contents: dict[str, Contents] = {}
         self._travels = travels
         self._fingerprints: dict[str | int, str] = {}
+        self._code_fingerprint = cache(code_fingerprint)
+
+    def code(self, scenario: Scenario) -> str:
+        """A fingerprint of what is loaded and never shipped: plug-ins and a local model."""
+        modules = frozenset(name.partition(":")[0] for name in scenario.plugins())
+        weights = Path(scenario.model.name).glob("*") if scenario.model.kind == "hf" else []
+        stamps = [(path.name, path.stat().st_mtime_ns) for path in weights if path.is_file()]
+        return self._code_fingerprint(modules) + repr(sorted(stamps))
 
     def pack(self, data: dict[str, Any]) -> dict[str, Any]:
         """A copy with fingerprints for paths. In `data` itself, what travels gets them too."""

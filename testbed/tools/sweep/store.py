@@ -8,38 +8,47 @@ from typing import Any
 import pandas as pd
 
 from testbed.core.errors import InputError
-from testbed.results.atomic import write_file, writing
+from testbed.core.overwriting import Made, checked_target, names_in, writing
+from testbed.results.atomic import write_file
 from testbed.results.display import to_csv
 from testbed.results.summary import FORMAT_VERSION
+
+_TABLES = ("runs.parquet", "runs.csv", "sweep.parquet", "sweep.csv")
 
 
 class Store:
     def __init__(self, out: str | os.PathLike[str]) -> None:
         self._path = Path(out).expanduser()
+        self._points = self._path / "points"
         with writing(self._path):
-            if (
-                self._path.exists()
-                and not (self._path / "points").is_dir()
-                and any(self._path.iterdir())
-            ):
+            if self._path.exists() and names_in(self._path) and not self._points.is_dir():
                 raise InputError(
                     f"{self._path}: holds files that are no sweep's; name a new folder"
                 )
-            (self._path / "points").mkdir(parents=True, exist_ok=True)
+            for name in _TABLES:
+                checked_target(self._path / name, Made.SWEEP_TABLE)
+            checked_target(self._path / "sweep.json", Made.SWEEP_MANIFEST)
+            self._points.mkdir(parents=True, exist_ok=True)
 
     def finished(self, key: str) -> dict[str, Any] | None:
         try:
-            summary = json.loads((self._path / "points" / f"{key}.json").read_bytes())
+            summary = json.loads((self._points / f"{key}.json").read_bytes())
         except (OSError, ValueError):
             return None
         return summary if isinstance(summary, dict) and "digest" in summary else None
 
     def add(self, key: str, summary: dict[str, Any]) -> None:
-        write_file(self._path / "points" / f"{key}.json", json.dumps(summary, indent=2) + "\n")
+        path = self._points / f"{key}.json"
+        with writing(path):
+            path.unlink(missing_ok=True)  # a damaged one; its name shows that it is ours
+        write_file(path, json.dumps(summary, indent=2) + "\n")
 
     def write_tables(self, points: pd.DataFrame, runs: pd.DataFrame, about: dict[str, Any]) -> None:
         for name, table in (("runs", runs), ("sweep", points)):
-            write_file(self._path / f"{name}.parquet", table.to_parquet(index=False))
-            write_file(self._path / f"{name}.csv", to_csv(table))
-        manifest = {"format_version": FORMAT_VERSION, **about}
-        write_file(self._path / "sweep.json", json.dumps(manifest, indent=2) + "\n")
+            for suffix, content in (
+                ("parquet", table.to_parquet(index=False)),
+                ("csv", to_csv(table)),
+            ):
+                write_file(self._path / f"{name}.{suffix}", content, Made.SWEEP_TABLE)
+        manifest = json.dumps({"format_version": FORMAT_VERSION, **about}, indent=2) + "\n"
+        write_file(self._path / "sweep.json", manifest, Made.SWEEP_MANIFEST)
