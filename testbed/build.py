@@ -40,6 +40,10 @@ from testbed.serving.streamer import Streamer
 from testbed.serving.system import System
 from testbed.sim.clock import Clock
 from testbed.sim.cost import Cost, make_cost
+from testbed.sim.kinds import FEATURES, require_supported
+
+NOT_YET = {"steps_in_flight", "max_model_len", "speculative", "windows", "mamba", "tiers", "guided"}
+NOT_YET |= {"reset_cache", "engine_args", "other_engine"}
 
 Parts = Mapping[str, Any]
 
@@ -66,6 +70,7 @@ PARTS: Parts = {
 def build(
     scenario: Scenario, recorder: Recorder, backend: str = "cpu", parts: Parts = PARTS
 ) -> System:
+    require_supported(scenario, "builtin", frozenset(FEATURES) - NOT_YET)
     if scenario.model.kind == "lengths" and backend == "auto":
         backend = "cpu"
     return _Assembly(scenario, recorder, backends.resolve(backend), parts).system()
@@ -75,7 +80,7 @@ class _Assembly:
     def __init__(self, scenario: Scenario, recorder: Recorder, backend: str, parts: Parts) -> None:
         self.scenario, self.recorder, self.backend = scenario, recorder, backend
         self.parts = _with_faults(_with_plugins(parts, scenario), scenario.faults)
-        settings = scenario.model.model_dump(exclude={"permute_logits"})
+        settings = scenario.model.model_dump(exclude={"permute_logits", "kv_groups"})
         self.model: Model = load_model(settings.pop("kind"), **settings)
         self.has_tokenizer = scenario.model.kind == "hf" and self.model.has_text
         self.clock = Clock()

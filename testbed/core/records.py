@@ -43,6 +43,7 @@ class SequenceRecord(NamedTuple):
     # Further columns, mostly absent: text, score, logprobs, cumulative_logprob, top_logprobs,
     # embedding, attempts, transferred_tokens.
     extra: dict[str, object] | None = None
+    admitted_ns: int = -1  # when its last attempt was first scheduled; -1 if it never was
 
 
 class ChunkRecord(NamedTuple):

@@ -1,10 +1,12 @@
-"""One request as the client sends it."""
+"""One request as the client sends it, and as a scheduler gets it."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from testbed.core.plan import Ints, Sampling
 
 
 class Prompt(Protocol):
@@ -31,6 +33,42 @@ class Request:
     def prompt(self) -> NDArray[np.int32]:
         """Make the prompt's tokens, as a new array each time."""
         return self.recipe.tokens(self.prompt_len)
+
+
+class Beams(NamedTuple):
+    """The settings of a beam search."""
+
+    width: int
+    length_penalty: float
+    early_stopping: bool | str
+
+
+@dataclass(slots=True, eq=False)
+class EngineRequest:
+    """What a scheduler is asked for: one sample of one attempt, or a whole beam search.
+
+    Nobody changes it once it is made.
+    """
+
+    handle: int  # never used again, on any replica; handles rise in the order of submission
+    source: Request  # its id, arrival time and prompt
+    sampling: Sampling  # with the tokens that stop it
+    seed: int
+    max_tokens: int  # already cut to `max_model_len` and to the model's context
+    priority: int = 0
+    salt: str | None = None
+    tenant: str | None = None
+    sample: int = 0
+    beams: Beams | None = None
+    # The host looks at each token before the next is drawn, so it gets no spans and no drafts.
+    needs_host: bool = False
+    # Only from a prefill replica: its tokens so far. The KV of all but the last waits there.
+    output: Ints | None = None
+
+    def tokens(self) -> Ints:
+        """A new array of the prompt, and of the output that it came with."""
+        prompt = self.source.prompt()
+        return prompt if self.output is None else np.concatenate([prompt, self.output])
 
 
 def derive_seed(seed: int, number: int) -> int:

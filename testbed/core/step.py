@@ -6,12 +6,13 @@ A running sequence lives in a *slot*: a small number that names its tokens and i
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from testbed.core.outputs import NO_HANDLES, EngineOutputs, StepLogprobs, Transfer
 from testbed.core.plan import BeamGroup, Candidates, Floats, Ints, Lane, Sampling
 
 NULL_BLOCK = -1  # in a block table: a block that lies behind the window, or was never given
@@ -55,6 +56,10 @@ class NewRequest(NamedTuple):
     computed: int  # tokens whose KV its tables hold already
     sampling: Sampling
     seed: int
+    handle: int = -1  # of its `EngineRequest`
+    # The prompt tokens that it found on the device and in each tier. Without it, all of `computed`
+    # is from the device. Only a request's first counts.
+    cached: tuple[int, ...] = ()
 
 
 class BeamUpdate(NamedTuple):
@@ -71,7 +76,8 @@ class StepPlan:
 
     In the first step row i computes `counts[i]` tokens from `computed[i]` on, and samples if it has
     no more. In each later step it computes the token that it sampled last, and its drafts. So
-    `max_steps` is above 1 only if every row samples in the first step.
+    `max_steps` is above 1 only if every row samples in the first step. A plan without rows takes
+    no time. The scheduler may reuse the arrays once the plan has had its `update`.
     """
 
     slots: Ints
@@ -90,13 +96,16 @@ class StepPlan:
     poisoned: Sequence[int] = ()  # slots whose logits get a NaN
     forced: Mapping[int, int] | None = None  # slot -> the token that it must emit
 
-
-class StepLogprobs(NamedTuple):
-    """Laid out as `ModelOutput.tokens`. Entries of rows that asked for none mean nothing."""
-
-    sampled: Floats  # [lines, columns]
-    top_tokens: Ints  # [lines, columns, n]: best first, padded with -1; n is the most asked for
-    top_logprobs: Floats
+    # The rest is for the engine, and no runner reads it.
+    handles: NDArray[np.int64] = field(default_factory=lambda: NO_HANDLES)  # rows, then forks
+    outputs: EngineOutputs | None = None  # what happened as the plan was made
+    wait_for: Sequence[Transfer] = ()  # the plan runs once these have ended
+    # For the step log, once the step has its blocks.
+    running: int = 0
+    waiting: int = 0
+    shared_blocks: int = 0
+    usage: NDArray[np.int64] | None = None  # [steps, 3]: used, cached and free blocks
+    native: object = None  # an adapter's own
 
 
 @dataclass(slots=True)
@@ -131,6 +140,9 @@ class ModelRunner(Protocol):
 
         `blocks[0]` holds position `start`, rounded down to a whole block.
         """
+
+    def copy_blocks(self, pairs: Ints) -> None:
+        """Copy KV at once. `pairs` is [n, 2]: (source, target) blocks."""
 
     def read_blocks(self, blocks: Ints) -> Any:
         """A copy of the blocks' KV on the host: an array with an entry for each block."""

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from testbed.scenario import limits
 from testbed.scenario.cost_schema import CostSection, Roofline
+from testbed.scenario.engine_schema import EngineSection, KvGroup, Speculative, Tiers
 from testbed.scenario.fields import (
     NOT_BOOL,
     Count,
@@ -36,6 +37,8 @@ class ModelOptions(Section):
 
     permute_logits: bool = False
     """Hand the sampler its rows out of order, through `indices`. Tokens do not change."""
+    kv_groups: Annotated[list[KvGroup], Field(min_length=1, max_length=8)] = ["full"]
+    """The kinds of layer, each with its own block table: `full`, `{window: N}` or `mamba`."""
 
 
 class SyntheticModel(ModelOptions):
@@ -100,6 +103,8 @@ class PoolSection(Section):
     """Fewer bits make cache keys collide, to test that a collision never serves wrong KV."""
     plugin: Plugin | None = None
     """Your own pool, as `MODULE:NAME`."""
+    tiers: Tiers = []
+    """Caches below the device, nearest first."""
 
     @model_validator(mode="after")
     def _one_size(self) -> Self:
@@ -124,6 +129,10 @@ class SchedulerSection(Section):
         "last_admitted"
     )
     """Whom to preempt: `last_admitted`, `lowest_priority` or `MODULE:NAME`."""
+    steps_in_flight: Annotated[int, Field(ge=1, le=2), NOT_BOOL] = 1
+    """2 plans each step while the one before it runs, as vLLM's async scheduling does."""
+    max_model_len: Annotated[int, Field(ge=2, lt=2**31), NOT_BOOL] | None = None
+    """The most tokens of prompt and output. A prompt that leaves no room is `rejected`."""
     graph_sizes: list[Annotated[int, Field(ge=1, le=limits.RUNNING_SEQUENCES), NOT_BOOL]] = []
     """Pad decode batches to these sizes; on a GPU each size is a captured CUDA graph."""
     max_span: Count | None = None
@@ -159,12 +168,16 @@ class Scenario(ServingSections):
     """Free text."""
     seed: Seed = 0
     """Decides generated streams and each request's default seed."""
+    engine: EngineSection = Field(default_factory=EngineSection)
+    """Whose scheduler runs."""
     model: ModelSection = Field(default_factory=SyntheticModel)
     """Where logits come from."""
     pool: PoolSection = Field(default_factory=PoolSection)
     """The KV block pool."""
     scheduler: SchedulerSection = Field(default_factory=SchedulerSection)
     """How steps are planned."""
+    speculative: Speculative | None = None
+    """Speculative decoding."""
     cost: CostSection = Field(default_factory=Roofline)
     """How long a step takes."""
     sampling: Sampling = Field(default_factory=Sampling)
@@ -189,7 +202,7 @@ class Scenario(ServingSections):
 
     def plugins(self) -> list[str]:
         """Every `MODULE:NAME` that running this scenario would import."""
-        return list(_plugins_in(self))
+        return [*_plugins_in(self), *self.engine.plugins()]
 
 
 def _plugins_in(value: object) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The scenario's keys for the stretch between the client and the scheduler."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -24,11 +25,37 @@ MAX_REPLICAS = 1024
 Tokens = Annotated[list[TokenId], Field(min_length=1)]
 
 
+class Guided(Section):
+    """What the output must match. It takes one key, and needs an `hf` model."""
+
+    json_schema: dict[str, Any] | None = None
+    """JSON that this schema accepts."""
+    regex: Annotated[str, Field(min_length=1, strict=True)] | None = None
+    """Text that this regular expression matches as a whole."""
+    choice: Annotated[list[Name], Field(min_length=1)] | None = None
+    """One of these strings."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(value is not None for _, value in self) != 1:
+            raise ValueError("needs exactly one of json_schema, regex and choice")
+        return self
+
+    def grammar(self) -> tuple[str, str]:
+        """The key that was given, and its value as text or JSON."""
+        kind, value = next((key, value) for key, value in self if value is not None)
+        return kind, value if kind == "regex" else json.dumps(value)
+
+
 class CallOptions(Section):
     """How a request is served. Explicit requests, streams and traces all take these keys."""
 
     priority: Integer = 0
     """Lower goes first under the `priority` policy."""
+    tenant: Name | None = None
+    """Whose request it is, for policies and routers."""
+    guided: Guided | None = None
+    """Allow only tokens that keep to a grammar."""
     timeout_ms: Milliseconds | None = None
     """End the request as `timeout` this long after it arrived, or after its last retry."""
     abort_after_ms: Milliseconds | None = None
@@ -78,6 +105,8 @@ class Event(Section):
     """The next KV transfer of this request or sample fails."""
     kill_replica: Natural | None = None
     """This replica dies. Decode replicas are numbered from 0, and prefill replicas after them."""
+    reset_cache: Literal["idle", "preempt"] | None = None
+    """Empty each replica's prefix cache: only if no block is in use, or after preempting all."""
     shutdown: Literal["drain", "cancel"] | None = None
     """Stop taking requests, and finish or cancel the open ones."""
 
