@@ -50,6 +50,15 @@ def copy_row(row: Row, address: int, stride: int, dtype: int, from_probs: bool) 
             row.logits[i] = MASKED if x == 0 else x if x > 0 else np.float32(np.nan)
 
 
+@small_helper
+def penalised(logit: Any, times: int, repetition: Any, frequency: Any, presence: Any) -> Any:
+    """The logit of a token of the history, which was generated so many times."""
+    x = flush(logit)
+    x = flush(x / repetition if x > 0 else x * repetition)
+    less = flush(x - flush(flush(frequency) * np.float32(np.int32(times)))) - flush(presence)
+    return less if times > 0 else x
+
+
 @helper
 def _penalise(logits: Any, marks: Any, history: np.ndarray, settings: Any) -> None:
     """Penalise each token of the history once. A mark is 1 + the times that it was generated."""
@@ -57,20 +66,14 @@ def _penalise(logits: Any, marks: Any, history: np.ndarray, settings: Any) -> No
         marks[token] = 1
     for token in history[settings.prompt_len :]:
         marks[token] += 1
-    repetition = settings.repetition_penalty
+    penalties = settings.repetition_penalty, settings.frequency_penalty, settings.presence_penalty
     for token in history:
         if marks[token]:
-            x = flush(logits[token])
-            x = flush(x / repetition if x > 0 else x * repetition)
-            times = marks[token] - 1
-            if times > 0:
-                x = flush(x - flush(flush(settings.frequency_penalty) * np.float32(times)))
-                x -= flush(settings.presence_penalty)
-            logits[token], marks[token] = x, 0
+            logits[token], marks[token] = penalised(logits[token], marks[token] - 1, *penalties), 0
 
 
 @helper
-def _ban_repeats(logits: Any, history: np.ndarray, size: int) -> None:
+def ban_repeats(logits: Any, history: np.ndarray, size: int) -> None:
     """Ban each token that would complete an n-gram that the history holds already."""
     tail = len(history) - size + 1
     for start in range(tail):
@@ -79,6 +82,14 @@ def _ban_repeats(logits: Any, history: np.ndarray, size: int) -> None:
             matched += 1
         if matched == size - 1:
             logits[history[start + matched]] += MASKED
+
+
+@helper
+def apply_mask(logits: Any, words: np.ndarray, vocab: int) -> None:
+    for i, word in enumerate(words):
+        if word != -1:
+            for bit in range(min(32, vocab - 32 * i)):
+                logits[32 * i + bit] += np.float32(0) if word >> bit & 1 else MASKED
 
 
 @helper
@@ -91,12 +102,9 @@ def apply_edits(row: Row, marks: Any, lists: EditLists, line: int, settings: Any
     history = lists.history[line][: settings.history_len]
     _penalise(logits, marks, history, settings)
     if settings.no_repeat_ngram_size:
-        _ban_repeats(logits, history, settings.no_repeat_ngram_size)
+        ban_repeats(logits, history, settings.no_repeat_ngram_size)
     if settings.history_len - settings.prompt_len < settings.min_tokens:
         for token in lists.end_tokens[line]:
             if token >= 0:
                 logits[token] += MASKED
-    for i, word in enumerate(lists.allowed_bitmask[line]):
-        if word != -1:
-            for bit in range(min(32, row.vocab - 32 * i)):
-                logits[32 * i + bit] += np.float32(0) if word >> bit & 1 else MASKED
+    apply_mask(logits, lists.allowed_bitmask[line], row.vocab)

@@ -7,12 +7,13 @@ import numpy as np
 from kernels_numba.cpu.editing import FLOAT32, EditLists, apply_edits, copy_row
 from kernels_numba.cpu.jit import jit
 from kernels_numba.cpu.lanes import pointer, take_ticket
+from kernels_numba.cpu.logprobs import unfiltered, write_logprobs
 from kernels_numba.cpu.philox import uniform_bits
-from kernels_numba.cpu.ranking import Candidates, keep_best
+from kernels_numba.cpu.ranking import Candidates
 from kernels_numba.cpu.rejection import reject
 from kernels_numba.cpu.sampling import Filters, Kept, draw, filter_row, list_tile
-from kernels_numba.cpu.scanning import TILE, Row, gather_best, lay_out, scan
-from kernels_numba.cpu.weights import MASKED, helper, logprob, scale_of, weigh_one
+from kernels_numba.cpu.scanning import TILE, Row, lay_out
+from kernels_numba.cpu.weights import helper
 
 NO_LOGPROBS, RAW, PROCESSED = range(3)
 
@@ -79,31 +80,6 @@ def _write_probs(row: Row, c: Candidates, kept: Kept, probs: np.ndarray) -> None
                 probs[c.tokens[i]] = np.float64(c.weights[i]) * share / kept.total
 
 
-@helper
-def _write_logprobs(
-    row: Row, c: Candidates, kept: Kept, batch: Batch, out: Outputs, line: int
-) -> None:
-    """The drawn token's logprob, and the best tokens' in rank order."""
-    best, temperature, total = kept.best, kept.temperature, kept.total
-    drawn = row.logits[out.tokens[line]]
-    out.logprobs[line] = logprob(drawn, best, temperature, batch.from_probs, total)
-    tokens, values = out.top_tokens[line], out.top_logprobs[line]
-    if not len(tokens):
-        return
-    n = keep_best(c, kept.size, len(tokens)) if kept.size else gather_best(row, c, len(tokens))
-    listed = 0
-    for i in range(n):
-        x = c.values[i]
-        if batch.logprobs == RAW or weigh_one(x, best, kept.scale) >= 1:
-            place, listed = listed, listed + 1
-            while place and values[place - 1] < x:
-                tokens[place], values[place] = tokens[place - 1], values[place - 1]
-                place -= 1
-            tokens[place], values[place] = c.tokens[i], x
-    for i in range(listed):
-        values[i] = logprob(values[i], best, temperature, batch.from_probs, total)
-
-
 @jit(_nrt=False)
 def sample_rows(
     batch: Batch,
@@ -142,8 +118,7 @@ def sample_rows(
         if batch.logprobs == RAW:
             if batch.edited:
                 row, c = _open_row(batch, s, scratch, np.bool_(False))
-            scale = scale_of(np.float32(1), batch.from_probs)
-            best, total = scan(row, scale, np.bool_(True))
-            kept = Kept(total, 0, best, np.float32(1), scale, 0, 0, MASKED)
+            kept = unfiltered(row, batch.from_probs)
         if batch.logprobs != NO_LOGPROBS:
-            _write_logprobs(row, c, kept, batch, out, line)
+            raw, top = batch.logprobs == RAW, (out.top_tokens[line], out.top_logprobs[line])
+            out.logprobs[line] = write_logprobs(row, c, kept, raw, batch.from_probs, token, *top)
