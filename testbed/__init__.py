@@ -22,6 +22,7 @@ _HOMES = {
     "sample": "testbed.sampling",
     "sweep": "testbed.api",
     "to_perfetto": "testbed.reports.perfetto",
+    "verify": "testbed.sampling",
 }
 __all__ = list(_HOMES)
 

@@ -167,6 +167,18 @@ def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
     return _operation(kind, [mask, a, b], ir.IRBuilder.select, mask, kind, kind)
 
 
+@intrinsic
+def choose(_: Any, condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b` for scalars, which LLVM is told not to make a branch of."""
+
+    def emit(builder: Any, *values: Any) -> Any:
+        chosen = builder.select(*values)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return _operation(a, [condition, a, b], emit, types.boolean, a, a)
+
+
 def _larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
@@ -194,6 +206,20 @@ def truncate(_: Any, v: Any) -> Any:
 def to_float64(_: Any, v: Any) -> Any:
     wide = ir.VectorType(ir.DoubleType(), v.count)
     return _operation(_like(v, types.float64), [v], lambda builder, v: builder.fpext(v, wide))
+
+
+@intrinsic
+def to_int32(_: Any, v: Any) -> Any:
+    """From shorter unsigned integers."""
+    wide = ir.VectorType(_I32, v.count)
+    return _operation(_like(v, types.int32), [v], lambda builder, v: builder.zext(v, wide))
+
+
+@intrinsic
+def to_int64(_: Any, v: Any) -> Any:
+    """From floats, truncated."""
+    wide = ir.VectorType(ir.IntType(64), v.count)
+    return _operation(_like(v, types.int64), [v], lambda builder, v: builder.fptosi(v, wide))
 
 
 @intrinsic

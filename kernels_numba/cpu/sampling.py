@@ -40,6 +40,8 @@ from kernels_numba.cpu.weights import (
 __all__ = ["Filters", "Kept", "draw", "filter_row", "new_scratch", "sample_row"]
 
 NO_TARGET = (1 << 63) - 1
+COLDEST = np.float32(1e-6)  # a lower temperature is greedy
+TOP_K_FIRST, JOINT, MIN_P_FIRST = range(3)
 _WORTH_SAMPLING = 4096  # tokens
 
 
@@ -48,7 +50,7 @@ class Filters(NamedTuple):
     top_k: Any
     top_p: Any
     min_p: Any
-    joint: Any
+    order: Any
     from_probs: Any
 
 
@@ -105,12 +107,13 @@ def _gather_nucleus(
 def filter_row(row: Row, c: Candidates, f: Filters) -> Kept:
     temperature, k = f.temperature, f.top_k if 0 < f.top_k < row.vocab else row.vocab
     top_p, min_p, use_k = flush(f.top_p), flush(f.min_p), k < row.vocab
-    if temperature == 0:
+    if temperature < COLDEST:
         temperature, k, use_k, top_p = np.float32(1), 1, True, np.float32(1)
     scale = scale_of(temperature, f.from_probs)
     use_p = top_p < 1
     unfiltered = not (use_k or use_p or min_p > 0)
-    of_whole_row = use_p and (f.joint or not use_k)
+    min_p_first = f.order == MIN_P_FIRST and min_p > 0
+    of_whole_row = use_p and (f.order == JOINT or not (use_k or min_p_first))
     best, whole = scan(row, scale, unfiltered or of_whole_row)
     if unfiltered or best == MASKED:
         return Kept(whole, 0, best, temperature, scale, k, NO_TARGET, LOWEST)
@@ -118,10 +121,12 @@ def filter_row(row: Row, c: Candidates, f: Filters) -> Kept:
     floor, target = min_p_floor(min_p, best, temperature, f.from_probs), NO_TARGET
     if of_whole_row:
         target = max(1, int(np.ceil(np.float64(top_p) * whole)))
-    if use_p and not use_k:
+    if of_whole_row and not use_k:
         n, mass = _gather_nucleus(row, c, f, best, floor, target, whole - target)
     else:
         n = gather_best(row, c, k) if use_k else gather_all(row, c, floor)
+        if use_k and min_p_first:
+            n = keep_above(c, n, floor, n)
         mass = weigh_all(c, n, best, scale)
         if use_p and not of_whole_row:
             target = max(1, int(np.ceil(np.float64(top_p) * mass)))
@@ -164,7 +169,7 @@ def sample_row(
     top_k: int,
     top_p: float,
     min_p: float,
-    joint: bool,
+    order: int,
     u: np.uint64,
     scratch: np.ndarray,
 ) -> int:
@@ -175,7 +180,7 @@ def sample_row(
         np.int64(top_k),
         np.float32(top_p),
         np.float32(min_p),
-        np.bool_(joint),
+        np.int64(order),
         np.bool_(False),
     )
     kept = filter_row(row, c, filters)

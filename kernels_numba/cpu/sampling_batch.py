@@ -1,26 +1,36 @@
-"""Every feature of the sampler, over the rows of a batch that threads share out."""
+"""Every feature of the sampler, over the rows of a batch that threads share out.
+
+A row of `verify` has a place for each draft and one more. A row of `sample` has that one alone.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels_numba.cpu.editing import FLOAT32, EditLists, apply_edits, copy_row
+from kernels_numba.cpu.drafts import (
+    ACCEPT_ROUND,
+    RESIDUAL_ROUND,
+    accepts,
+    distribution,
+    draw_residual,
+)
+from kernels_numba.cpu.editing import FLOAT32, EditLists, apply_edits, copy_row, is_edited
 from kernels_numba.cpu.jit import jit
 from kernels_numba.cpu.lanes import pointer, take_ticket
 from kernels_numba.cpu.logprobs import unfiltered, write_logprobs
 from kernels_numba.cpu.philox import uniform_bits
 from kernels_numba.cpu.ranking import Candidates
 from kernels_numba.cpu.rejection import reject
-from kernels_numba.cpu.sampling import Filters, Kept, draw, filter_row, list_tile
-from kernels_numba.cpu.scanning import TILE, Row, lay_out
+from kernels_numba.cpu.sampling import COLDEST, Filters, Kept, draw, filter_row, list_tile
+from kernels_numba.cpu.scanning import TILE, Row, lay_out, scan
 from kernels_numba.cpu.weights import helper
 
 NO_LOGPROBS, RAW, PROCESSED = range(3)
 
-# One record an output row.
+# One record an output row. The kernel advances `position` and `history_len` from place to place.
 SETTINGS = np.dtype(
     [(name, np.uint64) for name in ("seed", "uniform_bits")]
-    + [(name, np.int64) for name in ("source", "position", "stream", "top_k")]
+    + [(name, np.int64) for name in ("source", "position", "stream", "top_k", "drafts")]
     + [(name, np.int64) for name in ("history_len", "prompt_len")]
     + [(name, np.int64) for name in ("no_repeat_ngram_size", "min_tokens")]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
@@ -29,15 +39,24 @@ SETTINGS = np.dtype(
 )
 
 
+class Source(NamedTuple):
+    """Where an array of logits lies."""
+
+    address: int  # 0 if there is none
+    row_bytes: int
+    place_bytes: int
+    stride: int  # in items
+    dtype: int
+
+
 class Batch(NamedTuple):
     """What all rows share."""
 
-    address: int
-    row_bytes: int
-    stride: int  # in items
-    dtype: int
+    logits: Source
+    draft_logits: Source
     vocab: int
-    joint: bool
+    places: int
+    order: int
     from_probs: bool
     edited: bool
     uniforms_given: bool
@@ -48,6 +67,7 @@ class Batch(NamedTuple):
 class Outputs(NamedTuple):
     """Filled beforehand with what a failed row gets. A matrix not asked for has no columns."""
 
+    counts: np.ndarray  # one a row; the others have one a place
     tokens: np.ndarray
     rounds: np.ndarray
     logprobs: np.ndarray
@@ -58,13 +78,13 @@ class Outputs(NamedTuple):
 
 @helper
 def _open_row(
-    batch: Batch, settings: Any, scratch: np.ndarray, writable: bool
+    batch: Batch, source: Source, s: Any, place: int, scratch: np.ndarray, writable: bool
 ) -> tuple[Row, Candidates]:
-    address = batch.address + settings.source * batch.row_bytes
-    in_place = batch.dtype == FLOAT32 and batch.stride == 1 and not (writable or batch.from_probs)
+    address = source.address + s.source * source.row_bytes + place * source.place_bytes
+    in_place = source.dtype == FLOAT32 and source.stride == 1 and not (writable or batch.from_probs)
     row, c = lay_out(scratch, address if in_place else 0, batch.vocab)
     if not in_place:
-        copy_row(row, address, batch.stride, batch.dtype, batch.from_probs)
+        copy_row(row, address, source.stride, source.dtype, batch.from_probs)
     return row, c
 
 
@@ -80,14 +100,37 @@ def _write_probs(row: Row, c: Candidates, kept: Kept, probs: np.ndarray) -> None
                 probs[c.tokens[i]] = np.float64(c.weights[i]) * share / kept.total
 
 
+@helper
+def _uniform(s: Any, round_number: int) -> np.uint64:
+    return uniform_bits(s.seed, s.position, s.stream, round_number)
+
+
+@helper
+def _judge_draft(
+    row: Row, c: Candidates, kept: Kept, drafted: Row, draft: int, s: Any
+) -> tuple[int, bool]:
+    """The token of a place whose draft has logits, or -1; and whether it is the accepted draft."""
+    best, mass = scan(drafted, kept.scale, np.bool_(True))
+    if not mass:
+        return -1, False
+    q = distribution(best, kept.scale, mass)
+    if accepts(row, c, kept, drafted, q, draft, _uniform(s, np.int64(ACCEPT_ROUND))):
+        return draft, True
+    u = _uniform(s, np.int64(RESIDUAL_ROUND))
+    token = draw_residual(row, c, kept, drafted, q, u)
+    return token if token >= 0 else draw(row, c, kept, u), False
+
+
 @jit(_nrt=False)
 def sample_rows(
     batch: Batch,
     all_settings: np.ndarray,
     lists: EditLists,
+    draft_tokens: np.ndarray,
     out: Outputs,
     next_line: np.ndarray,
     scratch: np.ndarray,
+    draft_scratch: np.ndarray,
 ) -> None:
     """Take rows from the counter `next_line` until none is left."""
     while True:
@@ -95,30 +138,50 @@ def sample_rows(
         if line >= len(all_settings):
             return
         s = all_settings[line]
-        row, c = _open_row(batch, s, scratch, batch.edited)
-        if batch.edited:
-            apply_edits(row, c.tokens, lists, line, s)
-        filters = Filters(s.temperature, s.top_k, s.top_p, s.min_p, batch.joint, batch.from_probs)
-        kept = filter_row(row, c, filters)
-        if not kept.total:
-            continue
-        if out.probs.size:
-            _write_probs(row, c, kept, out.probs[line])
-            continue
+        filters = Filters(s.temperature, s.top_k, s.top_p, s.min_p, batch.order, batch.from_probs)
+        greedy = s.temperature < COLDEST
+        by_chance = batch.draft_logits.address != 0 and not greedy
+        for place in range(s.drafts + 1):
+            at = line * batch.places + place
+            edited = batch.edited and is_edited(lists, line, at, s)
+            row, c = _open_row(batch, batch.logits, s, place, scratch, edited)
+            if edited:
+                apply_edits(row, c.tokens, lists, line, at, s)
+            kept = filter_row(row, c, filters)
+            if not kept.total or s.position < 0:
+                break
+            if out.probs.size:
+                _write_probs(row, c, kept, out.probs[at])
+                break
 
-        token = -1
-        if batch.max_rounds and s.temperature != 0:
-            token, out.rounds[line] = reject(row, c, kept, s, batch.max_rounds)
-            kept = filter_row(row, c, filters)  # the rounds wrote over its list
-        if token < 0:
-            u = uniform_bits(s.seed, s.position, s.stream, np.int64(0))
-            token = draw(row, c, kept, s.uniform_bits if batch.uniforms_given else u)
-        out.tokens[line] = token
+            token, draft = -1, np.int64(draft_tokens[line, place] if place < s.drafts else -1)
+            if by_chance and draft >= 0:
+                drafted, _ = _open_row(
+                    batch, batch.draft_logits, s, place, draft_scratch, np.bool_(False)
+                )
+                token, accepted = _judge_draft(row, c, kept, drafted, draft, s)
+                if token < 0:
+                    break
+            else:
+                if batch.max_rounds and not greedy:
+                    token, out.rounds[at] = reject(row, c, kept, s, batch.max_rounds)
+                    kept = filter_row(row, c, filters)  # the rounds wrote over its list
+                if token < 0:
+                    u = _uniform(s, np.int64(RESIDUAL_ROUND if by_chance else 0))
+                    token = draw(row, c, kept, s.uniform_bits if batch.uniforms_given else u)
+                accepted = token == draft
+            out.tokens[at] = token
 
-        if batch.logprobs == RAW:
-            if batch.edited:
-                row, c = _open_row(batch, s, scratch, np.bool_(False))
-            kept = unfiltered(row, batch.from_probs)
-        if batch.logprobs != NO_LOGPROBS:
-            raw, top = batch.logprobs == RAW, (out.top_tokens[line], out.top_logprobs[line])
-            out.logprobs[line] = write_logprobs(row, c, kept, raw, batch.from_probs, token, *top)
+            raw = batch.logprobs == RAW
+            if raw and edited:
+                row, c = _open_row(batch, batch.logits, s, place, scratch, np.bool_(False))
+            if raw and (edited or kept.size or s.temperature != 1):
+                kept = unfiltered(row, batch.from_probs)
+            if batch.logprobs != NO_LOGPROBS:
+                top = out.top_tokens[at], out.top_logprobs[at]
+                out.logprobs[at] = write_logprobs(row, c, kept, raw, batch.from_probs, token, *top)
+            if not accepted:
+                out.counts[line] = place + 1
+                break
+            s.position += 1
+            s.history_len += 1

@@ -44,7 +44,7 @@ from kernels_numba.cpu.weights import (
 GROUP = 128  # tokens that share one recorded maximum
 TILE = WIDTH * GROUP  # so the peaks of a tile are one vector
 _LINES = 7  # arrays of a row's length in the scratch memory
-_AHEAD = 1024  # how far ahead of the pass, in tokens, memory is fetched
+AHEAD = 1024  # how far ahead of the pass, in tokens, memory is fetched
 
 
 class Row(NamedTuple):
@@ -94,7 +94,7 @@ def count_groups(row: Row) -> int:
 
 
 @small_helper
-def _group(row: Row, group: int) -> Any:
+def group_logits(row: Row, group: int) -> Any:
     whole = (group + 1) * GROUP <= row.vocab
     return advance(row.logits, group * GROUP) if whole else row.last_group
 
@@ -104,12 +104,12 @@ def _tile_sum(row: Row, first: int, end: int, peak: Any, scale: Any) -> int:
     """The sum of the truncated packs in a range of groups. Each lane adds up one pack."""
     packs = repeat(0.0)
     for group in range(first, end):
-        logits = _group(row, group)
+        logits = group_logits(row, group)
         for i in range(0, GROUP, WIDTH * WIDTH):
             pack = repeat(np.float32(0))
             for half in range(2):
-                prefetch(logits, i + 32 * half + 2 * _AHEAD)
-                prefetch(logits, i + 32 * half + 2 * _AHEAD + 16)
+                prefetch(logits, i + 32 * half + 2 * AHEAD)
+                prefetch(logits, i + 32 * half + 2 * AHEAD + 16)
                 a, b, c, d = quarters(weigh(load_columns(logits, i + 4 * half), peak, scale))
                 pack = pack + a + b + c + d
             packs += to_float64(truncate(pack))
@@ -127,11 +127,11 @@ def scan(row: Row, scale: Any, with_mass: bool) -> tuple[Any, int]:
     for first in range(0, groups, WIDTH):
         end, tile_peak = min(first + WIDTH, groups), MASKED
         for group in range(first, end):
-            logits = _group(row, group)
+            logits = group_logits(row, group)
             peak = repeat(MASKED)
             nan = either_nan(peak, peak)
             for i in range(0, GROUP, 2 * WIDTH):
-                prefetch(logits, i + _AHEAD)
+                prefetch(logits, i + AHEAD)
                 a, b = load(logits, i), load(logits, i + WIDTH)
                 peak = larger(peak, larger(a, b))
                 nan |= either_nan(a, b)
@@ -162,7 +162,7 @@ def gather(row: Row, c: Candidates, floor: Any, first: int, end: int) -> int:
         while groups:
             group = start + lowest_bit(groups)
             groups &= groups - 1
-            logits, tokens = _group(row, group), lane_numbers() + group * GROUP
+            logits, tokens = group_logits(row, group), lane_numbers() + group * GROUP
             for i in range(0, GROUP, WIDTH):
                 x = flush_lanes(load(logits, i))
                 bits = bitmask(x >= floor)

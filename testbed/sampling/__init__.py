@@ -3,9 +3,9 @@
 from functools import partial
 
 from testbed.core.lazy import submodule
-from testbed.core.sampling import SampleResult
-from testbed.sampling.api import Sampler, probs, sample
+from testbed.core.sampling import SampleResult, VerifyResult
+from testbed.sampling.api import Sampler, probs, sample, verify
 from testbed.sampling.outside import declare
 
-__all__ = ["SampleResult", "Sampler", "declare", "probs", "sample"]
+__all__ = ["SampleResult", "Sampler", "VerifyResult", "declare", "probs", "sample", "verify"]
 __getattr__ = partial(submodule, __name__)

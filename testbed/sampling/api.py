@@ -1,4 +1,4 @@
-"""`sample`, `probs` and `Sampler`."""
+"""`sample`, `probs`, `verify` and `Sampler`."""
 
 import functools
 from typing import Any
@@ -6,7 +6,14 @@ from typing import Any
 from testbed import backends
 from testbed.core.arguments import one_of
 from testbed.core.errors import BackendError
-from testbed.core.sampling import Array, PerRow, Repeatable, SamplerBackend, SampleResult
+from testbed.core.sampling import (
+    Array,
+    PerRow,
+    Repeatable,
+    SamplerBackend,
+    SampleResult,
+    VerifyResult,
+)
 from testbed.sampling.arrays import (
     HOST,
     Layout,
@@ -47,16 +54,18 @@ def sample(
     with NaN, +inf or no finite logit fails alone: its token is -1 and its `ok` false.
 
     Args:
-        temperature: 0 for the best token, or in [1e-6, 1e6].
-        top_k: Keep the k best tokens, the lower id winning a tie. 0 and -1 are off.
-        top_p: Keep the fewest best tokens that hold this share of the mass.
+        temperature: Up to 1e6. Under 1e-6, which includes 0, it takes the best token.
+        top_k: Keep the k best tokens, the lower id winning a tie. 0 and -1 are off, and so is
+            None for any filter.
+        top_p: Keep the fewest best tokens that hold this share of the mass, and at least one.
         min_p: Keep the tokens at least this share as likely as the best.
         seed: With one a row, a row's draw depends on its seed and position alone. A scalar gives
             each row a stream of its own, and None takes a fresh seed.
         position: Which number of the stream to use.
         uniforms: float64 in [0, 1), used instead of the generator.
         indices: The row of `logits` that each output row reads.
-        filter_order: "top_k_first" takes top-p of what top-k kept, and "joint" of the whole row.
+        filter_order: "top_k_first" takes top-p of what top-k kept, "min_p_first" of what min-p and
+            top-k kept, and "joint" of the whole row.
         logprobs: "raw" (before any processing) or "processed" (as drawn).
         backend: "cpu", "numba-cuda", "cupy", or "auto" for the fastest where the logits are.
 
@@ -70,6 +79,7 @@ def sample(
         presence_penalty, frequency_penalty: These look at the generated tokens.
         min_tokens, end_tokens: Ban the end tokens until so many tokens have been generated.
         allowed_bitmask: int32 [rows, ceil(vocab / 32)], with a bit set for each allowed token.
+        bad_words: Token sequences never to complete, for all rows or as one list of them a row.
         from_probs: The rows hold probabilities, which need not add up to 1.
         algorithm, max_rounds: "inverse_cdf", or "rejection" with a cap on its rounds.
     """
@@ -95,8 +105,35 @@ def probs(
     return _run("probs", logits, changed(locals()) | _known(options), backend)
 
 
+def verify(
+    logits: Array,
+    draft_tokens: Array,
+    draft_logits: Array | None = None,
+    draft_len: PerRow | None = None,
+    *,
+    backend: str = "auto",
+    **parameters: Any,
+) -> VerifyResult:
+    """Accept a run of each row's draft tokens and add one more, as speculative decoding does.
+
+    The tokens follow `probs`, whatever the drafts are. Place i has position `position + i`, and
+    the history grown by the drafts before it. **A decode loop must advance `position` by `count`.**
+
+    Args:
+        logits: [rows, k + 1, vocab]: the target model's, before each draft and after the last.
+        draft_tokens: [rows, k]. A negative token ends a row's drafts.
+        draft_logits: [rows, k, vocab], if drafts were drawn from their softmax at `temperature`.
+            A draft is then accepted with chance min(1, p / q). Without them, it is accepted if
+            `sample` draws it, so the tokens are those of plain decoding.
+        draft_len: How many of a row's drafts count.
+        **parameters: Those of `sample` but `uniforms`. `allowed_bitmask` has a line for each place.
+    """
+    drafts = draft_tokens, draft_logits, draft_len
+    return _run("verify", logits, _known(parameters), backend, drafts)
+
+
 class Sampler:
-    """`sample` and `probs` with a back end and some parameters fixed.
+    """`sample`, `probs` and `verify` with a back end and some parameters fixed.
 
     Arrays are held, not copied: change one in place, and the next call sees the change.
 
@@ -131,7 +168,8 @@ class Sampler:
     def _prepare(self, logits: Array, layout: Layout) -> Repeatable:
         """Check and pack the parameters once, unless some are on the host and may change."""
         given, backend, prepared = self._parameters, self.backend, None
-        if all(isinstance(x, _SCALARS) or device_of(x) != HOST for x in given.values()):
+        held = (isinstance(x, _SCALARS) or device_of(x) != HOST for x in given.values())
+        if all(held) and given.get("bad_words") is None:  # which packing copies
             sampler: Any = backend_named(_best_gpu() if backend == "auto" else backend)
             prepared = sampler.prepare(checked_call(logits, given, device_of(logits)))
         if len(self._prepared) >= _MAX_LAYOUTS:
@@ -143,6 +181,17 @@ class Sampler:
 
     def probs(self, logits: Array, **parameters: Any) -> Array:
         return _run("probs", logits, self._parameters | _known(parameters), self.backend)
+
+    def verify(
+        self,
+        logits: Array,
+        draft_tokens: Array,
+        draft_logits: Array | None = None,
+        draft_len: PerRow | None = None,
+        **parameters: Any,
+    ) -> VerifyResult:
+        drafts = draft_tokens, draft_logits, draft_len
+        return _run("verify", logits, self._parameters | _known(parameters), self.backend, drafts)
 
 
 def _known(parameters: dict[str, Any]) -> dict[str, Any]:
@@ -171,19 +220,21 @@ def _described(array: Array) -> str:
     return f"{library} {dtype_name(array.dtype)} of shape {tuple(array.shape)} on {place}"
 
 
-def _run(method: str, logits: Array, given: dict[str, Any], backend: str) -> Any:
+def _run(
+    method: str, logits: Array, given: dict[str, Any], backend: str, drafts: Any = None
+) -> Any:
     home = device_of(logits)
     if backend == "auto":
         backend = "cpu" if home == HOST else _best_gpu()
     sampler = backend_named(one_of("backend", backend, *backends.BACKENDS, "auto"))
-    call = checked_call(logits, given, HOST if backend == "cpu" else max(home, 0))
+    call = checked_call(logits, given, HOST if backend == "cpu" else max(home, 0), drafts)
     result = getattr(sampler, method)(call)
     library = str(library_of(logits.__class__))
     if call.logits is logits or library == "numpy":
         return result
     if method == "probs":
         return from_numpy(result, library, home)
-    return SampleResult(*(x if x is None else from_numpy(x, library, home) for x in result))
+    return result._make(x if x is None else from_numpy(x, library, home) for x in result)
 
 
 def _best_gpu() -> str:

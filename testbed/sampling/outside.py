@@ -13,6 +13,7 @@ from testbed.core.arguments import one_of
 from testbed.core.errors import BackendError, InputError
 from testbed.core.sampling import SampleCall, SampleResult
 from testbed.sampling.arrays import HOST, from_numpy, library_of, to_numbers
+from testbed.sampling.edits import words_of
 from testbed.sampling.validation import DEFAULTS, DTYPES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -186,7 +187,7 @@ class OutsideSampler:
         singly = [
             name
             for name, value in arguments.items()
-            if np.ndim(value) == 1 and name not in self.declared.per_row
+            if name not in self.declared.per_row and _is_per_row(value)
         ]
         if singly:
             return self._row_by_row(logits, call.dtype, arguments, call.rows)
@@ -208,7 +209,9 @@ class OutsideSampler:
         def line(name: str, value: Any, row: int) -> Any:
             if isinstance(value, tuple):
                 return tuple(part[row : row + 1] for part in value)
-            if np.ndim(value) == 1 and name not in self.declared.per_row:
+            if isinstance(value, list):
+                return value[row : row + 1]
+            if _is_per_row(value) and name not in self.declared.per_row:
                 return value[row].item()
             return value[row : row + 1] if np.ndim(value) else value
 
@@ -224,16 +227,22 @@ class OutsideSampler:
         raise InputError(f"the sampler {self.name} cannot report its probabilities")
 
 
+def _is_per_row(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim == 1
+
+
 def arguments_of(call: SampleCall) -> dict[str, Any]:
     """The arguments of `sample` that give a host call, less those at their defaults."""
     given = {name: getattr(call, name) for name in DEFAULTS if hasattr(call, name)}
-    given["filter_order"] = "joint" if call.joint else "top_k_first"
+    given["filter_order"] = FILTER_ORDERS[call.joint + 2 * call.min_p_first]
     if given.pop("max_rounds"):
         given |= {"algorithm": "rejection", "max_rounds": call.max_rounds}
     if (edits := call.edits) is not None:
         given |= {name: getattr(edits, name) for name in DEFAULTS if hasattr(edits, name)}
         if edits.bias_tokens is not None and edits.bias_tokens.size:
             given["logit_bias"] = edits.bias_tokens, edits.bias_values
+        if edits.bad_words is not None:
+            given["bad_words"] = [words_of(line) for line in edits.bad_words]
         if edits.history is None:
             del given["history_len"]
     return {

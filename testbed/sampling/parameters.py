@@ -1,5 +1,6 @@
 """The type, range and shape of each of the sampler's parameters."""
 
+import functools
 import math
 import numbers
 from typing import Any, NamedTuple
@@ -7,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from testbed.core.sampling import Array, PerRow
-from testbed.sampling.arrays import HOST, device_of, dtype_name, library_of, to_numbers
+from testbed.sampling.arrays import HOST, device_of, dtype_name, library_of, to_numbers, to_numpy
 
+DTYPES = ("float32", "float16", "bfloat16")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _INT64_MAX = (1 << 63) - 1
 _DEVICE_DTYPES = {
@@ -25,7 +27,7 @@ class Rule(NamedTuple):
     low: float
     high: float
     meaning: str
-    or_zero: bool = False
+    or_zero: bool = False  # and a positive value under `low` counts as 0
 
 
 def _positive(meaning: str, or_zero: bool = False) -> Rule:
@@ -36,9 +38,9 @@ _COUNT = Rule("int64", 0, _INT64_MAX, "at least 0 and under 2^63")
 _FINITE = Rule("float32", -_FLOAT32_MAX, _FLOAT32_MAX, "finite")
 _FINITE_OR_MASKED = Rule("float32", -math.inf, _FLOAT32_MAX, "finite or -inf")
 RULES = {
-    "temperature": _positive("0 or in [1e-6, 1e6]", or_zero=True),
+    "temperature": _positive("in [0, 1e6]", or_zero=True),
     "top_k": Rule("int64", -1, math.inf, "at least -1"),
-    "top_p": Rule("float32", 2.0**-149, 1, "in (0, 1]"),
+    "top_p": Rule("float32", 0, 1, "in [0, 1]"),
     "min_p": Rule("float32", 0, 1, "in [0, 1]"),
     "seed": Rule("uint64", -(1 << 63), (1 << 64) - 1, "an integer of 64 bits"),
     "position": _COUNT,
@@ -52,6 +54,7 @@ RULES = {
     "frequency_penalty": _FINITE,
     "no_repeat_ngram_size": _COUNT,
     "min_tokens": _COUNT,
+    "draft_len": _COUNT,
 }
 
 
@@ -89,15 +92,49 @@ def checked_array(name: str, value: Any, rule: Rule, device: int) -> Array:
     if rule.dtype.startswith("float"):
         with np.errstate(over="ignore"):
             array = array.astype(rule.dtype, copy=False)
-    valid = (array >= rule.low) & (array <= rule.high)
     if rule.or_zero:
-        valid |= array == 0
-    require(name, array, valid, rule.meaning)
+        array = np.where((array > 0) & (array < rule.low), np.float32(0), array)
+    if not _cannot_break(array.dtype, rule):
+        valid = (array >= rule.low) & (array <= rule.high)
+        require(name, array, valid | (array == 0) if rule.or_zero else valid, rule.meaning)
     if rule.high == math.inf and array.dtype.kind != "i":
         array = np.asarray(np.minimum(array.astype(object), _INT64_MAX))
     elif rule.dtype == "uint64" and array.dtype == object:
         array = np.asarray(array % (1 << 64), object)
-    return array.astype(rule.dtype, copy=False)
+    # A long history is not worth widening.
+    is_final = array.ndim > 1 and array.dtype == np.int32
+    return array if is_final else array.astype(rule.dtype, copy=False)
+
+
+@functools.lru_cache(256)
+def _cannot_break(dtype: np.dtype, rule: Rule) -> bool:
+    return dtype.kind == "i" and rule.low <= np.iinfo(dtype).min < np.iinfo(dtype).max <= rule.high
+
+
+def checked_logits(name: str, logits: Any, device: int) -> tuple[Array, str]:
+    """The array as a back end takes it, and the name of its type."""
+    if not library_of(logits.__class__):
+        raise TypeError(
+            f"{name} must be a NumPy or CuPy array or a torch tensor, not {type(logits).__name__}"
+        )
+    if (dtype := dtype_name(logits.dtype)) not in DTYPES:
+        raise TypeError(f"{name} must be float32, float16 or bfloat16, not {dtype}")
+    if device == HOST or device_of(logits) == HOST:
+        refuse_masked(name, logits)
+        logits = to_numpy(logits)
+    return logits, dtype
+
+
+def refuse_masked(name: str, value: Any) -> None:
+    if (
+        isinstance(value, np.ndarray)
+        and value.__class__ is not np.ndarray
+        and np.ma.is_masked(value)
+    ):
+        raise TypeError(
+            f"{name} is a masked array: say what its masked entries stand for with .filled(), "
+            "such as -inf for a logit"
+        )
 
 
 def require(name: str, values: np.ndarray, valid: Any, meaning: str) -> None:
@@ -112,12 +149,16 @@ def host_numbers(name: str, value: Any, dtype: str) -> np.ndarray:
     wants_float = dtype.startswith("float")
     wanted = "numbers" if wants_float else "integers"
     if library_of(value.__class__):
+        refuse_masked(name, value)
         array = to_numbers(value)
         if dtype == "float64" and dtype_name(value.dtype) != dtype:
             raise TypeError(f"{name} must be float64, not {value.dtype}")
         if array.dtype.kind not in ("fiu" if wants_float else "iu"):
             raise TypeError(f"{name} must hold {wanted}, not {value.dtype}")
         return array
+    if isinstance(value, list | tuple) and not {int, float}.issuperset(map(type, value)):
+        for item in value:
+            refuse_masked(name, item)
     array = np.array(value, object)
     for kind in set(map(type, array.flat)):
         if kind is bool or not issubclass(kind, numbers.Real if wants_float else numbers.Integral):

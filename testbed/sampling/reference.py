@@ -4,13 +4,17 @@ It shares no arithmetic with them. Its functions take the parameters of `testbed
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from testbed.core.sampling import Array, Edits, SampleCall, SampleResult
+from testbed.core.sampling import Array, Edits, SampleCall, SampleResult, VerifyResult
 from testbed.sampling.arrays import HOST, widen
+from testbed.sampling.edits import words_of
 from testbed.sampling.validation import checked_call
+
+_ACCEPT_ROUND, _RESIDUAL_ROUND = 0x80000000, 0x80000001
 
 
 def probs(logits: Array, **parameters: Any) -> np.ndarray:
@@ -24,25 +28,78 @@ def sample(logits: Array, **parameters: Any) -> SampleResult:
     tokens, logprobs = np.full(call.rows, -1, np.int32), np.full(call.rows, -np.inf)
     for row, weights in enumerate(probs_of(call)):
         if weights.any():
-            sums = weights.cumsum()
-            crossed = np.searchsorted(sums, _uniform_of(call, row) * sums[-1], side="right")
-            tokens[row] = token = min(crossed, np.flatnonzero(weights)[-1])
-            if call.logprobs == "raw":
-                weights = row_probs(_source_row(call, row), from_probs=call.from_probs)
-            with np.errstate(divide="ignore"):
-                logprobs[row] = np.log(weights[token])
+            tokens[row] = token = _inverse_cdf(weights, _uniform_of(call, row))
+            logprobs[row] = _logprob(call, row, 0, token, weights)
     return SampleResult(tokens, tokens >= 0, logprobs if call.logprobs else None)
 
 
-def probs_of(call: SampleCall) -> np.ndarray:
-    result = np.zeros((call.rows, call.vocab))
+def verify(
+    logits: Array,
+    draft_tokens: Array,
+    draft_logits: Array | None = None,
+    draft_len: Any = None,
+    **parameters: Any,
+) -> VerifyResult:
+    """Tokens, counts and float64 logprobs. Give it a `seed`."""
+    call = checked_call(logits, parameters, HOST, (draft_tokens, draft_logits, draft_len))
+    shape = call.rows, call.logits.shape[1]
+    tokens, logprobs = np.full(shape, -1, np.int32), np.full(shape, -np.inf)
     for row in range(call.rows):
-        logits = _source_row(call, row)
-        if call.edits is not None:
-            logits = edit(logits, call.edits, row)
-        names = "temperature", "top_k", "top_p", "min_p", "joint", "from_probs"
-        result[row] = row_probs(logits, *(_at(getattr(call, name), row) for name in names))
-    return result
+        for place, (token, p) in enumerate(_verified(call, row)):
+            tokens[row, place], logprobs[row, place] = token, _logprob(call, row, place, token, p)
+    counts = (tokens >= 0).sum(1, dtype=np.int32)
+    return VerifyResult(tokens, counts, counts > 0, logprobs if call.logprobs else None)
+
+
+def _verified(call: SampleCall, row: int) -> list[tuple[int, np.ndarray]]:
+    """A row's tokens, each with the distribution of its place; none if the row fails."""
+    drafts, temperature = call.drafts, _at(call.temperature, row)
+    assert drafts is not None
+    listed = drafts.tokens[row, : _at(drafts.length, row)].tolist()
+    by_chance, emitted = drafts.logits is not None and temperature > 0, []
+    for place, draft in enumerate([*listed, -1]):
+        weights = p = _place_probs(call, row, listed[:place])
+        if not p.any():
+            return []
+        if by_chance and draft >= 0:
+            source = widen(drafts.logits[_source(call, row), place], drafts.dtype)  # type: ignore[index]
+            q = row_probs(source, temperature, from_probs=call.from_probs)
+            if not q.any():
+                return []
+            if _uniform_of(call, row, place, _ACCEPT_ROUND) * q[draft] < p[draft]:
+                emitted.append((draft, p))
+                continue
+            weights = np.maximum(p - q, 0) if (p > q).any() else p
+        token = _inverse_cdf(weights, _uniform_of(call, row, place, by_chance * _RESIDUAL_ROUND))
+        emitted.append((token, p))
+        if by_chance or token != draft:
+            break
+    return emitted
+
+
+def _inverse_cdf(weights: np.ndarray, u: float) -> int:
+    sums = weights.cumsum()
+    return int(min(np.searchsorted(sums, u * sums[-1], side="right"), np.flatnonzero(weights)[-1]))
+
+
+@np.errstate(divide="ignore")
+def _logprob(call: SampleCall, row: int, place: int, token: int, p: np.ndarray) -> float:
+    if call.logprobs == "raw":
+        p = row_probs(_source_row(call, row, place), from_probs=call.from_probs)
+    return float(np.log(p[token]))
+
+
+def probs_of(call: SampleCall) -> np.ndarray:
+    rows = [_place_probs(call, row, []) for row in range(call.rows)]
+    return np.reshape(rows, (call.rows, call.vocab))
+
+
+def _place_probs(call: SampleCall, row: int, accepted: list[int]) -> np.ndarray:
+    logits = _source_row(call, row, len(accepted))
+    if call.edits is not None:
+        logits = edit(logits, call.edits, row, accepted)
+    names = "temperature", "top_k", "top_p", "min_p", "joint", "from_probs", "min_p_first"
+    return row_probs(logits, *(_at(getattr(call, name), row) for name in names))
 
 
 def row_probs(
@@ -53,6 +110,7 @@ def row_probs(
     min_p: float = 0.0,
     joint: bool = False,
     from_probs: bool = False,
+    min_p_first: bool = False,
 ) -> np.ndarray:
     """The distribution of one row, which has had its edits."""
     values, result = _flush(logits).astype(np.float64), np.zeros(len(logits))
@@ -60,11 +118,13 @@ def row_probs(
     best = values.max()
     if not np.isfinite(best) or (from_probs and (best == 0 or values.min() < 0)):
         return result
-    if temperature == 0:
+    if temperature < np.float32(1e-6):
         temperature, top_k = 1.0, 1
     ranks = np.argsort(-values, kind="stable")
     weights = values[ranks] / best if from_probs else np.exp((values[ranks] - best) / temperature)
     size = min(top_k, len(weights)) if top_k > 0 else len(weights)
+    if min_p_first:
+        size = min(size, int((weights >= min_p).sum()))
     if top_p < 1:
         target = top_p * (weights if joint else weights[:size]).sum()
         size = min(size, int(np.searchsorted(weights.cumsum(), target)) + 1)
@@ -74,8 +134,11 @@ def row_probs(
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def edit(logits: np.ndarray, edits: Edits, row: int) -> np.ndarray:
-    """A row after bias, penalties and bans, which are float32 operations."""
+def edit(logits: np.ndarray, edits: Edits, row: int, drafts: Sequence[int] = ()) -> np.ndarray:
+    """A row after bias, penalties and bans, which are float32 operations.
+
+    `drafts` are those before this place.
+    """
     x = _flush(logits)
     if edits.bias_tokens is not None and edits.bias_values is not None:
         used = edits.bias_tokens[row] >= 0
@@ -83,6 +146,7 @@ def edit(logits: np.ndarray, edits: Edits, row: int) -> np.ndarray:
         x = _flush(x)
     length, banned = _at(edits.history_len, row), []
     history = [] if edits.history is None else edits.history[row, :length].tolist()
+    history, length = history + list(drafts), length + len(drafts)
     generated = history[_at(edits.prompt_len, row) :]
     repetition, frequency, presence = (
         _flush(_at(penalty, row))
@@ -97,9 +161,13 @@ def edit(logits: np.ndarray, edits: Edits, row: int) -> np.ndarray:
         banned += [gram[-1] for gram in grams if gram[:-1] == history[length - n + 1 :]]
     if edits.end_tokens is not None and len(generated) < _at(edits.min_tokens, row):
         banned += [token for token in edits.end_tokens[row] if token >= 0]
+    if edits.bad_words is not None:
+        for *start, last in words_of(edits.bad_words[row]):
+            if len(start) <= length and history[length - len(start) :] == start:
+                banned.append(last)
     if edits.allowed_bitmask is not None:
-        tokens = np.arange(len(x))
-        banned += list(tokens[edits.allowed_bitmask[row][tokens // 32] >> tokens % 32 & 1 == 0])
+        tokens, words = np.arange(len(x)), np.atleast_2d(edits.allowed_bitmask[row])[len(drafts)]
+        banned += list(tokens[words[tokens // 32] >> tokens % 32 & 1 == 0])
     x[banned] -= np.inf
     return x
 
@@ -125,16 +193,21 @@ def uniform(seed: int, position: int = 0, stream: int = 0, round_number: int = 0
     return ((words[0] << 32 | words[1]) >> 11) / (1 << 53)
 
 
-def _uniform_of(call: SampleCall, row: int) -> float:
+def _uniform_of(call: SampleCall, row: int, place: int = 0, round_number: int = 0) -> float:
     if call.uniforms is not None:
         return _at(call.uniforms, row)
     if call.seed is None:
         raise ValueError("the reference needs a seed or uniforms")
-    return uniform(_at(call.seed, row), _at(call.position, row), 0 if np.ndim(call.seed) else row)
+    stream = 0 if np.ndim(call.seed) else row
+    return uniform(_at(call.seed, row), _at(call.position, row) + place, stream, round_number)
 
 
-def _source_row(call: SampleCall, row: int) -> np.ndarray:
-    return widen(call.logits[row if call.indices is None else call.indices[row]], call.dtype)
+def _source(call: SampleCall, row: int) -> int:
+    return row if call.indices is None else call.indices[row]
+
+
+def _source_row(call: SampleCall, row: int, place: int) -> np.ndarray:
+    return widen(np.atleast_2d(call.logits[_source(call, row)])[place], call.dtype)
 
 
 def _at(parameter: Any, row: int) -> Any:

@@ -17,9 +17,9 @@ HISTORY = {"history": [[1, 2], [3]]}
 @pytest.mark.parametrize(
     ("name", "values", "others"),
     [
-        ("temperature", [-1, 1e-7, 2e6, NAN, INF, 1e39, 10**400, [1, -1], [1] * 3, [[1, 1]]], {}),
+        ("temperature", [-1, -1e-7, 2e6, NAN, INF, 1e39, 10**400, [1, -1], [1] * 3, [[1, 1]]], {}),
         ("top_k", [-2, [0, -2], np.array([1]), -(2**70)], {}),
-        ("top_p", [0, 1e-60, 1.01, NAN, np.array([0.5, 0])], {}),
+        ("top_p", [-1e-9, 1.01, NAN, np.array([0.5, -1])], {}),
         ("min_p", [-0.1, 1.5, NAN], {}),
         ("seed", [2**64, -(2**63) - 1, [1, 2**64], [1]], {}),
         ("position", [-1, 2**63, np.array([0, 2**63], np.uint64)], {}),
@@ -48,6 +48,11 @@ HISTORY = {"history": [[1, 2], [3]]}
         ("min_tokens", [1], HISTORY),
         ("end_tokens", [[40], [-2], [[1]] * 3], {}),
         ("allowed_bitmask", [[1], np.zeros((2, 40), np.int32), [2**31, 0], [[1, 1], [1]]], {}),
+        (
+            "bad_words",
+            [[[40]], [[-1]], [[1, -1, 2]], [[[]], [[1]]], [[[1]]] * 3, np.ones(2, int)],
+            {},
+        ),
         ("temperature", [0.5, 0], {"from_probs": True}),
         ("logit_bias", [{1: 1}], {"from_probs": True}),
     ],
@@ -62,7 +67,7 @@ def test_a_bad_value_is_named(name, values, others):
     ("name", "values"),
     [
         ("temperature", ["1", None, True, 1j, np.array([True, True]), [1, None]]),
-        ("top_k", [2.0, 0.0, False, np.array([2.0, 2.0]), None]),
+        ("top_k", [2.0, 0.0, False, np.array([2.0, 2.0])]),
         ("seed", [1.0, "1"]),
         ("position", [0.5]),
         ("uniforms", [np.zeros(2, np.float32), np.zeros(2, int)]),
@@ -71,6 +76,10 @@ def test_a_bad_value_is_named(name, values, others):
         ("logit_bias", [np.zeros(40), {"1": 1}, {1: "a"}, 3]),
         ("history", ["text", [[0.5], [1]], 3, [1, [2]]]),
         ("allowed_bitmask", [np.ones((2, 2), bool)]),
+        ("bad_words", ["no", [5, 5], 5, [[0.5]], [["no"]]]),
+        ("top_k", [np.ma.array([1, 2], mask=[0, 1]), [1, np.ma.masked]]),
+        ("history", [np.ma.array([[1], [2]], mask=[0, 1]), [[1], np.ma.array([2], mask=[1])]]),
+        ("allowed_bitmask", [np.ma.array(np.ones((2, 2), np.uint32), mask=np.eye(2))]),
         ("from_probs", ["no", 1]),
         ("topk", [5]),
     ],
