@@ -55,7 +55,7 @@ def _excess(x: Any, p: Distribution, y: Any, q: Distribution) -> Any:
 @helper
 def accepts(
     row: Row, c: Candidates, kept: Kept, drafted: Row, q: Distribution, token: int, u: np.uint64
-) -> bool:
+) -> Any:
     is_kept = kept.size == 0
     for i in range(kept.size):
         is_kept |= c.tokens[i] == token
@@ -90,7 +90,7 @@ def _list_excess(c: Candidates, n: int, p: Distribution, drafted: Row, q: Distri
 
 
 @helper
-def _walk(c: Candidates, n: int, target: int) -> tuple[int, int]:
+def _walk(c: Candidates, n: int, target: int) -> tuple[Any, int]:
     """The first candidate at which the excess passes `target`, or -1; and the excess so far."""
     earlier, pack, within = 0, -1, np.float32(0)
     for i in range(n):

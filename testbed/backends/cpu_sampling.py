@@ -182,7 +182,7 @@ def _settings(call: SampleCall) -> np.ndarray:
     return settings
 
 
-def _dense(matrix: np.ndarray, dtype: str = "i4") -> np.ndarray:
+def _dense(matrix: np.ndarray, dtype: Any = "i4") -> np.ndarray:
     """In the one form for which the kernel is compiled."""
     return np.require(matrix, dtype, ["C", "A", "W"])
 

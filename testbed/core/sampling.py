@@ -104,7 +104,7 @@ class VerifyResult(NamedTuple):
     """What `testbed.verify` returns. Past a row's `count`, tokens are -1 and logprobs -inf."""
 
     tokens: Array  # int32 [rows, k + 1]: the accepted drafts, then one token more
-    count: Array  # type: ignore[assignment]  # int32 [rows]; 0 where the row failed
+    count: Array  # int32 [rows]; 0 where the row failed
     ok: Array  # bool [rows]
     logprobs: Array | None = None  # float32 [rows, k + 1]
     top_tokens: Array | None = None  # int32 [rows, k + 1, n]

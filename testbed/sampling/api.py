@@ -255,4 +255,5 @@ def backend_named(name: str) -> SamplerBackend:
         return CpuSampler()
     from testbed.backends.gpu_sampling import GpuSampler
 
-    return GpuSampler(name)
+    sampler: Any = GpuSampler(name)
+    return sampler

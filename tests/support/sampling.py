@@ -63,10 +63,34 @@ def mixed_edits(rng, rows, vocab):
     }
 
 
+def mixed_step(rng, rows, k, vocab):
+    """Arguments of `verify` with every filter and edit, and drafts that are often accepted."""
+    logits = rng.standard_normal((rows, k + 1, vocab), np.float32)
+    logits *= rng.choice(np.float32([0.5, 3, 12]), (rows, 1, 1))
+    noise = rng.standard_normal((rows, k, vocab), np.float32)
+    drafted = logits[:, :k] + noise * rng.choice(np.float32([0, 0.3, 2]), (rows, 1, 1))
+    drafts = np.where(rng.random((rows, k)) < 0.05, -1, drafted.argmax(-1))
+    edits = mixed_edits(rng, rows, vocab)
+    likely = np.concatenate([edits["history"][:, :2], logits.argmax(-1)], 1)
+    words = [0x5A5A5A5B, 0x7FFFFFFF, -2, -1, -1, -1]
+    return {
+        "logits": logits,
+        "draft_tokens": drafts,
+        "draft_logits": drafted,
+        "draft_len": np.maximum(k - rng.choice([0, 0, 0, 1, k], rows), 0),
+        "seed": rng.integers(1 << 63, size=rows),
+        "position": rng.choice([0, 77, (1 << 32) - 2], rows),
+        **mixed_filters(rng, rows, vocab),
+        **edits,
+        "bad_words": [[rng.choice(line, n) for n in (2, 2, 3)] for line in likely],
+        "allowed_bitmask": rng.choice(words, (rows, k + 1, -(-vocab // 32))).astype(np.int32),
+    }
+
+
 def fits(tokens, probs):
     """Whether a chi-square test accepts `tokens` as draws from `probs`."""
     counts = np.bincount(tokens, minlength=len(probs))
-    possible = probs > 0
+    probs, possible = np.asarray(probs, float), probs > 0
     if counts[~possible].any():
         return False
     expected = probs[possible] / probs.sum() * len(tokens)
