@@ -1,25 +1,53 @@
 // The synthetic model, which testbed/models/synthetic.py states in NumPy.
+// kernels_numba/batch_layout.py explains rows, places and lines.
 #include "warp.cuh"
 
 constexpr u32 GOLDEN = 0x9E3779B9u, MIX_A = 0x7FEB352Du, MIX_B = 0x846CA68Bu;
-constexpr int ZERO_LOGIT_BITS = 0x49800000, NAN_BITS = 0x7FC00000;
+constexpr u32 GROUP_TAG = 0x632BE5ABu;
+constexpr int ZERO_LOGIT_BITS = 0x49800000, NAN_BITS = 0x7FC00000, MINUS_INFINITY_BITS = -0x800000;
 constexpr float NAT = 1.0f / (1 << 23), END_LOGIT = 64.0f;
+constexpr int NO_TOKEN = -2, NO_DRAFT = -1, RIGHT_DRAFT = -2, IN_KERNEL = 1;
 
-// ROW of testbed/core/batch.py.
 struct Row {
-  int slot, length, count, offset, token, samples, poisoned, step;
-  i64 prefix;
   u64 seed;
-  int position, for_the_sampler[4];
-  u32 context;
+  int slot, computed, length, position, count, offset, token, drafts;
+  int sampled_by, poisoned, active, finish;
+  u32 prefix, context;
+  int unverified, first_query, check_end, prompt_len, max_len, hashed, counted, history_len;
+  int for_the_sampler[8];
+  int min_tokens, top_logprobs, variant, needs, bias_count, end_count, stop_words, mask_words;
+};
+
+struct Group {
+  i64 window, block_size;
 };
 
 struct Cache {
   u32* kv;
   const int* tables;
   const i64* starts;
-  i64 block_size, table_entries;
+  const Group* groups;
+  i64 group_count, stride, table_entries;
   i64 spare;  // the slot past the last block, which takes the accesses of a broken table
+};
+
+// What changes from one plan to the next. Kernels' arguments do not, so that graphs can be kept.
+struct Progress {
+  int line, halted, places, chunks_at;
+};
+
+struct Batch {
+  Progress* progress;
+  Row* rows;
+  i64 count;
+  int* lists;  // a line for each row, which begins with its history
+  i64 list_words, stops_at;
+  const int* drafts;
+  // For each variant of the sampler, and then for each line: the rows' tokens, and if `width` is
+  // over 1 their logprobs, top tokens and top logprobs.
+  const int* drawn;
+  int* lines;
+  i64 width, top;
 };
 
 struct Shape {
@@ -36,62 +64,137 @@ DEVICE u32 token_hash(u32 token, u32 position) {
   return mix(token * GOLDEN + (position + 1) * MIX_B);
 }
 
-DEVICE u32& kv_at(const Cache& cache, int slot, int position) {
-  int size = cache.block_size;
-  i64 entry = cache.starts[slot] + position / size, at = -1;
+DEVICE i64 locate(const Cache& cache, int slot, int group, int position) {
+  int size = cache.groups[group].block_size;
+  i64 entry = cache.starts[slot * cache.group_count + group] + position / size, at = -1;
   if (entry >= 0 && entry < cache.table_entries)
-    at = i64(cache.tables[entry]) * size + position % size;
-  return cache.kv[at >= 0 && at < cache.spare ? at : cache.spare];
+    at = i64(cache.tables[entry]) * cache.stride + position % size;
+  return at >= 0 && at < cache.spare ? at : cache.spare;
 }
 
-// The hash of a row's tokens so far. The host gives it where another row may be writing that slot.
-DEVICE u32 prefix_of(const Cache& cache, const Row& row) {
-  return row.prefix >= 0 ? u32(row.prefix) : kv_at(cache, row.slot, row.length - 1);
+DEVICE void store(const Cache& cache, int slot, int position, u32 prefix) {
+  for (int group = 0; group < cache.group_count; ++group)
+    cache.kv[locate(cache, slot, group, position)] = prefix + group * GROUP_TAG;
+}
+
+DEVICE int window_start(const Cache& cache, int group, int query) {
+  int window = cache.groups[group].window;
+  return window && query >= window ? query + 1 - window : 0;
+}
+
+DEVICE u32 read_context(const Cache& cache, int slot, int length) {
+  u32 context = 0;
+  for (int group = 0; group < cache.group_count; ++group) {
+    int first = window_start(cache, group, length - 1);
+    u32 last = cache.kv[locate(cache, slot, group, length - 1)];
+    int earlier = first + int((u64(last) * u32(length - first)) >> 32);
+    u32 h = mix(last + mix(cache.kv[locate(cache, slot, group, earlier)]));
+    if (cache.groups[group].window) h = mix(h + cache.kv[locate(cache, slot, group, first)]);
+    context += h;
+  }
+  return context;
+}
+
+// Keep what the sampler drew for a row, before it draws again. Returns the token.
+DEVICE int record(const Batch& batch, int i, int line) {
+  const Row& row = batch.rows[i];
+  const int* from = batch.drawn + row.variant * batch.width * batch.count;
+  int* to = batch.lines + line * batch.width * batch.count;
+  bool sampled = row.slot >= 0 && row.active && row.sampled_by == IN_KERNEL;
+  int token = sampled ? from[i] : NO_TOKEN;
+  to[i] = token;
+  if (batch.width == 1) return token;
+  to[batch.count + i] = sampled && row.variant % 3 ? from[batch.count + i] : 0;
+  for (int j = 0; j < batch.top; ++j) {
+    i64 at = 2 * batch.count + i * batch.top + j, value_at = at + batch.count * batch.top;
+    bool asked = sampled && j < row.top_logprobs;
+    to[at] = asked ? from[at] : -1;
+    to[value_at] = asked ? from[value_at] : MINUS_INFINITY_BITS;
+  }
+  return token;
+}
+
+// Each stop is its length and then its tokens.
+DEVICE bool stops_here(const Row& row, const int* stops, const int* history) {
+  for (int at = 0; at < row.stop_words; at += stops[at] + 1) {
+    int size = stops[at], matched = stops[at + size] == row.token;
+    while (matched && matched < size && matched < row.position &&
+           stops[at + size - matched] == history[row.length - 1 - matched])
+      ++matched;
+    if (matched == size) return true;
+  }
+  return false;
+}
+
+// Give a row its token of `line`, and say whether it goes on to the next place.
+DEVICE void advance(const Cache& cache, const Batch& batch, int i, int line, int places) {
+  Row& row = batch.rows[i];
+  int token = record(batch, i, line);
+  row.active = false;
+  if (token == NO_TOKEN) return;
+  int* history = batch.lists + i * batch.list_words;
+  if (row.history_len) history[row.history_len++] = token < 0 ? 0 : token;
+  row.token = token, row.length += 1, row.position += 1;
+  row.finish = token < 0 || row.length >= row.max_len ||
+               (row.position > row.min_tokens && stops_here(row, history + batch.stops_at, history));
+  if (places == 1) return;
+  const int* drafts = batch.drafts + line * batch.count + i;
+  row.active = !row.finish && (drafts[0] == RIGHT_DRAFT || drafts[0] == token);
+  // Drafts that were not accepted have KV all the same, in slots that will be written again.
+  u32 prefix = row.prefix;
+  for (int place = 0; !row.active && drafts[place * batch.count] != NO_DRAFT; ++place) {
+    prefix += token_hash(drafts[place * batch.count], row.computed + place);
+    store(cache, row.slot, row.computed + place, prefix);
+  }
 }
 
 // A block a row: write the KV of its chunk of tokens, but for the last, which `decode` takes.
-extern "C" __global__ void prefill(Cache cache, Row* rows, const int* chunks) {
-  const Row row = rows[blockIdx.x];
-  int count = row.count - 1;
-  if (row.slot < 0 || count == 0) return;
-  u32 before = prefix_of(cache, row);
+extern "C" __global__ void prefill(Cache cache, Batch batch) {
+  Row& row = batch.rows[blockIdx.x];
+  int slot = row.slot, start = row.computed, count = row.count - 1;
+  if (slot < 0 || count <= 0) return;
+  const int* tokens = batch.drafts + batch.progress->chunks_at + row.offset;
+  u32 before = row.prefix;
   for (int first = 0; first < count; first += blockDim.x) {
     int i = first + threadIdx.x;
-    u32 own = i < count ? token_hash(chunks[row.offset + i], row.length + i) : 0, total;
+    u32 own = i < count ? token_hash(tokens[i], start + i) : 0, total;
     u32 value = before + block_exclusive_sum(own, total) + own;
-    if (i < count) kv_at(cache, row.slot, row.length + i) = value;
+    if (i < count) store(cache, slot, start + i, value);
     before += total;
   }
   if (threadIdx.x == 0)  // every thread read the row before the sum's barrier
-    rows[blockIdx.x].length += count, rows[blockIdx.x].prefix = -1;
+    row.computed = start + count, row.prefix = before;
 }
 
-// One block: write the KV of a token for every row, then read each row's context back.
-// The sampler leaves each step's tokens in the first line of `sampled`, and this moves those of
-// step s to line s + 1. So its arguments never change.
-extern "C" __global__ void decode(Cache cache, Row* rows, i64 count, int* sampled) {
+// One block: take in the last line's tokens, write a token's KV for each row that is active, and
+// read its context back. After a step that ends a row it halts, and later launches do nothing.
+extern "C" __global__ void decode(Cache cache, Batch batch) {
   wait_for_previous_kernel();
-  for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    Row row = rows[i];
-    if (row.slot < 0) continue;
-    if (row.step > 0) {
-      row.token = sampled[row.step * count + i] = sampled[i];
-      rows[i].position = row.position + 1;
-    }
-    kv_at(cache, row.slot, row.length) = prefix_of(cache, row) + token_hash(row.token, row.length);
-    rows[i].length = row.length + 1, rows[i].prefix = -1, rows[i].step = row.step + 1;
+  int line = batch.progress->line, places = batch.progress->places, ended = 0;
+  if (batch.progress->halted) return;
+  for (int i = threadIdx.x; i < batch.count && line; i += blockDim.x) {
+    advance(cache, batch, i, line - 1, places);
+    ended |= batch.rows[i].finish;
+  }
+  bool new_step = line % places == 0, halted = block_max(ended) && new_step;
+  if (threadIdx.x == 0) batch.progress->halted = halted, batch.progress->line = line + !halted;
+  if (halted) return;
+  for (int i = threadIdx.x; i < batch.count; i += blockDim.x) {
+    Row& row = batch.rows[i];
+    if (new_step) row.active = row.slot >= 0;
+    if (!row.active || !row.count) continue;
+    row.prefix += token_hash(row.token, row.computed);
+    store(cache, row.slot, row.computed++, row.prefix);
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    int slot = rows[i].slot, length = rows[i].length;
-    if (slot < 0) continue;
-    u32 last = kv_at(cache, slot, length - 1);
-    rows[i].context = mix(last + mix(kv_at(cache, slot, (u64(last) * u32(length)) >> 32)));
+  for (int i = threadIdx.x; i < batch.count; i += blockDim.x) {
+    Row& row = batch.rows[i];
+    if (row.active) row.context = read_context(cache, row.slot, row.computed);
   }
 }
 
 // `parts` blocks a row.
-extern "C" __global__ void fill_logits(const Row* rows, Shape shape, i64 parts, float* logits) {
+extern "C" __global__ void fill_logits(Row* rows, Shape shape, i64 parts, float* logits) {
   int line = blockIdx.x / int(parts), part = blockIdx.x % int(parts), vocab = shape.vocab;
   wait_for_previous_kernel();
   int poisoned_token = rows[line].poisoned ? vocab / 2 : -1;
@@ -109,17 +212,26 @@ extern "C" __global__ void fill_logits(const Row* rows, Shape shape, i64 parts, 
   }
 }
 
-// A block a check, which is (slot, offset in `tokens`, length, result). The result is the first
-// position whose KV is wrong, or else the length.
-extern "C" __global__ void first_wrong(Cache cache, int* checks, const int* tokens) {
-  int* check = checks + 4 * blockIdx.x;
-  int slot = check[0], offset = check[1], length = check[2], first = length;
-  for (int i = threadIdx.x; i < length && first == length; i += blockDim.x) {
-    u32 before = i ? kv_at(cache, slot, i - 1) : 0;
-    if (kv_at(cache, slot, i) != before + token_hash(tokens[offset + i], i)) first = i;
+// A block a row: record the last line, and sum the KV that the row could read. `report` gets the
+// lines done, whether the batch has halted, and each row's checksum.
+extern "C" __global__ void finish(Cache cache, Batch batch, int* report) {
+  wait_for_previous_kernel();
+  const Row& row = batch.rows[blockIdx.x];
+  int end = row.computed < row.check_end ? row.computed : row.check_end;
+  u32 sum = 0;
+  for (int group = 0; group < cache.group_count && row.slot >= 0; ++group) {
+    int first = window_start(cache, group, row.first_query);
+    for (int position = first + threadIdx.x; position < end; position += blockDim.x) {
+      i64 at = locate(cache, row.slot, group, position);
+      if (at != cache.spare) sum += cache.kv[at] * (2u * position + 1);
+    }
   }
-  first = -block_max(-first);
-  if (threadIdx.x == 0) check[3] = first;
+  sum = block_sum(sum);
+  if (threadIdx.x) return;
+  int line = batch.progress->line, halted = batch.progress->halted;
+  if (!halted) record(batch, blockIdx.x, line - 1);
+  report[2 + blockIdx.x] = sum;
+  if (blockIdx.x == 0) report[0] = line, report[1] = halted;
 }
 
 // A block a (source, target) pair.

@@ -22,7 +22,8 @@ from testbed.engine.scheduler import Scheduler
 from testbed.engine.step_log import StepLog
 from testbed.models import load_model
 from testbed.pool import create_pool
-from testbed.runners import make_runner, plug_in_sampler
+from testbed.runners import plug_in_sampler
+from testbed.runners.legacy import make_runner
 from testbed.runners.staging import StagedBatch
 from testbed.scenario.fields import to_ns
 from testbed.scenario.schema import Scenario

@@ -1,89 +1,157 @@
-"""The host's share of a span on every back end: sequences to rows, and tokens back."""
+"""The host's share of a plan on every back end: from the slots' states to rows, and tokens back.
+
+`history` and `lists` are the data of token stores, each followed by its extents.
+"""
 
 from typing import Any
 
+import numpy as np
 from numpy import int64, uint64
 
+from kernels_numba import batch_layout as at
 from kernels_numba.cpu.jit import jit
-from kernels_numba.cpu.model import prefix_hash
+from kernels_numba.cpu.model import hash_tokens
+from kernels_numba.cpu.stops import finish_reason, is_accepted
+from kernels_numba.cpu.weights import small_helper
 
-NO_TOKEN = -2
+# These allocate nothing and take microseconds: reference counts and the GIL would cost as much.
+loop = jit(_nrt=False, nogil=False)
+
+# The bits of `mode`.
+WITH_KV, OWN_POSITIONS, CHECK_READS = 1, 2, 4
 
 
-@jit(_nrt=False)
+@loop
 def stage_rows(
-    slots: Any, counts: Any, records: Any, tokens: Any, rows: Any, chunks: Any
-) -> tuple[int, bool, bool]:
-    """Fill `rows`, and `chunks` with the tokens of the rows that have several, as far as they fit.
+    slots: Any,
+    computed: Any,
+    counts: Any,
+    drafts: Any,
+    states: Any,
+    history: Any,
+    extents: Any,
+    rows: Any,
+    chunks: Any,
+    lines: int,
+    mode: int,
+) -> tuple[int, int, int]:
+    """Fill `rows`, and `chunks` with the tokens of the rows that have several.
 
-    Returns the room that those need, whether all rows are plain and whether any is unverified.
+    Returns the batch's flags or a status, the words of `chunks` or a bad row, and the most top
+    logprobs that a row asks for.
     """
-    used, plain, unverified = 0, True, False
-    for i in range(len(slots)):
-        slot, count = slots[i], counts[i]
-        row, record, known = rows[i], records[slot], tokens[slot]
-        start = record.computed
-        if count < 1 or start + count > record.length:
-            raise ValueError("a row of a span must compute some of its known tokens")
-        row.slot, row.length, row.count, row.offset = slot, start, count, used
-        row.token = known[start + count - 1]
-        # The slot before may be one that another row writes in this very step.
-        row.prefix = int64(prefix_hash(known[:start])) if record.unverified or start == 0 else -1
-        row.samples = start + count == record.length
-        row.poisoned = False
-        row.seed, row.position = record.seed, max(record.length - record.prompt_len, 0)
-        row.temperature, row.top_k = record.temperature, record.top_k
-        row.top_p, row.min_p = record.top_p, record.min_p
-        plain &= record.plain
-        unverified |= record.unverified
-        if count > 1:
-            if used + count <= len(chunks):
-                chunk, source = chunks[used:], known[start:]  # slices spare the index checks
-                for j in range(count):
-                    chunk[j] = source[j]
-            used += count
-    return used, plain, unverified
+    used = 0
+    for i, slot in enumerate(slots):
+        start = min(computed[i], states[slot].computed) if mode & OWN_POSITIONS else computed[i]
+        extra = drafts[i] if len(drafts) else 0
+        count, known = counts[i] - extra, extents[at.LENGTH, slot]
+        if start < 0 or count < 1 or start + count > known or (extra and start + count < known):
+            return at.BAD_ROW, i, 0
+        if known + lines > extents[at.CAPACITY, slot]:
+            return at.NEEDS_HISTORY, 0, 0
+        used += count if count > 1 and mode & WITH_KV else 0
+    if used > len(chunks):
+        return at.NEEDS_CHUNKS, used, 0
+
+    flags = used = top = 0
+    for i, slot in enumerate(slots):
+        state, tokens = states[slot], history[extents[at.START, slot] :]
+        start = min(computed[i], state.computed) if mode & OWN_POSITIONS else computed[i]
+        if mode & WITH_KV:
+            if start < state.hashed:
+                state.prefix, state.hashed = 0, 0
+            state.prefix = np.add(state.prefix, hash_tokens(tokens, state.hashed, start))
+            state.hashed = start
+        rows[i] = state
+        row = rows[i]
+        row.drafts = drafts[i] if len(drafts) else 0
+        row.count, row.offset, row.length = counts[i] - row.drafts, used, extents[at.LENGTH, slot]
+        row.computed = row.first_query = start
+        row.token, row.position = tokens[start + row.count - 1], row.length - row.prompt_len
+        row.unverified |= start != state.computed or mode & CHECK_READS != 0
+        if start + row.count < row.length:
+            row.sampled_by, flags = at.NOT_SAMPLED, flags | at.PREFILLING
+        elif row.sampled_by == at.IN_KERNEL:
+            flags |= row.needs | at.FIRST_VARIANT << row.variant
+        else:
+            flags |= row.needs & at.LOGPROBS | at.HOST_SAMPLING
+        flags |= at.VERIFICATION if row.unverified else 0
+        top = max(top, row.top_logprobs)
+        state.computed, state.unverified, state.finish = start + row.count, 0, at.RUNNING
+        if row.count > 1 and mode & WITH_KV:
+            chunk, source = chunks[used:], tokens[start:]  # slices spare the index checks
+            for j in range(row.count):
+                chunk[j] = source[j]
+            used += row.count
+    return flags, used, top
 
 
-@jit(_nrt=False)
-def commit_tokens(slots: Any, counts: Any, records: Any, tokens: Any, sampled: Any) -> None:
-    """Advance the sequences by `sampled[step, row]`, blanking the rows still in prefill."""
-    steps = len(sampled)
-    for i in range(len(slots)):
-        record, known = records[slots[i]], tokens[slots[i]]
-        record.computed += counts[i]
-        if record.computed < record.length:
-            sampled[0, i] = NO_TOKEN
-            continue
-        for step in range(steps):
-            record.computed = record.length
-            if sampled[step, i] < 0:
-                break
-            if record.length == len(known):
-                raise ValueError("a sequence outgrew the max_len that it was opened with")
-            known[record.length] = sampled[step, i]
-            record.length += 1
+@loop
+def commit_tokens(
+    slots: Any,
+    states: Any,
+    history: Any,
+    extents: Any,
+    lists: Any,
+    list_extents: Any,
+    sampled: Any,
+    places: int,
+    finish: Any,
+) -> tuple[int, bool]:
+    """Append `sampled[line, column]` to the slots, up to the first step that ends one of them.
+
+    Fills `finish`, and blanks what follows an end. Returns the steps taken, and whether any ended.
+    """
+    lines = len(sampled)
+    for column, slot in enumerate(slots):
+        state, tokens = states[slot], history[extents[at.START, slot] :]
+        words = lists[list_extents[at.START, slot] :]
+        length, reason, line = extents[at.LENGTH, slot], at.RUNNING, 0
+        while line < lines and not reason:
+            token, line = sampled[line, column], line + 1
+            if token != at.NO_TOKEN:
+                # A step in flight may follow a failure, and needs some token to go on from.
+                tokens[length], length = max(token, 0), length + 1
+                failed = token == at.FAILED
+                reason = (
+                    at.FINISHED_ERROR if failed else finish_reason(state, words, tokens, length)
+                )
+        state.finish, state.length = reason, length
+        if reason:
+            lines = (line + places - 1) // places * places
+            for later in range(line, lines):
+                sampled[later, column] = at.NO_TOKEN
+        finish[column] = line  # for now, the lines that it has taken
+
+    ended = False
+    for column, slot in enumerate(slots):
+        state = states[slot]
+        for line in range(lines, finish[column]):  # a later column ended sooner
+            state.length -= sampled[line, column] != at.NO_TOKEN
+            state.finish = at.RUNNING
+        if state.length > extents[at.LENGTH, slot]:
+            extents[at.LENGTH, slot], state.computed = state.length, state.length - 1
+        finish[column] = state.finish
+        ended |= state.finish != at.RUNNING
+    return lines // places, ended
 
 
-@jit(_nrt=False)
-def stand_in_token(seed: Any, position: int, vocab: int) -> Any:
-    """What the `lengths` model emits: SplitMix64's output, scaled to the vocabulary."""
+@small_helper
+def splitmix(seed: Any, position: int) -> Any:
     h = uint64(seed) + uint64(position + 1) * uint64(0x9E3779B97F4A7C15)
     h = (h ^ (h >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
-    h = (h ^ (h >> uint64(27))) * uint64(0x94D049BB133111EB)
-    return int64(((h >> uint64(32)) * uint64(vocab)) >> uint64(32))
+    return (h ^ (h >> uint64(27))) * uint64(0x94D049BB133111EB)
 
 
-@jit(_nrt=False)
-def run_lengths(slots: Any, counts: Any, records: Any, tokens: Any, vocab: int, out: Any) -> bool:
-    """Carry out a span of the `lengths` model, or return False at once if a row is not plain."""
-    for slot in slots:
-        if not records[slot].plain:
-            return False
-    for i in range(len(slots)):
-        record = records[slots[i]]
-        seed, position = record.seed, record.length - record.prompt_len
-        for step in range(len(out)):
-            out[step, i] = stand_in_token(seed, position + step, vocab)
-    commit_tokens(slots, counts, records, tokens, out)
-    return True
+@loop
+def run_lengths(rows: Any, drafts: Any, places: int, vocab: int, out: Any) -> None:
+    """Fill `out[line, row]` with the `lengths` model's tokens: a hash of the seed and position."""
+    for i in range(out.shape[1]):
+        row, position, active = rows[i], rows[i].position, True
+        for line in range(len(out)):
+            token = at.NO_TOKEN
+            if row.sampled_by == at.IN_KERNEL and (active or line % places == 0):
+                bits = splitmix(row.seed, position) >> uint64(32)
+                token = at.FAILED if row.poisoned else int64((bits * uint64(vocab)) >> uint64(32))
+                position, active = position + 1, places == 1 or is_accepted(drafts[line, i], token)
+            out[line, i] = token

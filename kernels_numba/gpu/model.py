@@ -1,11 +1,24 @@
-"""The synthetic model, which `testbed/models/synthetic.py` states in NumPy."""
+"""The synthetic model's kernels. `kernels_numba.batch_layout` explains rows, places and lines."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import float32, int32, int64, uint32
 
-from kernels_numba.gpu.block import block_exclusive_sum, block_max
+from kernels_numba.batch_layout import IN_KERNEL, NO_DRAFT, NO_TOKEN, RIGHT_DRAFT, ROW, word_of
+from kernels_numba.gpu.block import block_exclusive_sum, block_max, block_sum
+from kernels_numba.gpu.model_kv import (
+    GOLDEN,
+    LOW_WORD,
+    MIX_A,
+    Cache,
+    locate,
+    mix,
+    read_context,
+    store,
+    token_hash,
+    window_start,
+)
 from kernels_numba.gpu.primitives import (
     float32_from_bits,
     float_bits,
@@ -15,23 +28,34 @@ from kernels_numba.gpu.primitives import (
 )
 from kernels_numba.gpu.runtime import cuda, device
 
-GOLDEN, MIX_A, MIX_B = uint32(0x9E3779B9), uint32(0x7FEB352D), uint32(0x846CA68B)
-ZERO_LOGIT_BITS, NAN_BITS = int32(0x49800000), uint32(0x7FC00000)
+ZERO_LOGIT_BITS, NAN_BITS, MINUS_INFINITY_BITS = int32(0x49800000), uint32(0x7FC00000), -0x800000
 NAT, END_LOGIT = float32(2.0**-23), float32(64.0)
 
-# ROW of testbed/core/batch.py: its size, the indices of its int32 fields, and of its int64 one.
-ROW_BYTES = 72
-SLOT, LENGTH, COUNT, OFFSET, TOKEN, POISONED, STEP, POSITION, CONTEXT = 0, 1, 2, 3, 4, 6, 7, 12, 17
-PREFIX = 4
+ROW_BYTES = ROW.itemsize
+SLOT, COMPUTED, LENGTH, POSITION = map(word_of, ("slot", "computed", "length", "position"))
+COUNT, OFFSET, TOKEN, SAMPLED_BY = map(word_of, ("count", "offset", "token", "sampled_by"))
+POISONED, ACTIVE, FINISH, PREFIX = map(word_of, ("poisoned", "active", "finish", "prefix"))
+CONTEXT, FIRST_QUERY, CHECK_END = map(word_of, ("context", "first_query", "check_end"))
+MAX_LEN, HISTORY_LEN, MIN_TOKENS = map(word_of, ("max_len", "history_len", "min_tokens"))
+TOP_LOGPROBS, VARIANT, STOP_WORDS = map(word_of, ("top_logprobs", "variant", "stop_words"))
+# What changes from one plan to the next. Kernels' arguments do not, so that graphs can be kept.
+LINE, HALTED, PLACES, CHUNKS_AT = range(4)
 
 
-class Cache(NamedTuple):
-    kv: int
-    tables: int
-    starts: int
-    block_size: int
-    table_entries: int
-    spare: int  # the slot past the last block, which takes the accesses of a broken table
+class Batch(NamedTuple):
+    progress: int
+    rows: int
+    size: int
+    lists: int  # a line for each row, which begins with its history
+    list_words: int
+    stops_at: int
+    drafts: int
+    # For each variant of the sampler, and then for each line: the rows' tokens, and if `width` is
+    # over 1 their logprobs, top tokens and top logprobs.
+    drawn: int
+    lines: int
+    width: int
+    top: int
 
 
 class Shape(NamedTuple):
@@ -41,96 +65,135 @@ class Shape(NamedTuple):
 
 
 @device
-def _mix(value: Any) -> Any:
-    h = uint32(value)
-    h = uint32(uint32(h ^ (h >> uint32(16))) * MIX_A)
-    h = uint32(uint32(h ^ (h >> uint32(15))) * MIX_B)
-    return uint32(h ^ (h >> uint32(16)))
+def _record(batch: Batch, i: int, line: int) -> Any:
+    """Keep what the sampler drew for a row, before it draws again. Returns the token."""
+    row, words = view(batch.rows + i * ROW_BYTES, int32), batch.width * batch.size
+    drawn = view(batch.drawn + 4 * int64(row[VARIANT]) * words, int32)
+    kept = view(batch.lines + 4 * line * words, int32)
+    sampled = row[SLOT] >= 0 and row[ACTIVE] != 0 and row[SAMPLED_BY] == IN_KERNEL
+    token = int64(drawn[i] if sampled else NO_TOKEN)
+    kept[i] = token
+    if batch.width > 1:
+        kept[batch.size + i] = drawn[batch.size + i] if sampled and row[VARIANT] % 3 != 0 else 0
+    for j in range(batch.top):
+        at, asked = 2 * batch.size + i * batch.top + j, sampled and j < row[TOP_LOGPROBS]
+        value_at = at + batch.size * batch.top
+        kept[at] = drawn[at] if asked else -1
+        kept[value_at] = drawn[value_at] if asked else MINUS_INFINITY_BITS
+    return token
 
 
 @device
-def _token_hash(token: int, position: int) -> Any:
-    return _mix(uint32(token) * GOLDEN + uint32(position + 1) * MIX_B)
+def _stops_here(address: int, lists: int, stops_at: int) -> bool:
+    """Each stop is its length and then its tokens."""
+    row, history, stops = (
+        view(address, int32),
+        view(lists, int32),
+        view(lists + 4 * stops_at, int32),
+    )
+    at, found = int64(0), False
+    while at < row[STOP_WORDS] and not found:
+        size = int64(stops[at])
+        matched = int64(1 if stops[at + size] == row[TOKEN] else 0)
+        while 0 < matched < min(size, int64(row[POSITION])):
+            if stops[at + size - matched] != history[row[LENGTH] - 1 - matched]:
+                break
+            matched += 1
+        found, at = matched == size, at + size + 1
+    return found
 
 
 @device
-def _locate(cache: Cache, slot: int, position: int) -> Any:
-    index = int64(uint32(position) // uint32(cache.block_size))
-    entry, at = view(cache.starts, int64)[slot] + index, int64(-1)
-    if 0 <= entry < cache.table_entries:
-        at = (int64(view(cache.tables, int32)[entry]) - index) * cache.block_size + position
-    return at if 0 <= at < cache.spare else cache.spare
-
-
-@device
-def _read(cache: Cache, slot: int, position: int) -> Any:
-    return view(cache.kv, uint32)[_locate(cache, slot, position)]
-
-
-@device
-def _prefix_of(cache: Cache, address: int) -> Any:
-    """The hash of a row's tokens so far. The host gives it where another row may be writing it."""
-    row, given = view(address, int32), view(address, int64)[PREFIX]
-    return uint32(given) if given >= 0 else _read(cache, row[SLOT], row[LENGTH] - 1)
-
-
-@device
-def _advance(address: int, count: int) -> None:
-    view(address, int32)[LENGTH] += count
-    view(address, int64)[PREFIX] = -1
-
-
-def prefill(cache: Cache, rows: int, chunks: int) -> None:
-    """A block a row: write the KV of its chunk, but for the last token, which `decode` takes."""
-    address = rows + cuda.blockIdx.x * ROW_BYTES
-    row = view(address, int32)
-    slot, length, count = row[SLOT], row[LENGTH], row[COUNT] - 1
-    if slot < 0 or count == 0:
+def _advance(cache: Cache, batch: Batch, i: int, line: int, places: int) -> None:
+    """Give a row its token of `line`, and say whether it goes on to the next place."""
+    address, lists = batch.rows + i * ROW_BYTES, batch.lists + 4 * i * batch.list_words
+    row, token = view(address, int32), _record(batch, i, line)
+    row[ACTIVE] = 0
+    if token == NO_TOKEN:
         return
-    before = int64(_prefix_of(cache, address))
+    if row[HISTORY_LEN]:
+        view(lists, int32)[row[HISTORY_LEN]] = max(token, 0)
+        row[HISTORY_LEN] += 1
+    row[TOKEN] = token
+    row[LENGTH] += 1
+    row[POSITION] += 1
+    if token < 0 or row[LENGTH] >= row[MAX_LEN]:
+        row[FINISH] = 1
+    if row[POSITION] > row[MIN_TOKENS] and _stops_here(address, lists, batch.stops_at):
+        row[FINISH] = 1
+    if places == 1:
+        return
+    drafts = view(batch.drafts + 4 * (line * batch.size + i), int32)
+    if row[FINISH] == 0 and (drafts[0] == RIGHT_DRAFT or drafts[0] == token):
+        row[ACTIVE] = 1
+        return
+    # Drafts that were not accepted have KV all the same, in slots that will be written again.
+    prefix, place = int64(view(address, uint32)[PREFIX]), int64(0)
+    while drafts[place * batch.size] != NO_DRAFT:
+        prefix += int64(token_hash(drafts[place * batch.size], row[COMPUTED] + place))
+        store(cache, row[SLOT], row[COMPUTED] + place, prefix)
+        place += 1
+
+
+def prefill(cache: Cache, batch: Batch) -> None:
+    """A block a row: write the KV of its chunk, but for the last token, which `decode` takes."""
+    address = batch.rows + cuda.blockIdx.x * ROW_BYTES
+    row = view(address, int32)
+    slot, start, count = row[SLOT], int64(row[COMPUTED]), int64(row[COUNT]) - 1
+    if slot < 0 or count <= 0:
+        return
+    offset = int64(view(batch.progress, int32)[CHUNKS_AT]) + row[OFFSET]
+    before = int64(view(address, uint32)[PREFIX])
     for first in range(0, count, cuda.blockDim.x):
         i, own = first + cuda.threadIdx.x, int64(0)
         if i < count:
-            own = int64(_token_hash(view(chunks, int32)[row[OFFSET] + i], length + i))
+            own = int64(token_hash(view(batch.drafts, int32)[offset + i], start + i))
         lower, total = block_exclusive_sum(own)
         if i < count:
-            value = (before + lower + own) & 0xFFFFFFFF
-            view(cache.kv, uint32)[_locate(cache, slot, length + i)] = value
+            store(cache, slot, start + i, before + lower + own)
         before += total
-    if cuda.threadIdx.x == 0:  # every thread read the length before the sum's barrier
-        _advance(address, count)
+    if cuda.threadIdx.x == 0:  # every thread read the row before the sum's barrier
+        row[COMPUTED], view(address, uint32)[PREFIX] = start + count, before & LOW_WORD
 
 
-def decode(cache: Cache, rows: int, count: int, sampled: int) -> None:
-    """One block: write the KV of a token for every row, then read each row's context back.
-
-    The sampler leaves each step's tokens in the first line of `sampled`, and this moves those of
-    step s to line s + 1. So its arguments never change.
+def decode(cache: Cache, batch: Batch) -> None:
+    """One block: take in the last line's tokens, write a token's KV for each row that is active,
+    and read its context back. After a step that ends a row it halts, and later launches do nothing.
     """
     wait_for_previous_kernel()
-    lines = view(sampled, int32)
-    for i in range(cuda.threadIdx.x, count, cuda.blockDim.x):
-        address = rows + i * ROW_BYTES
-        row = view(address, int32)
-        slot, length, token, step = row[SLOT], row[LENGTH], row[TOKEN], row[STEP]
-        if slot < 0:
-            continue
-        before = _prefix_of(cache, address)
-        if step > 0:
-            token = lines[i]
-            lines[step * count + i] = token
-            row[POSITION] += 1
-        value = uint32(before + _token_hash(token, length))
-        view(cache.kv, uint32)[_locate(cache, slot, length)] = value
-        row[STEP] = step + 1
-        _advance(address, 1)
+    progress, ended = view(batch.progress, int32), int64(0)
+    line, places = int64(progress[LINE]), int64(progress[PLACES])
+    if progress[HALTED]:
+        return
+    for i in range(cuda.threadIdx.x, batch.size if line else 0, cuda.blockDim.x):
+        _advance(cache, batch, i, line - 1, places)
+        ended |= int64(view(batch.rows + i * ROW_BYTES, int32)[FINISH])
+    new_step = line % places == 0
+    halted = block_max(ended) != 0 and new_step
+    if cuda.threadIdx.x == 0:
+        progress[HALTED], progress[LINE] = 1 if halted else 0, line if halted else line + 1
+    if halted:
+        return
+    for i in range(cuda.threadIdx.x, batch.size, cuda.blockDim.x):
+        row, hashes = (
+            view(batch.rows + i * ROW_BYTES, int32),
+            view(batch.rows + i * ROW_BYTES, uint32),
+        )
+        if new_step:
+            row[ACTIVE] = 1 if row[SLOT] >= 0 else 0
+        if row[ACTIVE] != 0 and row[COUNT] != 0:
+            prefix = int64(hashes[PREFIX]) + int64(token_hash(row[TOKEN], row[COMPUTED]))
+            store(cache, row[SLOT], row[COMPUTED], prefix)
+            hashes[PREFIX] = prefix & LOW_WORD
+            row[COMPUTED] += 1
     cuda.syncthreads()
-    for i in range(cuda.threadIdx.x, count, cuda.blockDim.x):
-        row = view(rows + i * ROW_BYTES, int32)
-        if row[SLOT] >= 0:
-            last = _read(cache, row[SLOT], row[LENGTH] - 1)
-            earlier = _read(cache, row[SLOT], (int64(last) * row[LENGTH]) >> 32)
-            view(rows + i * ROW_BYTES, uint32)[CONTEXT] = _mix(last + _mix(earlier))
+    for i in range(cuda.threadIdx.x, batch.size, cuda.blockDim.x):
+        row, hashes = (
+            view(batch.rows + i * ROW_BYTES, int32),
+            view(batch.rows + i * ROW_BYTES, uint32),
+        )
+        if row[ACTIVE] != 0:
+            hashes[CONTEXT] = read_context(cache, row[SLOT], int64(row[COMPUTED]))
 
 
 def fill_logits(rows: int, shape: Shape, parts: int, logits: int) -> None:
@@ -139,14 +202,14 @@ def fill_logits(rows: int, shape: Shape, parts: int, logits: int) -> None:
     row = view(rows + line * ROW_BYTES, uint32)
     wait_for_previous_kernel()
     context = row[CONTEXT]
-    key = _mix(context + GOLDEN)
+    key = mix(context + GOLDEN)
     end_token = shape.end_token if int64(key) < shape.end_threshold else -1
     poisoned_token = shape.vocab // 2 if row[POISONED] else -1
     out = view(logits + 4 * line * shape.vocab, np.float32)
     token = (cuda.blockIdx.x - line * parts) * cuda.blockDim.x + cuda.threadIdx.x
     while token < shape.vocab:
         h = uint32(context + uint32(token) * GOLDEN)
-        h = _mix(uint32(h ^ (h >> uint32(15))) * MIX_A + key)
+        h = mix(uint32(h ^ (h >> uint32(15))) * MIX_A + key)
         uniform = float32(int32(int32(h >> uint32(8)) + int32(1)))
         logit = multiply(float32(int32(ZERO_LOGIT_BITS - int32(float_bits(uniform)))), NAT)
         if token == end_token:
@@ -155,21 +218,29 @@ def fill_logits(rows: int, shape: Shape, parts: int, logits: int) -> None:
         token += parts * cuda.blockDim.x
 
 
-def first_wrong(cache: Cache, checks: int, tokens: int) -> None:
-    """A block a check, which is (slot, offset in `tokens`, length, result).
+def finish(cache: Cache, batch: Batch, report: int) -> None:
+    """A block a row: record the last line, and sum the KV that the row could read.
 
-    The result is the first position whose KV is wrong, or else the length.
+    `report` gets the lines done, whether the batch has halted, and each row's checksum.
     """
-    check = view(checks + 16 * cuda.blockIdx.x, int32)
-    slot, known, first = check[0], view(tokens + 4 * int64(check[1]), int32), int64(check[2])
-    for i in range(cuda.threadIdx.x, first, cuda.blockDim.x):
-        before = _read(cache, slot, i - 1) if i else uint32(0)
-        if _read(cache, slot, i) != uint32(before + _token_hash(known[i], i)):
-            first = int64(i)
-            break
-    first = int64(-block_max(-first))
+    wait_for_previous_kernel()
+    row, total = view(batch.rows + cuda.blockIdx.x * ROW_BYTES, int32), int64(0)
+    end = int64(min(row[COMPUTED], row[CHECK_END]) if row[SLOT] >= 0 else 0)
+    for group in range(cache.group_count):
+        position = window_start(cache, group, row[FIRST_QUERY]) + cuda.threadIdx.x
+        while position < end:
+            at = locate(cache, row[SLOT], group, position)
+            if at != cache.spare:
+                total += (int64(view(cache.kv, uint32)[at]) * (2 * position + 1)) & LOW_WORD
+            position += cuda.blockDim.x
+    total = block_sum(total)
     if cuda.threadIdx.x == 0:
-        check[3] = first
+        progress, words = view(batch.progress, int32), view(report, uint32)
+        if progress[HALTED] == 0:
+            _record(batch, int64(cuda.blockIdx.x), int64(progress[LINE]) - 1)
+        words[2 + cuda.blockIdx.x] = total & LOW_WORD
+        if cuda.blockIdx.x == 0:
+            words[0], words[1] = progress[LINE], progress[HALTED]
 
 
 def copy_blocks(origin: int, kv: int, block_size: int, pairs: int) -> None:

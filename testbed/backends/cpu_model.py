@@ -1,98 +1,136 @@
-"""The model kernels on the CPU, and the host's share of a span on every back end."""
+"""The model kernels on the CPU, and the host's share of a plan on every back end."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from kernels_numba import batch_layout as layout
 from kernels_numba.cpu import model as kernels
+from kernels_numba.cpu import proposers, spans
 from kernels_numba.cpu.beams import fill_logprobs, select_candidates
 from kernels_numba.cpu.decode_loop import run_steps
 from kernels_numba.cpu.sampling import new_scratch
-from kernels_numba.cpu.spans import commit_tokens, run_lengths, stage_rows
 from testbed.core.batch import EMBEDDING_SIZE, Batch, LogitShape
 from testbed.core.errors import InputError
+from testbed.core.outputs import StepLogprobs
 from testbed.core.plan import Floats, Ints
-from testbed.core.pool import SpanPool
+from testbed.core.step import BlockTables, KVGroup
 
 __all__ = [
     "CpuKv",
     "CpuModel",
-    "commit_tokens",
+    "blank_logprobs",
+    "layout",
     "log_softmax",
+    "proposers",
     "rank_beams",
-    "run_lengths",
-    "stage_rows",
+    "spans",
 ]
+
+_NO_CHECKSUMS = np.zeros(0, np.int32)
+
+
+def blank_logprobs(lines: int, columns: int, top: int) -> StepLogprobs:
+    return StepLogprobs(
+        np.zeros((lines, columns), np.float32),
+        np.full((lines, columns, top), -1, np.int32),
+        np.full((lines, columns, top), -np.inf, np.float32),
+    )
 
 
 class CpuKv:
     """A hash of the prefix in each token slot of a pool."""
 
-    def __init__(self, pool: SpanPool) -> None:
-        self._pool = pool
-        self.kv = np.zeros(pool.num_blocks * pool.block_size + 1, np.uint32)
+    def __init__(self, groups: Sequence[KVGroup], num_blocks: int, block_size: int) -> None:
+        self.block_size = block_size
+        self.groups = np.array([(g.window, g.block_size or block_size) for g in groups], np.int64)
+        self.has_windows = any(group.window for group in groups)
+        self.kv = np.zeros(num_blocks * block_size + 1, np.uint32)
+        self.blocks = self.kv[:-1].reshape(num_blocks, block_size)
 
-    def cache(self) -> tuple[Any, ...]:
-        pool = self._pool
-        return self.kv, pool.tables, pool.starts, pool.block_size
+    def cache(self, tables: BlockTables) -> tuple[Any, ...]:
+        return self.kv, tables.tables, tables.starts, self.block_size, self.groups
 
     def write(self, batch: Batch) -> None:
-        kernels.prefill(self.cache(), batch.rows, batch.chunks)
+        kernels.prefill(self.cache(batch.tables), batch.rows, batch.chunks)
 
-    def first_wrong(self, slots: list[int], tokens: list[Ints]) -> tuple[int, int] | None:
-        cache = self.cache()
-        for slot, known in zip(slots, tokens, strict=True):
-            position = kernels.first_wrong(cache, slot, known)
-            if position >= 0:
-                return slot, position
-        return None
+    def read_chunk_windows(self, batch: Batch) -> None:
+        if self.has_windows and len(batch.chunks):
+            kernels.read_chunk_windows(self.cache(batch.tables), batch.rows)
 
-    def copy_blocks(self, sources: Ints, targets: Ints, origin: CpuKv) -> None:
-        kernels.copy_blocks(origin.kv, self.kv, self._pool.block_size, sources, targets)
+    def check(self, batch: Batch, checksums: Ints = _NO_CHECKSUMS) -> tuple[int, int, int] | None:
+        cache, rows = self.cache(batch.tables), batch.rows[: batch.live]
+        wrong = kernels.check_rows(cache, rows, *batch.stores[:3], checksums)
+        return wrong if wrong[0] >= 0 else None
+
+    def first_wrong(
+        self, tables: BlockTables, slot: int, group: int, tokens: Ints, start: int
+    ) -> int:
+        return kernels.first_wrong(self.cache(tables), slot, group, tokens, start)
+
+    def copy_blocks(self, pairs: Ints) -> None:
+        self.blocks[pairs[:, 1]] = self.blocks[pairs[:, 0]]
+
+    def read_blocks(self, blocks: Ints) -> NDArray[np.uint32]:
+        return self.blocks[blocks]
+
+    def write_blocks(self, blocks: Ints, kv: NDArray[np.uint32]) -> None:
+        self.blocks[blocks] = kv
 
 
 class CpuModel(CpuKv):
     """The synthetic model."""
 
-    def __init__(self, shape: LogitShape, pool: SpanPool) -> None:
-        super().__init__(pool)
-        self._vocab, self._end_token, self._end_threshold = shape
-        self._logits = np.empty((1, self._vocab), np.float32)
-        self._row = np.empty(self._vocab, np.float32)
+    def __init__(self, shape: LogitShape, *sizes: Any) -> None:
+        super().__init__(*sizes)
+        self._vocab, self._end = shape.vocab, (shape.end_token, shape.end_threshold)
+        self._logits = self._two_rows = np.zeros((2, self._vocab), np.float32)
+        self._marks = np.zeros((0, self._vocab), np.int32)  # by slot, for penalties
         self._scratch = new_scratch(self._vocab)
+        self._no_logprobs = tuple(blank_logprobs(1, 1, 0))
 
-    def forward(self, batch: Batch) -> Floats:
+    def run(self, batch: Batch) -> tuple[Ints, StepLogprobs | None]:
+        out, logprobs = np.empty((batch.lines, batch.columns), np.int32), None
+        if batch.flags & layout.LOGPROBS:
+            logprobs = blank_logprobs(batch.lines, batch.columns, batch.top_logprobs)
+        if batch.flags & layout.PENALTIES and len(self._marks) < len(batch.stores[0]):
+            self._cover_marks(batch)
+        self.read_chunk_windows(batch)
+        lines = run_steps(
+            self.cache(batch.tables), batch.rows, batch.chunks, batch.drafts, batch.places,
+            batch.stores, self._marks, self._end, self._two_rows, self._scratch,
+            out, self._no_logprobs if logprobs is None else tuple(logprobs),
+        )  # fmt: skip
+        return out[:lines], logprobs
+
+    def logits(self, batch: Batch, wanted: Sequence[int]) -> Floats:
         if len(batch.rows) > len(self._logits):
-            try:
-                self._logits = np.empty((len(batch.rows), self._vocab), np.float32)
-            except MemoryError as error:
-                raise InputError(
-                    f"{len(batch.rows)} rows of {self._vocab} logits do not fit in memory: "
-                    "lower vocab_size, max_num_seqs or graph_sizes"
-                ) from error
+            self._logits = self._matrix(len(batch.rows), np.float32)
         logits = self._logits[: len(batch.rows)]
-        self.write(batch)
-        kernels.fill_logits(self.cache(), batch.rows, self._end_token, self._end_threshold, logits)
+        kernels.fill_logits(batch.rows, np.array(wanted, np.int64), *self._end, logits)
         return logits
 
-    def embedding(self, row: int) -> Floats:
+    def embedding(self, batch: Batch, row: int) -> Floats:
         return self._logits[row, :EMBEDDING_SIZE].copy()
 
-    def run_steps(self, batch: Batch, steps: int) -> Ints:
-        out = np.empty((steps, len(batch.rows)), np.int32)
-        run_steps(
-            self.cache(),
-            batch.rows,
-            batch.chunks,
-            self._end_token,
-            self._end_threshold,
-            self._row,
-            self._scratch,
-            out,
-        )
-        return out
+    def _cover_marks(self, batch: Batch) -> None:
+        states, highest = batch.stores[0], int(batch.rows["slot"].max())
+        if highest >= len(self._marks):
+            slots = min(max(2 * highest + 2, 2**22 // self._vocab), len(states))
+            self._marks, states["counted"] = self._matrix(slots, np.int32), 0
+
+    def _matrix(self, rows: int, dtype: Any) -> Any:
+        try:
+            return np.zeros((rows, self._vocab), dtype)
+        except MemoryError as error:
+            raise InputError(
+                f"{rows} rows of {self._vocab} logits do not fit in memory: "
+                "lower vocab_size, max_num_seqs or graph_sizes"
+            ) from error
 
 
 def rank_beams(

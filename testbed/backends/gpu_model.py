@@ -1,4 +1,4 @@
-"""The synthetic model on both GPU back ends: a span is one upload, launches and one readback.
+"""The synthetic model on both GPU back ends: a plan is one upload, launches and one readback.
 
 Uploads, the pool's kernel, the model, the sampler and graph replays all go to one stream, so a
 graph's buffers are never written out of order with a replay.
@@ -7,230 +7,279 @@ graph's buffers are never written out of order with a replay.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from testbed.backends.gpu import DeviceArray, Gpu, Launch
+from kernels_numba import batch_layout as layout
+from kernels_numba.cpu.packing import measure_lists, pack_lists
+from testbed.backends.gpu import DeviceArray, Launch
+from testbed.backends.gpu_kv import GpuKv, Staging
 from testbed.backends.gpu_sampling import GpuSampler
-from testbed.backends.mirrored_pool import MirroredPool
-from testbed.core.batch import EMBEDDING_SIZE, ROW, Batch, LogitShape
-from testbed.core.plan import NO_TOKEN, Floats, Ints, Lane
+from testbed.backends.uploaded_tables import UploadedTables
+from testbed.core.batch import EMBEDDING_SIZE, Batch, LogitShape
+from testbed.core.outputs import StepLogprobs
+from testbed.core.plan import Floats, Ints, Lane
+from testbed.core.step import BlockTables
 
-_ROW_WORDS = ROW.itemsize // 4
-_PARAMETERS = {
-    name: dict(ROW.fields or ())[name][1]  # its offset in a row
-    for name in ("temperature", "top_k", "top_p", "min_p", "seed", "position")
-}
+_ROW_BYTES = layout.ROW.itemsize
+_PROGRESS_WORDS, _REPORT_WORDS = 4, 2  # before the rows, and before the checksums
+_FILTERS = "temperature", "top_k", "top_p", "min_p", "seed", "position"
+_HISTORY = "history_len", "prompt_len", "no_repeat_ngram_size", "min_tokens"
+_PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
 _LOGITS_A_THREAD = 4
-_MOST_STEPS_A_GRAPH = 16
+_MOST_LINES_A_GRAPH = 16
+_LINES_BETWEEN_LOOKS = 32  # where a row may stop: the lines after that are launched in vain
+_NO_LISTS = (0, 0, 0, 0, 0)
 
 
-class _Staging:
-    """Pinned words and as many on the device. Use the pinned ones only while the stream is idle."""
+class _Shape(NamedTuple):
+    """All that the arguments of a batch's launches depend on."""
 
-    def __init__(self, gpu: Gpu, words: int) -> None:
-        self.host = gpu.pinned(words, np.int32)
-        self.device = gpu.empty(words, np.int32)
-        self.host_address = self.host.ctypes.data
+    size: int
+    variants: int  # a bit for each launch of the sampler
+    widths: tuple[int, ...]  # of the history, bias, end tokens, stops and mask
+    top: int  # how many top logprobs; -1 without any logprobs
 
 
 @dataclass
 class _Launches:
-    """The launches of one batch size, bound to the present buffers."""
-
     prefill: Launch
-    decode: Launch
-    fill_logits: Launch
-    sample: Launch | None = None
-    graphs: dict[tuple[int, bool], Launch] = field(default_factory=dict)
+    line: list[Launch]  # decode, fill logits, and sample
+    finish: Launch
+    line_words: int
+    graphs: dict[tuple[int, bool, bool], Launch] = field(default_factory=dict)
 
 
-class GpuModel:
-    def __init__(self, shape: LogitShape, pool: MirroredPool) -> None:
-        self._shape, self._pool, self._device_pool = shape, pool, pool.device
-        self.gpu = gpu = pool.device.gpu
-        self.stream = pool.device.stream = gpu.new_stream()
-        weakref.finalize(pool.device, gpu.close_stream, self.stream).atexit = False
-        self._sampler = GpuSampler(gpu.name)
-        self.kv = gpu.zeros(pool.num_blocks * pool.block_size + 1, np.uint32, self.stream)
-        self.input, self.output = _Staging(gpu, 4096), _Staging(gpu, 64)
-        self._logits = gpu.empty((1, shape.vocab), np.float32)
-        self._launches: dict[int, _Launches] = {}
-        self._bound_tables = (-1, -1)
-        self._span = (0, 0)  # steps and rows
+class GpuModel(GpuKv):
+    def __init__(self, shape: LogitShape, *sizes: Any) -> None:
+        super().__init__(*sizes)
+        self._shape, self._sampler = shape, GpuSampler(self.gpu.name)
+        self.input, self.output = Staging(self.gpu, 4096), Staging(self.gpu, 64)
+        self._logits = self.gpu.empty((1, shape.vocab), np.float32)
+        self._launches: dict[_Shape, _Launches] = {}
+        self._tables: BlockTables | None = None
+        self._device_tables: Any = None
+        self._generation = -1
+        self.last_lines = (0, 0, 0)  # where they begin in the output, how many, and their words
 
-    def run_steps(self, batch: Batch, steps: int) -> Ints:
-        size = len(batch.rows)
-        if (steps + 1) * size > len(self.output.host):
-            self.output = _Staging(self.gpu, 8 * (steps + 1) * size)
-            self._launches.clear()
+    def run(self, batch: Batch) -> tuple[Ints, StepLogprobs | None]:
+        if batch.tables is not self._tables:
+            self._adopt(batch.tables)
         if batch.padded:
-            self._device_pool.stage()
+            self._device_tables.stage()
         else:
-            self._device_pool.flush()
+            self._device_tables.flush()
+        size, lines = len(batch.rows), batch.lines
         launches = self._upload(batch)
-        launches.sample = launches.sample or self._bind_sampler(size)
-        if batch.padded:
-            self._graph(launches, 1, with_pool=True)()
-        else:
-            self._first_step(batch, launches)
-            launches.sample()
-        # The host takes longer to launch a step than the device to run it, so later steps go as
-        # graphs whether padded or not. Powers of two keep their number small.
-        left = steps - 1
-        while left:
-            run = min(1 << left.bit_length() - 1, _MOST_STEPS_A_GRAPH)
-            self._graph(launches, run)()
-            left -= run
-        self._span = steps, size
-        return self.read_span(self.output.host, self.output.host_address, self.stream)
+        if len(batch.chunks):
+            launches.prefill()
+        first, words = _REPORT_WORDS + size, launches.line_words
+        may_stop = batch.flags & (layout.STOPS | layout.EDITS)
+        launched = halted = 0
+        while launched < lines and not halted:
+            more = min(lines - launched, _LINES_BETWEEN_LOOKS if may_stop else lines)
+            self._launch(launches, more, with_pool=batch.padded and not launched)
+            launched += more
+            self.read_output(self.output.host_address, first + launched * words, self.stream)
+            done, halted = self.output.host[:_REPORT_WORDS].tolist()
+        self.last_lines = first, done, words
+        out, columns = (
+            self.output.host[first : first + done * words].reshape(done, words),
+            batch.columns,
+        )
+        if words == size:
+            return out[:, :columns].copy(), None
+        top = out[:, 2 * size :].reshape(done, 2, size, batch.top_logprobs)[:, :, :columns]
+        sampled, values = out[:, size : size + columns].copy(), top[:, 1].copy()
+        logprobs = StepLogprobs(sampled.view(np.float32), top[:, 0].copy(), values.view(np.float32))
+        return out[:, :columns].copy(), logprobs
 
-    def read_span(self, host: Ints, address: int, stream: int) -> Ints:
-        """The last span's tokens [steps, rows], by way of the pinned words `host` at `address`."""
-        steps, size = self._span
-        self.gpu.copy(address, self.output.device.address, 4 * steps * size, stream)
+    def read_output(self, pinned: int, words: int, stream: int) -> None:
+        self.gpu.copy(pinned, self.output.device.address, 4 * words, stream)
         self.gpu.synchronize(stream)
-        # The last step's tokens are still in the first line.
-        return np.concatenate((host[size : steps * size], host[:size])).reshape(steps, size)
 
-    def forward(self, batch: Batch) -> Any:
-        self._device_pool.flush()
-        self._first_step(batch, self._upload(batch))
+    def logits(self, batch: Batch, wanted: Sequence[int]) -> Any:
         logits = self._part_of_logits(0, (len(batch.rows), self._shape.vocab))
         if self.gpu.name != "cupy" or self.gpu.simulated:
             return self.gpu.download(logits, self.stream)
         import cupy
 
-        self.gpu.synchronize(self.stream)
         return cupy.asarray(logits)
 
-    def embedding(self, row: int) -> Floats:
+    def embedding(self, batch: Batch, row: int) -> Floats:
         part = self._part_of_logits(row, (min(EMBEDDING_SIZE, self._shape.vocab),))
         return self.gpu.download(part, self.stream)
 
-    def first_wrong(self, slots: list[int], tokens: list[Ints]) -> tuple[int, int] | None:
-        self._device_pool.flush()
-        count = len(slots)
-        offset = 4 * count
-        host = self._room(offset + sum(map(len, tokens)))
-        for i, (slot, known) in enumerate(zip(slots, tokens, strict=True)):
-            host[4 * i : 4 * i + 3] = slot, offset, len(known)
-            host[offset : offset + len(known)] = known
-            offset += len(known)
-        threads = 32 if offset <= 128 * count else self.gpu.max_block
-        address = self.input.host_address  # read once, so in place
-        self._kernel("first_wrong", count, threads, self._cache(), address, address)()
-        self.gpu.synchronize(self.stream)
-        for slot, _, length, first in host[: 4 * count].reshape(count, 4).tolist():
-            if first < length:
-                return slot, first
+    def check(self, batch: Batch) -> tuple[int, int, int] | None:
+        wrong = self.host.check(batch, self.output.host[_REPORT_WORDS:])
+        if wrong:  # a checksum does not say where
+            self.host.kv[:] = self.gpu.download(self.kv, self.stream)
+            return self.host.check(batch) or wrong
         return None
-
-    def copy_blocks(self, sources: Ints, targets: Ints, origin: GpuModel) -> None:
-        host, size = self._room(2 * len(sources)), self._pool.block_size
-        host[: 2 * len(sources) : 2], host[1 : 2 * len(sources) : 2] = sources, targets
-        if origin is not self:
-            self.gpu.order_after(self.stream, origin.stream)
-        arguments = origin.kv.address, self.kv.address, size, self.input.host_address
-        threads = 32 if size <= 64 else min(256, self.gpu.max_block)
-        self._kernel("copy_blocks", len(sources), threads, *arguments)()
-        self.gpu.synchronize(self.stream)  # the origin may now reuse its blocks
 
     def lane(self, host: Lane, on_device: Callable[[], bool]) -> Lane:
         return GpuLane(self, host, on_device)
 
-    @staticmethod
-    def _first_step(batch: Batch, launches: _Launches) -> None:
-        if len(batch.chunks):
-            launches.prefill()
-        launches.decode()
-        launches.fill_logits()
+    def _adopt(self, tables: BlockTables) -> None:
+        """A pool of ours has tables on the device, whose updates then go to this stream."""
+        if device := getattr(tables, "device", None):
+            device.stream, device.stream_owner = self.stream, self._stream_owner
+        self._device_tables = device or UploadedTables(self.gpu, tables, self.stream)
+        self._tables, self._generation = tables, -1
 
     def _upload(self, batch: Batch) -> _Launches:
-        size = len(batch.rows)
-        start = size * _ROW_WORDS
-        words = start + len(batch.chunks)
-        host = self._room(words)
-        host[:start] = batch.rows.view(np.int32)
-        host[start:words] = batch.chunks
+        rows, flags, widths = batch.rows, batch.flags, _NO_LISTS
+        if with_lists := flags & (layout.EDITS | layout.STOPS | layout.LOGPROBS):
+            widths = tuple(map(_rounded, measure_lists(rows, batch.lines)))  # type: ignore[assignment]
+        top = batch.top_logprobs if flags & layout.LOGPROBS else -1
+        shape = _Shape(len(rows), flags // layout.FIRST_VARIANT, widths, top)
+        drafts = batch.drafts.size if batch.places > 1 else 0
+        lists_at = _PROGRESS_WORDS + rows.nbytes // 4
+        drafts_at = lists_at + len(rows) * (sum(widths) + widths[1])
+        words = drafts_at + drafts + len(batch.chunks)
+        self._make_room(shape, words, batch.lines)
+        if (launches := self._launches.get(shape)) is None:
+            launches = self._launches[shape] = self._bind(shape, lists_at, drafts_at)
+
+        host = self.input.host
+        host[:_PROGRESS_WORDS] = 0, 0, batch.places, drafts
+        self.host.read_chunk_windows(batch)
+        host[_PROGRESS_WORDS:lists_at] = rows.view(np.int32)
+        if with_lists:
+            packed = host[_PROGRESS_WORDS:lists_at].view(layout.ROW)
+            pack_lists(packed, flags, *batch.stores[1:], widths, host[lists_at:])
+        if drafts:
+            host[drafts_at : drafts_at + drafts] = batch.drafts.reshape(-1)
+        host[drafts_at + drafts : words] = batch.chunks
         self.gpu.copy(self.input.device.address, self.input.host_address, 4 * words, self.stream)
-        if size > self._logits.shape[0]:
-            rows = 1 << (size - 1).bit_length()
-            self._logits = self.gpu.empty((rows, self._shape.vocab), np.float32)
-            self._launches.clear()
-        tables = self._device_pool.generation, len(self._pool.tables)
-        if tables != self._bound_tables:
-            self._bound_tables = tables
-            self._launches.clear()
-        if size not in self._launches:
-            self._launches[size] = self._bind(size)
-        return self._launches[size]
+        return launches
 
-    def _room(self, words: int) -> Ints:
-        if words > len(self.input.host):
-            self.input = _Staging(self.gpu, 2 * words)
+    def _make_room(self, shape: _Shape, input_words: int, lines: int) -> None:
+        """Launches are bound to the buffers and the tables, and go when any of those moves."""
+        gpu, before = self.gpu, (self.input, self.output, self._logits, self._generation)
+        output_words = _REPORT_WORDS + shape.size + (lines + layout.VARIANTS) * _line_words(shape)
+        if input_words > len(self.input.host):
+            self.input = Staging(gpu, 2 * input_words)
+        if output_words > len(self.output.host):
+            self.output = Staging(gpu, 4 * output_words)
+        if shape.size > self._logits.shape[0]:
+            self._logits = gpu.empty((_rounded(shape.size), self._shape.vocab), np.float32)
+        self._generation = self._device_tables.generation
+        if before != (self.input, self.output, self._logits, self._generation):
             self._launches.clear()
-        return self.input.host
 
-    def _bind(self, size: int) -> _Launches:
-        cache, rows, shape = self._cache(), self.input.device.address, self._shape
-        most = min(256, self.gpu.max_block)
-        filling = min(most, -(-shape.vocab // 32) * 32)
-        decoding = min(most, -(-size // 32) * 32)
-        parts = -(-shape.vocab // (filling * _LOGITS_A_THREAD))
-        chunks, sampled = rows + size * ROW.itemsize, self.output.device.address
-        fill = rows, tuple(shape), parts, self._logits.address
-        return _Launches(
-            self._kernel("prefill", size, min(512, self.gpu.max_block), cache, rows, chunks),
-            self._kernel("decode", 1, decoding, cache, rows, size, sampled, overlap=True),
-            self._kernel("fill_logits", size * parts, filling, *fill, overlap=True),
+    def _bind(self, shape: _Shape, lists_at: int, drafts_at: int) -> _Launches:
+        gpu, tables, size, vocab = self.gpu, self._device_tables, shape.size, self._shape.vocab
+        cache = (
+            *(self.kv.address, tables.tables_address, tables.starts_address, self.groups.address),
+            *(
+                self.groups.shape[0],
+                self.host.block_size,
+                tables.table_entries,
+                self.kv.shape[0] - 1,
+            ),
         )
-
-    def _bind_sampler(self, size: int) -> Launch:
-        rows = self.input.device.address
-        return self._sampler.bind(
-            self._logits.address,
-            size,
-            self._shape.vocab,
+        progress, report, words = (
+            self.input.device.address,
             self.output.device.address,
-            self.stream,
-            **{name: (rows + offset, ROW.itemsize) for name, offset in _PARAMETERS.items()},
+            _line_words(shape),
+        )
+        rows, lists = progress + 4 * _PROGRESS_WORDS, progress + 4 * lists_at
+        drawn = report + self.output.device.nbytes - 4 * layout.VARIANTS * words  # at the far end
+        history, bias, ends, _, _ = shape.widths
+        batch = (
+            *(
+                progress,
+                rows,
+                size,
+                lists,
+                (drafts_at - lists_at) // size,
+                history + 2 * bias + ends,
+            ),
+            *(progress + 4 * drafts_at, drawn, report + 4 * (_REPORT_WORDS + size)),
+            *(words // size, max(shape.top, 0)),
+        )
+        most, wide = min(256, gpu.max_block), min(512, gpu.max_block)
+        filling, decoding = (min(most, -(-items // 32) * 32) for items in (vocab, size))
+        parts = -(-vocab // (filling * _LOGITS_A_THREAD))
+        fill = rows, tuple(self._shape), parts, self._logits.address
+        line = [
+            self._kernel("decode", 1, decoding, cache, batch, overlap=True),
+            self._kernel("fill_logits", size * parts, filling, *fill, overlap=True),
+        ]
+        for variant in range(layout.VARIANTS):
+            # Rows without logprobs join those with raw ones, as `pack_lists` says.
+            joins = variant % 3 == 0 and shape.variants >> variant + layout.RAW_LOGPROBS & 1
+            if shape.variants >> variant & 1 and not joins:
+                line.append(
+                    self._bind_sampler(shape, variant, rows, lists, drawn + 4 * variant * words)
+                )
+        finish = self._kernel("finish", size, wide, cache, batch, report, overlap=True)
+        return _Launches(self._kernel("prefill", size, wide, cache, batch), line, finish, words)
+
+    def _bind_sampler(
+        self, shape: _Shape, variant: int, rows: int, lists: int, drawn: int
+    ) -> Launch:
+        size, (history, bias, ends, stops, mask) = shape.size, shape.widths
+        columns = (*_FILTERS, *_HISTORY, *_PENALTIES) if history else _FILTERS
+        given: dict[str, Any] = {
+            name: (rows + 4 * layout.word_of(name), _ROW_BYTES) for name in columns
+        }
+        widths = {"history": history, "bias_tokens": bias, "bias_values": bias, "end_tokens": ends}
+        widths |= {"stops": stops, "allowed_bitmask": mask}
+        stride = 4 * sum(widths.values())
+        for (name, width), end in zip(widths.items(), accumulate(widths.values()), strict=True):
+            if width and name != "stops":
+                used = -(-self._shape.vocab // 32) if name == "allowed_bitmask" else width
+                given[name] = lists + 4 * (end - width), stride, used
+        if variant >= 3:
+            given["filter_order"] = "joint"
+        if kind := (None, "raw", "processed")[variant % 3]:
+            given |= {"logprobs": kind, "logprobs_at": drawn + 4 * size}
+            if shape.top:
+                given |= {"top_logprobs": shape.top, "top_tokens_at": drawn + 8 * size}
+                given["top_logprobs_at"] = drawn + 4 * size * (2 + shape.top)
+        return self._sampler.bind(
+            self._logits.address, size, self._shape.vocab, drawn, self.stream, **given
         )
 
-    def _graph(self, launches: _Launches, steps: int, with_pool: bool = False) -> Launch:
-        def enqueue() -> None:
-            assert launches.sample
-            if with_pool:
-                self._device_pool.launch()
-            for _ in range(steps):
-                launches.decode()
-                launches.fill_logits()
-                launches.sample()
-
-        if (steps, with_pool) not in launches.graphs:
-            launches.graphs[steps, with_pool] = self.gpu.capture(self.stream, enqueue)
-        return launches.graphs[steps, with_pool]
-
-    def _kernel(self, name: str, grid: int, block: int, *arguments: Any, **options: Any) -> Launch:
-        kernel = self.gpu.kernel("model", name)
-        return kernel.bind(grid, block, *arguments, stream=self.stream, **options)
-
-    def _cache(self) -> tuple[int, ...]:
-        device, pool = self._device_pool, self._pool
-        tables = device.tables_address, device.starts_address
-        # The device's arena has two halves, to repack from one into the other.
-        return self.kv.address, *tables, pool.block_size, 2 * len(pool.tables), self.kv.shape[0] - 1
+    def _launch(self, launches: _Launches, lines: int, with_pool: bool) -> None:
+        """Lines go as graphs: the host takes longer to launch one than the device to run it."""
+        while lines:
+            run = min(lines, _MOST_LINES_A_GRAPH)
+            lines -= run
+            key = run, with_pool, not lines
+            if key not in launches.graphs:
+                work = [self._device_tables.launch] * with_pool + launches.line * run
+                work += [launches.finish] * (not lines)
+                launches.graphs[key] = self.gpu.capture(self.stream, _in_turn(work))
+            launches.graphs[key]()
+            with_pool = False
 
     def _part_of_logits(self, row: int, shape: tuple[int, ...]) -> DeviceArray:
         address = self._logits.address + 4 * row * self._shape.vocab
         return DeviceArray(address, shape, self._logits.dtype, self._logits)
 
-    @property
-    def span_words(self) -> int:
-        return self._span[0] * self._span[1]
+
+def _in_turn(launches: list[Launch]) -> Launch:
+    def enqueue() -> None:
+        for launch in launches:
+            launch()
+
+    return enqueue
+
+
+def _rounded(count: int) -> int:
+    """Up to a power of two, so that few shapes need graphs."""
+    return 1 << (count - 1).bit_length() if count else 0
+
+
+def _line_words(shape: _Shape) -> int:
+    return shape.size * (1 if shape.top < 0 else 2 + 2 * shape.top)
 
 
 class GpuLane:
@@ -244,13 +293,16 @@ class GpuLane:
         self._close.atexit = False
 
     def read(self, column: int) -> Ints:
-        model, tokens = self._model, self._host.read(column)
-        if not self._on_device() or tokens[0] == NO_TOKEN:
-            return tokens
-        if model.span_words > len(self._pinned):
-            self._pinned = model.gpu.pinned(2 * model.span_words, np.int32)
+        model = self._model
+        if not self._on_device():
+            return self._host.read(column)
+        first, lines, words = model.last_lines
+        end = first + lines * words
+        if end > len(self._pinned):
+            self._pinned = model.gpu.pinned(2 * end, np.int32)
         model.gpu.order_after(self.stream, model.stream)
-        return model.read_span(self._pinned, self._pinned.ctypes.data, self.stream)[:, column]
+        model.read_output(self._pinned.ctypes.data, end, self.stream)
+        return self._pinned[first + column : end : words].copy()
 
     def close(self) -> None:
         self._close()

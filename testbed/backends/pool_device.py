@@ -28,6 +28,7 @@ class DevicePool:
 
     def __init__(self, gpu: Gpu, empty: State, stream: int = 0) -> None:
         self.gpu, self._stream = gpu, stream
+        self.stream_owner: object = None  # keeps a stream that it was given alive
         self.wide_rows = _WIDE_ROWS
         self.generation = 0  # changes with any address, and then graphs must be captured again
         self._kernel = gpu.kernel("pool", "run_commands")
@@ -182,7 +183,7 @@ class DevicePool:
         return self.gpu.upload(np.pad(host, padding), self._stream)
 
     def _bind(self) -> None:
-        self.tables_address = self._tables.address
+        self.tables_address, self.table_entries = self._tables.address, self._tables.shape[0]
         self.starts_address = _rows(self._seqs)[layout.START]
         self._pool = (
             *_rows(self._blocks),

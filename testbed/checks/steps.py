@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from testbed.core.errors import InvariantError
-from testbed.core.plan import Ints, Output, Span
+from testbed.core.plan import Output, Span
 from testbed.core.probe import Observer
 from testbed.engine.job import Job
 from testbed.runners.staging import StagedBatch
@@ -17,8 +17,9 @@ from testbed.scenario.schema import Scenario
 class WatchedBatch(StagedBatch):
     """Goes before the class that it watches, among the bases of a batch."""
 
-    def stage(self, slots: Ints, counts: Ints) -> None:
-        super().stage(slots, counts)
+    def stage(self, plan: Any, places: int) -> None:
+        super().stage(plan, places)
+        slots = plan.slots
         if len(staged := self.rows["slot"][self.rows["slot"] >= 0]) != len(slots):
             detail = f"the step is for slots {slots.tolist()}, but would run {staged.tolist()}"
             raise InvariantError("padded_equals_unpadded", detail)

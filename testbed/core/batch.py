@@ -1,41 +1,18 @@
-"""A step as a model sees it, and the part of a model that lives in one pool."""
+"""A plan as a model sees it, and the part of a model that lives in the blocks of one pool."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from testbed.core.outputs import StepLogprobs
 from testbed.core.plan import Floats, Ints
+from testbed.core.step import BlockTables
 
-# The GPU kernels mirror this layout.
-ROW = np.dtype(
-    [
-        ("slot", np.int32),  # -1 in a padding row
-        ("length", np.int32),  # tokens with KV; the kernels advance it
-        ("count", np.int32),  # tokens to compute in the first step
-        ("offset", np.int32),  # where they start in `Batch.chunks`, if there are several
-        ("token", np.int32),  # the last of them
-        ("samples", np.int32),
-        ("poisoned", np.int32),
-        ("step", np.int32),  # steps done, which only a GPU counts
-        ("prefix", np.int64),  # the hash of the tokens with KV, or -1: read it through the table
-        ("seed", np.uint64),
-        ("position", np.int32),
-        ("temperature", np.float32),
-        ("top_k", np.int32),
-        ("top_p", np.float32),
-        ("min_p", np.float32),
-        ("context", np.uint32),  # on a GPU, what the row read from its KV
-    ],
-    align=True,
-)
-
-PADDING_ROW = np.zeros((), ROW)
-PADDING_ROW["slot"], PADDING_ROW["top_p"] = -1, 1.0
-
-Rows = NDArray[np.void]
+Rows = NDArray[np.void]  # of kernels_numba.batch_layout.ROW
 
 EMBEDDING_SIZE = 8  # the synthetic model's embedding is its first logits
 
@@ -49,22 +26,47 @@ class LogitShape(NamedTuple):
 
 
 class Batch(Protocol):
-    rows: Rows  # the live rows, then any padding
-    chunks: Ints  # empty if every row computes one token
+    tables: BlockTables
+    rows: Rows  # the plan's, then either rows that only read, or padding
+    live: int  # how many are the plan's
+    columns: int  # how many are not padding
     padded: bool  # a decode batch of one of the fixed sizes
+    chunks: Ints  # empty if every row computes one token
+    drafts: Ints  # [lines, rows], if a step has several places
+    places: int
+    lines: int
+    flags: int
+    top_logprobs: int  # the most that a row asks for
+
+    @property
+    def stores(self) -> tuple[Any, ...]:
+        """The slots' states, then the data and extents of their history and of their lists."""
 
 
 class PagedModel(Protocol):
-    """A model with its KV in the blocks of one pool."""
+    def run(self, batch: Batch) -> tuple[Ints, StepLogprobs | None]:
+        """Write KV, and draw [lines, columns] tokens for the rows that the kernel samples.
 
-    def forward(self, batch: Batch) -> Any:
-        """Write every row's KV, then give logits [rows, vocab], on the host or the device."""
+        It may stop after a step that ends a row.
+        """
 
-    def embedding(self, row: int) -> Floats:
-        """The embedding of a row of the last `forward`."""
+    def logits(self, batch: Batch, wanted: Sequence[int]) -> Any:
+        """After a `run` of one line: [rows, vocab], with at least the wanted rows filled."""
 
-    def first_wrong(self, slots: list[int], tokens: list[Ints]) -> tuple[int, int] | None:
-        """The first (slot, position) whose KV is not that of the slot's tokens."""
+    def embedding(self, batch: Batch, row: int) -> Floats:
+        """After `logits`."""
 
-    def copy_blocks(self, sources: Ints, targets: Ints, origin: Any) -> None:
-        """Copy blocks of `origin`, which is this model or one of its kind in another pool."""
+    def check(self, batch: Batch) -> tuple[int, int, int] | None:
+        """The first (row, group, position) with wrong KV among the unverified and finished rows."""
+
+    def first_wrong(
+        self, tables: BlockTables, slot: int, group: int, tokens: Ints, start: int
+    ) -> int:
+        """The first position from `start` whose KV is not that of `tokens`, or -1."""
+
+    def copy_blocks(self, pairs: Ints) -> None: ...
+
+    def read_blocks(self, blocks: Ints) -> NDArray[np.uint32]:
+        """[blocks, words]"""
+
+    def write_blocks(self, blocks: Ints, kv: NDArray[np.uint32]) -> None: ...

@@ -103,6 +103,7 @@ class Sequences:
         self.computed: Ints = self.records["computed"]
         self.prompt_len: Ints = self.records["prompt_len"]
         self.unverified: NDArray[np.bool_] = self.records["unverified"]
+        self.changed: set[int] = set()  # slots that the runner has not been told of
         self.sampling: list[Sampling] = [Sampling()] * slots
         self.tokens: Ints = np.zeros((slots, 16), np.int32)  # replaced when `open` needs it wider
 
@@ -125,6 +126,7 @@ class Sequences:
             self._widen(max_len)
         self.tokens[slot, : len(tokens)] = tokens
         self.sampling[slot] = sampling
+        self.changed.add(slot)
         self.records[slot] = (
             len(tokens),
             computed,
@@ -145,11 +147,12 @@ class Sequences:
         for (slot, _), (tokens, record, sampling) in zip(moves, before, strict=True):
             self.tokens[slot, : len(tokens)] = tokens
             self.records[slot], self.sampling[slot] = record, sampling
-            self.unverified[slot] = True
+            self.changed.add(slot)
 
     def append(self, slots: Ints, tokens: Ints) -> None:
         self.tokens[slots, self.length[slots]] = tokens
         self.length[slots] += 1
+        self.changed.update(slots.tolist())
 
     def known(self, slot: int) -> Ints:
         """A view of the prompt and the output so far."""
@@ -247,6 +250,10 @@ class Model(Protocol):
     @property
     def special_tokens(self) -> frozenset[int]:
         """Those that `skip_special_tokens` keeps out of the text."""
+
+    @property
+    def kv_groups(self) -> tuple[Any, ...]:
+        """Of `KVGroup`."""
 
     @property
     def max_length(self) -> int | None:

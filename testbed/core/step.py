@@ -150,4 +150,7 @@ class ModelRunner(Protocol):
     def write_blocks(self, blocks: Ints, kv: Any) -> None:
         """The inverse of `read_blocks`, on this runner or another of the same model."""
 
+    def spoil_blocks(self, blocks: Ints) -> None:
+        """Leave the blocks with KV of no sequence, as a load does that has only begun."""
+
     def lane(self) -> Lane: ...

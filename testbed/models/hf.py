@@ -14,12 +14,15 @@ from numpy.typing import ArrayLike
 
 from testbed.core.errors import InputError
 from testbed.core.plan import Floats
+from testbed.core.step import KVGroup
 from testbed.models.logit_file import LogitFile
 
 FAMILIES = ("gpt2", "llama")
 
 
 class HfModel:
+    kv_groups = (KVGroup(),)
+
     def __init__(self, name: str, save_logits: str | Path | None = None) -> None:
         self.name = name
         self.config = config = self._load(transformers.AutoConfig)

@@ -1,7 +1,8 @@
 """The synthetic model in plain NumPy: the statement that the kernels of every back end follow.
 
 A KV slot holds a 32-bit hash of the whole prefix. A row of logits is a function of the last slot
-and one earlier slot, so a wrong, stale or overwritten block changes tokens.
+and one earlier slot of each KV group, and of the first slot in each window. So a wrong, stale or
+overwritten block changes tokens, and so does one that was freed too early.
 """
 
 from __future__ import annotations
@@ -18,10 +19,12 @@ from testbed.core.batch import EMBEDDING_SIZE, LogitShape
 from testbed.core.errors import InputError
 from testbed.core.plan import Floats
 from testbed.core.sampling import MAX_VOCAB
+from testbed.core.step import KVGroup
 
 Hashes = NDArray[Any]  # of uint32
 
 _GOLDEN, _MIX_A, _MIX_B = np.uint32(0x9E3779B9), np.uint32(0x7FEB352D), np.uint32(0x846CA68B)
+_GROUP_TAG = 0x632BE5AB
 
 
 def _mix(h: Hashes) -> Hashes:
@@ -44,6 +47,7 @@ class SyntheticModel:
     vocab_size: int = 256
     end_token: int | None = None
     end_rate: float = 0.0  # the share of rows in which `end_token` is all but certain
+    kv_groups: tuple[KVGroup, ...] = (KVGroup(),)
 
     max_length = None
     has_text = True
@@ -85,16 +89,20 @@ class SyntheticModel:
         """A printable ASCII code is its character, any other token its id in base-26 letters."""
         return "".join(_spell(int(token)) for token in tokens)
 
-    def kv(self, tokens: ArrayLike) -> Hashes:
+    def kv(self, tokens: ArrayLike, group: int = 0) -> Hashes:
         ids = np.asarray(tokens).astype(np.uint32)
         places = np.arange(1, len(ids) + 1, dtype=np.uint32)
-        return np.cumsum(_mix(ids * _GOLDEN + places * _MIX_B), dtype=np.uint32)
+        prefixes = np.cumsum(_mix(ids * _GOLDEN + places * _MIX_B), dtype=np.uint32)
+        return prefixes + np.uint32(group * _GROUP_TAG % 2**32)
 
     def logits(self, tokens: ArrayLike) -> Floats:
         """The row that follows `tokens`."""
-        kv = self.kv(tokens)
-        earlier = (int(kv[-1]) * len(kv)) >> 32
-        context = _mix(kv[-1:] + _mix(kv[earlier : earlier + 1]))
+        context = np.zeros(1, np.uint32)
+        for group, (window, _) in enumerate(self.kv_groups):
+            kv = self.kv(tokens, group)[-window:]
+            earlier = (int(kv[-1]) * len(kv)) >> 32
+            read = _mix(kv[-1:] + _mix(kv[earlier : earlier + 1]))
+            context += _mix(read + kv[:1]) if window else read
         key = _mix(context + _GOLDEN)
         h = context + np.arange(self.vocab_size, dtype=np.uint32) * _GOLDEN
         uniform = (_mix((h ^ (h >> 15)) * _MIX_A + key) >> 8) + 1

@@ -27,7 +27,7 @@ def create_pool(
     if custom is not None:
         if policy is not None:
             raise InputError("a plug-in pool chooses its own victims: leave pool.eviction out")
-        return PluginPool(custom, num_blocks, block_size, prefix_cache, gpu)
+        return PluginPool(custom, num_blocks, block_size, prefix_cache)
     options: dict[str, Any] = {}
     if policy is not None:
         options["policy"] = policy

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from testbed.core.errors import InputError
 from testbed.core.pool import PRUNE, Int32s, Int64s, OutOfBlocks, Pool, PoolSnapshot, blocks_for
 from testbed.pool.audit import require_fitting_table, require_known_blocks
-
-if TYPE_CHECKING:
-    from testbed.backends.gpu import Gpu
 
 _METHODS = [name for name in vars(Pool) if not name.startswith("_")]
 
@@ -41,7 +37,6 @@ class PluginPool:
         num_blocks: int,
         block_size: int,
         prefix_cache: bool,
-        gpu: Gpu | None = None,
     ) -> None:
         self.num_blocks, self.block_size, self._prefix_cache = num_blocks, block_size, prefix_cache
         self._pool = require_pool(factory, num_blocks, block_size)
@@ -51,10 +46,6 @@ class PluginPool:
         self._reserved = False  # the next `extend_span` has been carried out already
         self._flat: tuple[Int32s, Int64s] | None = None
         self._snapshot: PoolSnapshot | None = None  # kept while it gives the right counts
-        if gpu is not None:
-            from testbed.backends.uploaded_tables import UploadedTables
-
-            self.device = UploadedTables(gpu, self._flatten)
 
     @property
     def tables(self) -> Int32s:

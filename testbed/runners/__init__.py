@@ -1,4 +1,4 @@
-"""Runners carry out the spans that the scheduler plans."""
+"""The model runner, which carries out what a scheduler plans."""
 
 from __future__ import annotations
 
@@ -7,19 +7,26 @@ from functools import partial
 from typing import Any
 
 from testbed.backends import cpu_model
-from testbed.core.plan import Model, Runner, Sampler, Sequences
-from testbed.core.pool import SpanPool
+from testbed.backends.cpu_model import spans
+from testbed.core.plan import Model, Sampler, Sampling
+from testbed.core.step import Speculation
 from testbed.models.lengths import LengthsModel
 from testbed.models.synthetic import SyntheticModel
 from testbed.runners.beams import BeamRanker
-from testbed.runners.drawing import Drawer
-from testbed.runners.lengths import LengthsRunner
-from testbed.runners.paged import PagedRunner
+from testbed.runners.drafts import NgramProposer, SeededProposer
+from testbed.runners.grammars import Grammars
+from testbed.runners.lengths import LengthsWithoutKv
+from testbed.runners.runner import Runner
+from testbed.runners.sampler import HostSampler
 from testbed.runners.staging import StagedBatch
+from testbed.runners.states import RequestStates
+from testbed.runners.tables import HostTables
 from testbed.sampling import sample
 from testbed.sampling.arrays import HOST
 from testbed.sampling.outside import OutsideSampler
 from testbed.sampling.validation import checked_call
+
+__all__ = ["HostTables", "built_in_sampler", "create_runner", "plug_in_sampler"]
 
 
 def built_in_sampler(backend: str) -> Sampler:
@@ -32,49 +39,91 @@ def plug_in_sampler(function: Callable[..., Any], name: str) -> Sampler:
     return lambda logits, **parameters: outside.sample(checked_call(logits, parameters, HOST))
 
 
-def make_runner(
+def create_runner(
     model: Model,
-    sequences: Sequences,
-    pool: SpanPool,
-    backend: str,
+    slots: int,
+    num_blocks: int,
+    block_size: int,
+    backend: str = "cpu",
     *,
+    speculation: Speculation | None = None,
+    stops: bool = True,
+    check_reads: bool = False,
     sampler: Sampler | None = None,
     graph_sizes: Collection[int] = (),
     permute_logits: bool = False,
     batch_type: type[StagedBatch] = StagedBatch,
 ) -> Runner:
-    """The runner of one replica. `sampler` replaces the built-in one for every drawn token."""
-    if isinstance(model, LengthsModel):
-        ranker = BeamRanker(sequences, built_in_sampler("cpu"), cpu_model.rank_beams, edits=False)
-        return LengthsRunner(model, sequences, ranker)
+    """The runner of one replica.
 
-    built_in = built_in_sampler(backend)
-    rank_beams: Any = cpu_model.rank_beams
-    if backend != "cpu":
-        from testbed.backends.gpu_beams import GpuBeams
-
-        rank_beams = GpuBeams(backend).rank
-    paged = _paged_model(model, pool, backend)
+    Without `stops` it ends no row but one that fails. With `check_reads` it compares all the KV
+    that a row can read with its tokens, in every plan. `sampler` replaces the built-in one.
+    """
+    with_kv = not isinstance(model, LengthsModel)
     fused = isinstance(model, SyntheticModel) and sampler is None and not permute_logits
-    return PagedRunner(
+
+    def in_kernel(sampling: Sampling) -> bool:
+        if sampling.beam or sampling.embedding or sampling.guided:
+            return False
+        if (
+            backend != "cpu"
+            and with_kv
+            and (
+                sampling.edits_logits
+                or sampling.logprobs
+                or sampling.top_logprobs
+                or sampling.filter_order == "joint"
+            )
+        ):
+            return False  # TEMPORARY
+        usual = sampling.algorithm == "inverse_cdf" and sampling.filter_order != "min_p_first"
+        return not with_kv or (fused and usual)
+
+    states = RequestStates(slots, model.vocab_size, in_kernel, edits=with_kv, stops=stops)
+    grammars, built_in = Grammars(model), built_in_sampler(backend if with_kv else "cpu")
+    rank_beams: Any = cpu_model.rank_beams
+    paged: Any
+    host_sampler: Any
+    if isinstance(model, LengthsModel):
+        paged = host_sampler = LengthsWithoutKv(model, states)
+    else:
+        paged = _paged_model(model, num_blocks, block_size, backend)
+        host_sampler = HostSampler(states, grammars, built_in, sampler)
+        if backend != "cpu":
+            from testbed.backends.gpu_beams import GpuBeams
+
+            rank_beams = GpuBeams(backend).rank
+    proposer = None
+    if speculation:
+        proposer = (SeededProposer if speculation.acceptance else NgramProposer)(
+            states, speculation
+        )
+    mode = (
+        spans.WITH_KV * with_kv
+        | spans.OWN_POSITIONS * bool(speculation)
+        | spans.CHECK_READS * check_reads
+    )
+    return Runner(
+        model,
         paged,
-        sequences,
-        pool,
-        batch_type(sequences, graph_sizes),
-        Drawer(sequences, sampler, built_in),
-        BeamRanker(sequences, built_in, rank_beams),
-        paged.run_steps if fused else None,
-        permute_logits,
+        batch_type(states, mode, graph_sizes),
+        host_sampler,
+        BeamRanker(states, built_in, rank_beams, edits=with_kv),
+        grammars,
+        proposer,
+        (num_blocks, block_size),
+        multi_step=fused or not with_kv,
+        permute_logits=permute_logits and with_kv,
     )
 
 
-def _paged_model(model: Any, pool: Any, backend: str) -> Any:
+def _paged_model(model: Any, num_blocks: int, block_size: int, backend: str) -> Any:
     if not isinstance(model, SyntheticModel):
         from testbed.models.hf_paged import PagedHfModel
 
-        return PagedHfModel(model, pool, backend)
+        return PagedHfModel(model, num_blocks, block_size, backend)
     if backend == "cpu":
-        return cpu_model.CpuModel(model.shape, pool)
+        return cpu_model.CpuModel(model.shape, model.kv_groups, num_blocks, block_size)
     from testbed.backends.gpu_model import GpuModel
 
-    return GpuModel(model.shape, pool)
+    return GpuModel(model.shape, model.kv_groups, num_blocks, block_size, backend)

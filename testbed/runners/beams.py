@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from testbed.backends.cpu_model import log_softmax
-from testbed.core.plan import BeamGroup, Candidates, Floats, Ints, Sampler, Sequences
-from testbed.runners.drawing import edit_arguments
+from testbed.core.plan import BeamGroup, Candidates, Floats, Ints, Sampler
+from testbed.runners.sampler import edit_arguments
+from testbed.runners.states import RequestStates
 from testbed.sampling.arrays import HOST, to_numpy
 from testbed.sampling.reference import edit
 from testbed.sampling.validation import MAX_TOP_LOGPROBS, checked_call
@@ -19,9 +20,9 @@ Rank = Callable[[Ints, Floats, Ints, Floats, int], tuple[Floats, Ints]]
 
 class BeamRanker:
     def __init__(
-        self, sequences: Sequences, sampler: Sampler, rank: Rank, *, edits: bool = True
+        self, states: RequestStates, sampler: Sampler, rank: Rank, *, edits: bool = True
     ) -> None:
-        self._sequences, self._sampler, self._rank, self._edits = sequences, sampler, rank, edits
+        self._states, self._sampler, self._rank, self._edits = states, sampler, rank, edits
 
     def rank(
         self, logits: Any, groups: Sequence[BeamGroup], source_of: Mapping[int, int]
@@ -38,7 +39,7 @@ class BeamRanker:
         if listed < width:
             tokens, logprobs = (np.resize(part, (len(slots), width)) for part in (tokens, logprobs))
         for i, slot in enumerate(slots):
-            edited = self._edits and self._sequences.sampling[slot].edits_logits
+            edited = self._edits and self._states.sampling[slot].edits_logits
             if (edited or listed < width) and ok[i]:
                 row = log_softmax(to_numpy(logits[int(sources[i])]))
                 row = self._edited(row, slot) if edited else row
@@ -60,8 +61,7 @@ class BeamRanker:
 
     def _edited(self, row: Floats, slot: int) -> Floats:
         """As in transformers, edits apply to logprobs, which are not normalised again."""
-        slots, settings = np.array([slot], np.int32), [self._sequences.sampling[slot]]
-        arguments = edit_arguments(self._sequences, slots, settings, len(row))
+        arguments = edit_arguments(self._states, [slot], [self._states.sampling[slot]])
         edits = checked_call(row[None], arguments, HOST).edits
         return row if edits is None else edit(row, edits, 0)
 

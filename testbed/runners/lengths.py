@@ -1,85 +1,85 @@
-"""The runner of the `lengths` model, which has no KV and so is the same on every back end."""
+"""The `lengths` model in a runner. It has no KV, and so is the same on every back end."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from testbed.backends.cpu_model import commit_tokens, run_lengths
-from testbed.core.plan import (
-    FAILED,
-    NO_TOKEN,
-    Details,
-    Ints,
-    Lane,
-    Logprobs,
-    Output,
-    Sequences,
-    Span,
-)
+from testbed.backends.cpu_model import blank_logprobs, layout, spans
+from testbed.core.batch import Batch
+from testbed.core.outputs import StepLogprobs
+from testbed.core.plan import FAILED, Floats, Ints
 from testbed.models.lengths import LengthsModel
-from testbed.runners.beams import BeamRanker
-from testbed.runners.lanes import HostLane
-from testbed.runners.paged import commit_forks
+from testbed.runners.sampler import Draw
+from testbed.runners.states import RequestStates
 
 
-class LengthsRunner:
-    multi_step = True
+class LengthsWithoutKv:
+    """Both a `PagedModel` and a `HostSampler`. A token is certain, so its logprob is 0."""
 
-    def __init__(self, model: LengthsModel, sequences: Sequences, ranker: BeamRanker) -> None:
-        self._model, self._sequences, self._ranker = model, sequences, ranker
-        self._vocab = model.vocab_size
-        self._last = np.empty((0, 0), np.int32)
+    def __init__(self, model: LengthsModel, states: RequestStates) -> None:
+        self._model, self._states, self._vocab = model, states, model.vocab_size
+        self._poisoned: set[int] = set()  # slots
 
-    def run(self, span: Span) -> Output:
-        sequences, slots = self._sequences, span.slots
-        if not (span.forks or span.poisoned or span.forced):
-            self._last = out = np.empty((span.steps, len(slots)), np.int32)
-            if run_lengths(
-                slots, span.counts, sequences.records, sequences.tokens, self._vocab, out
-            ):
-                return Output(out)
-        output = self._step(span)
-        self._last = output.tokens
-        return output
+    def run(self, batch: Batch) -> tuple[Ints, StepLogprobs | None]:
+        out = np.empty((batch.lines, batch.columns), np.int32)
+        spans.run_lengths(batch.rows, batch.drafts, batch.places, self._vocab, out)
+        if not batch.flags & layout.LOGPROBS:
+            return out, None
+        logprobs = blank_logprobs(*out.shape, batch.top_logprobs)
+        listed = np.flatnonzero(batch.rows["top_logprobs"][: batch.columns])
+        logprobs.top_tokens[:, listed, :1] = out[:, listed, None]
+        logprobs.top_logprobs[:, listed, :1] = 0
+        return out, logprobs
 
-    def verify(self, slot: int) -> None:
+    def logits(self, batch: Batch, wanted: Sequence[int]) -> Floats:
+        """Only beams have any."""
+        self._poisoned = set(batch.rows["slot"][batch.rows["poisoned"] != 0].tolist())
+        logits = np.zeros((len(batch.rows), min(self._vocab, 256)), np.float32)
+        for row in wanted:
+            if self._states.sampling[slot := batch.rows["slot"][row]].beam:
+                poisoned = slot in self._poisoned
+                logits[row] = np.nan if poisoned else self._model.logits(self._states.tokens(slot))
+        return logits
+
+    def embedding(self, batch: Batch, row: int) -> Floats:
+        return self._model.embedding(self._states.tokens(batch.rows["slot"][row]))
+
+    def draw(
+        self,
+        logits: Any,
+        draws: Sequence[Draw],
+        place: int,
+        forced: Mapping[int, int],
+        tokens: Ints,
+        logprobs: StepLogprobs | None,
+    ) -> None:
+        for column, slot, _ in draws:
+            token = forced.get(slot, self.foresee(logits, slot, place))
+            tokens[place, column] = FAILED if slot in self._poisoned else token
+            if logprobs and self._states.sampling[slot].top_logprobs:
+                logprobs.top_tokens[place, column, 0] = token
+                logprobs.top_logprobs[place, column, 0] = 0
+
+    def foresee(self, logits: Any, slot: int, place: int) -> int:
+        record = self._states.records[slot]
+        position = int(self._states.history.lengths[slot] - record["prompt_len"]) + place
+        return int(self._model.tokens(record["seed"], 1, position)[0])
+
+    def check(self, batch: Batch) -> None:
         """There is no KV to be wrong."""
 
-    def copy_blocks(self, sources: Ints, targets: Ints, origin: Any = None) -> None:
+    def first_wrong(self, *_: Any) -> int:
+        return -1
+
+    def copy_blocks(self, pairs: Ints) -> None:
         """There is no KV to copy."""
 
-    def lane(self) -> Lane:
-        return HostLane(lambda: self._last)
+    def read_blocks(self, blocks: Ints) -> NDArray[np.uint32]:
+        return np.zeros((len(blocks), 0), np.uint32)
 
-    def _step(self, span: Span) -> Output:
-        if span.steps != 1:
-            raise ValueError("this span must be a single step")
-        sequences, details = self._sequences, Details()
-        slots = [*span.slots.tolist(), *(child for child, _ in span.forks)]
-        counts = [*span.counts.tolist(), *(0 for _ in span.forks)]
-        tokens = np.full((1, len(slots)), NO_TOKEN, np.int32)
-        for column, (slot, count) in enumerate(zip(slots, counts, strict=True)):
-            sampling, record = sequences.sampling[slot], sequences.records[slot]
-            if record["computed"] + count < record["length"] or sampling.beam:
-                continue
-            if sampling.embedding:
-                details.embeddings[slot] = self._model.embedding(sequences.known(slot))
-                continue
-            position = int(record["length"] - record["prompt_len"])
-            token = int(self._model.tokens(record["seed"], 1, position)[0])
-            token = (span.forced or {}).get(slot, token)
-            tokens[0, column] = FAILED if slot in span.poisoned else token
-            if sampling.logprobs or sampling.top_logprobs:
-                top = min(sampling.top_logprobs, 1)  # the stand-in token is certain
-                details.logprobs[slot] = Logprobs(0.0, (token,) * top, (0.0,) * top)
-        if span.beams:
-            beams = [slot for group in span.beams for slot in group.slots.tolist()]
-            logits = np.stack([self._model.logits(sequences.known(slot)) for slot in beams])
-            logits[np.isin(beams, list(span.poisoned))] = np.nan
-            source_of = {slot: row for row, slot in enumerate(beams)}
-            details.candidates = self._ranker.rank(logits, span.beams, source_of)
-        commit_tokens(span.slots, span.counts, sequences.records, sequences.tokens, tokens)
-        commit_forks(span, sequences, tokens)
-        return Output(tokens, details)
+    def write_blocks(self, blocks: Ints, kv: NDArray[np.uint32]) -> None:
+        """There is no KV to copy."""

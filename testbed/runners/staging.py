@@ -1,51 +1,101 @@
-"""The buffers that carry a span's rows to the model, and their padding to fixed sizes."""
+"""The buffers that carry a plan's rows to the model, and their padding to fixed sizes."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
-from testbed.backends.cpu_model import stage_rows
-from testbed.core.batch import PADDING_ROW
-from testbed.core.errors import InputError
-from testbed.core.plan import Ints, Sequences
+from testbed.backends.cpu_model import layout, spans
+from testbed.core.errors import InputError, InvariantError
+from testbed.core.plan import Ints
+from testbed.core.step import BlockTables, StepPlan
+from testbed.runners.states import RequestStates
 
-_PADDING_WORDS = PADDING_ROW.reshape(1).view(np.int32)
+_NOTHING: Ints = np.zeros(0, np.int32)
+_PADDING = np.zeros(1, layout.ROW)
+_PADDING["slot"], _PADDING["top_p"], _PADDING["repetition_penalty"] = -1, 1.0, 1.0
+_PADDING_WORDS = _PADDING.view(np.int32)
 
 
 class StagedBatch:
-    """Refilled in place for every span, like the input buffers of a captured graph."""
+    """Refilled in place for every plan, like the input buffers of a captured graph."""
 
-    def __init__(self, sequences: Sequences, graph_sizes: Collection[int] = ()) -> None:
+    tables: BlockTables
+    stores: tuple[Any, ...]
+
+    def __init__(self, states: RequestStates, mode: int, graph_sizes: Collection[int] = ()) -> None:
         if any(size < 1 for size in graph_sizes):
             raise InputError(f"graph_sizes must be positive, not {sorted(graph_sizes)}")
-        self._sequences = sequences
-        self._sizes = sorted(graph_sizes)
-        self.buffer = np.full(max([len(sequences.records), *graph_sizes]), PADDING_ROW)
+        self.states, self._mode, self._sizes = states, mode, sorted(graph_sizes)
+        self.buffer = np.repeat(_PADDING, max([len(states.records), *graph_sizes]))
         self._words = self.buffer.view(np.int32).reshape(len(self.buffer), -1)
         self._chunks = np.empty(2048, np.int32)
-        self._no_chunks = self._chunks[:0]
-        self.rows, self.chunks = self.buffer[:0], self._no_chunks
-        self.padded = self.plain = self.unverified = False
+        self.rows, self.chunks, self.drafts = self.buffer[:0], _NOTHING, _NOTHING.reshape(0, 0)
+        self.live = self.columns = self.flags = self.top_logprobs = 0
+        self.places = self.lines = 1
+        self.padded = False
 
-    def stage(self, slots: Ints, counts: Ints) -> None:
-        sequences = self._sequences
-        used, self.plain, self.unverified = stage_rows(
-            slots, counts, sequences.records, sequences.tokens, self.buffer, self._chunks
-        )
-        if used > len(self._chunks):
-            self._chunks = np.empty(2 * used, np.int32)
-            return self.stage(slots, counts)
-        self.chunks = self._chunks[:used] if used else self._no_chunks
-        size = live = len(slots)
-        self.padded = bool(self._sizes) and not used and live <= self._sizes[-1]
+    def stage(self, plan: StepPlan, places: int) -> None:
+        lines, drafts = plan.max_steps * places, _NOTHING if plan.drafts is None else plan.drafts
+        while True:
+            self.stores = stores = self.states.stores
+            flags, used, self.top_logprobs = spans.stage_rows(
+                plan.slots, plan.computed, plan.counts, drafts, *stores[:3],
+                self.buffer, self._chunks, lines, self._mode,
+            )  # fmt: skip
+            if flags >= 0:
+                break
+            self._recover(plan, flags, used, lines)
+        self.tables, self.flags, self.places = plan.tables, flags, places
+        self.lines = places if flags & (layout.HOST_SAMPLING | layout.PREFILLING) else lines
+        self.chunks = self._chunks[:used] if used else _NOTHING
+        self.live = self.columns = size = len(plan.slots)
+        self.padded = bool(self._sizes) and not used and size <= self._sizes[-1]
         if self.padded:
-            size = self._sizes[bisect_left(self._sizes, live)]
-            self.clear(live, size)
+            size = self._sizes[bisect_left(self._sizes, size)]
+            self.clear(self.live, size)
         self.rows = self.buffer[:size]
 
     def clear(self, start: int, stop: int) -> None:
         """Turn rows into padding: they still hold sequences of an earlier, larger batch."""
         self._words[start:stop] = _PADDING_WORDS  # far faster than assigning records
+
+    def reverse(self) -> None:
+        self._words[: self.live] = self._words[: self.live][::-1].copy()
+
+    def add_drafts(self) -> dict[int, list[int]]:
+        """Make each row's drafts, which lie after its history, part of its chunk.
+
+        Each further place gets a row that only reads. Returns the rows of each slot's places.
+        """
+        rows, readers, sources = self.rows[: self.live], [], {}
+        chunks, used = [self.chunks], len(self.chunks)
+        for i, row in enumerate(rows):
+            slot, drafts, length = int(row["slot"]), int(row["drafts"]), int(row["length"])
+            sources[slot] = [*range(self.live + len(readers), self.live + len(readers) + drafts), i]
+            for place in range(drafts):
+                readers.append(reader := rows[i : i + 1].copy())
+                reader["computed"], reader["count"] = length + place, 0
+            if drafts:
+                chunks.append(chunk := self.states.tokens(slot, drafts)[row["computed"] :])
+                row["count"], row["offset"], row["token"] = len(chunk), used, chunk[-1]
+                row["check_end"], used = length, used + len(chunk)
+        self.rows, self.chunks = np.concatenate([rows, *readers]), np.concatenate(chunks)
+        self.columns, self.padded = len(self.rows), False
+        return sources
+
+    def _recover(self, plan: StepPlan, status: int, detail: int, lines: int) -> None:
+        if status == layout.NEEDS_CHUNKS:
+            self._chunks = np.empty(2 * detail, np.int32)
+        elif status == layout.NEEDS_HISTORY:
+            self.states.history.reserve(plan.slots, lines)
+        else:
+            slot, drafts = plan.slots[detail], 0 if plan.drafts is None else plan.drafts[detail]
+            raise InvariantError(
+                "row_fits_tokens",
+                f"slot {slot} has {self.states.history.lengths[slot]} tokens, but is to compute "
+                f"{plan.counts[detail]} from {plan.computed[detail]} on, with {drafts} drafts",
+            )

@@ -50,12 +50,12 @@ def test_groups_get_the_best_of_all_their_continuations(fast_backend, kind):
         BeamGroup(ints(1), np.float32([0]), 60),
         BeamGroup(ints(3, 5), np.float32([0, 0]), 4),
     ]
-    tokens, details = rig.run(range(6), beams=groups, poisoned=[5])
-    assert (tokens == NO_TOKEN).all()
-    for group, found in zip(groups[:2], details.candidates, strict=False):
+    output = rig.run(range(6), beams=groups, poisoned=[5])
+    assert (output.tokens == NO_TOKEN).all()
+    for group, found in zip(groups[:2], output.candidates, strict=False):
         rows = np.stack([cpu_model.log_softmax(model.logits(prompts[s])) for s in group.slots])
         assert list(zip(*found, strict=True)) == best_of(group.scores[:, None] + rows, group.keep)
-    assert len(details.candidates[2].tokens) == 0
+    assert len(output.candidates[2].tokens) == 0
 
 
 def test_edits_apply_to_logprobs_and_nothing_is_normalised_again(fast_backend):
@@ -65,7 +65,7 @@ def test_edits_apply_to_logprobs_and_nothing_is_normalised_again(fast_backend):
     rig = Rig(model, fast_backend)
     edits = {"min_tokens": 1, "end_tokens": (best,), "logit_bias": ((worst, 9.0),)}
     rig.admit(0, prompt, Sampling(beam=True, **edits))
-    (found,) = rig.run([0], beams=[BeamGroup(ints(0), np.float32([0]), 4)]).details.candidates
+    (found,) = rig.run([0], beams=[BeamGroup(ints(0), np.float32([0]), 4)]).candidates
     row[best], row[worst] = -np.inf, row[worst] + np.float32(9)
     assert list(zip(*found, strict=True)) == best_of(row[None], 4)
     assert worst in found.tokens

@@ -42,7 +42,7 @@ def test_the_pools_blocks_hold_the_keys_and_values(model):
     for slot, tokens in enumerate([prompt, prompt_of(8, seed=1)]):
         rig.admit(slot, tokens, GREEDY)
     rig.run([0, 1], chunk=7)
-    rig.runner.copy_blocks(rig.pool.table(1)[:1], rig.pool.table(0)[:1])
+    rig.overwrite(1, 0)
     for _ in range(6):
         rig.run([0])
     assert rig.output(0) != alone(model, prompt, 6, 0, GREEDY)
@@ -55,7 +55,9 @@ def test_a_transfer_carries_them_to_another_replica(model):
     prefill.admit(0, prompt)
     prefill.run([0], chunk=10)
     decode.pool.extend(ints(1, 0), ints(5, 10))
-    decode.runner.copy_blocks(prefill.pool.table(0), decode.pool.table(0), prefill.runner)
+    decode.runner.write_blocks(
+        decode.pool.table(0), prefill.runner.read_blocks(prefill.pool.table(0))
+    )
     decode.open(0, prompt, 10)
     for _ in range(4):
         decode.run([0])
@@ -68,10 +70,10 @@ def test_embeddings_nan_and_the_saved_logits(folder, tmp_path):
     rig, prompts = Rig(model), [prompt_of(3), prompt_of(4), prompt_of(9)]
     for slot, sampling in enumerate([Sampling(embedding=True), GREEDY, GREEDY]):
         rig.admit(slot, prompts[slot], sampling)
-    tokens, details = rig.run([0, 1, 2], chunk=4, poisoned=[1])
+    output = rig.run([0, 1, 2], chunk=4, poisoned=[1])
     rig.run([2])
-    assert tokens[0, 1] == FAILED
-    np.testing.assert_allclose(details.embeddings[0], model.embedding(prompts[0]), atol=1e-4)
+    assert output.tokens[0, 1] == FAILED
+    np.testing.assert_allclose(output.embeddings[0], model.embedding(prompts[0]), atol=1e-4)
     expected = [model.logits(prompt) for prompt in prompts]
     np.testing.assert_allclose(np.load(tmp_path / "rows.npy"), expected, atol=1e-4)
 

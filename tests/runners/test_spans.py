@@ -1,9 +1,10 @@
 """Every runner gives each sequence the tokens of its run alone, however the steps are cut."""
 
+import numpy as np
 import pytest
 
-from testbed.core.errors import InputError
-from testbed.core.plan import FAILED, NO_TOKEN, Sampling, Span, WrongKvError
+from testbed.core.errors import InputError, InvariantError
+from testbed.core.plan import FAILED, NO_TOKEN, Sampling, WrongKvError
 from testbed.models import load_model
 from testbed.runners.staging import StagedBatch
 from tests.support.rig import FILTERED, Rig, alone, ints, prompt_of
@@ -43,11 +44,12 @@ def test_tokens_do_not_depend_on_chunks_spans_or_padding(fast_backend, block_siz
 def test_a_row_may_hit_blocks_that_a_later_row_writes_in_the_same_step(fast_backend):
     rig, prompt = Rig(MODEL, fast_backend), prompt_of(13)
     rig.admit(0, prompt)
-    rig.extend([0])
-    rig.pool.insert_span(ints(0), rig.sequences.tokens)
+    rig.pool.extend(ints(0), ints(13))
+    rig.pool.insert(ints(0), ints(13), prompt)
     assert rig.admit(1, prompt) == 12
-    rig.extend([1])
-    rig.runner.run(Span(ints(1, 0), ints(1, 13)))
+    rig.pool.extend(ints(1), ints(1))
+    plan = rig.plan([1, 0])
+    rig.take(plan, rig.runner.execute(plan))
     assert [rig.output(0), rig.output(1)] == [alone(MODEL, prompt, 1, seed) for seed in (0, 1)]
 
 
@@ -69,7 +71,7 @@ def test_a_skipped_copy_is_named_by_position_and_block(backend):
     rig.admit(0, prompt_of(6), Sampling(temperature=0))
     rig.run([0])
     rig.reparent([1], [0], copy=False)
-    rig.sequences.reparent(ints(1), ints(0))
+    rig.open(1, rig.history.get(0).copy(), 6)
     with pytest.raises(WrongKvError) as caught:
         rig.run([1])
     error = caught.value
@@ -81,7 +83,7 @@ def test_an_overwritten_block_changes_tokens_and_fails_the_release(fast_backend)
     rig.admit(0, prompt)
     rig.admit(1, prompt_of(8, seed=1))
     rig.run([0, 1])
-    rig.runner.copy_blocks(rig.pool.table(1)[:1], rig.pool.table(0)[:1])
+    rig.overwrite(1, 0)
     rig.run([0], steps=30)
     assert rig.output(0) != alone(MODEL, prompt, 31, 0)
     with pytest.raises(WrongKvError, match="position 0"):
@@ -98,7 +100,7 @@ def test_kv_moves_between_replicas_and_a_short_transfer_is_caught(fast_backend, 
     decode.run([5])
     decode.pool.extend(ints(0), ints(10))
     sources, targets = prefill.pool.table(0)[:copied], decode.pool.table(0)[:copied]
-    decode.runner.copy_blocks(sources, targets, origin=prefill.runner)
+    decode.runner.write_blocks(targets, prefill.runner.read_blocks(sources))
     decode.open(0, prompt, 10)
     if copied == 3:
         decode.run([0], steps=5)
@@ -127,7 +129,7 @@ def test_padding_that_keeps_old_rows_is_noticed(fast_backend):
 
 def test_a_span_longer_than_the_buffers_so_far(fast_backend):
     rig, prompt = Rig(MODEL, fast_backend, 600, 16, graph_sizes=[4]), prompt_of(5000)
-    rig.admit(0, prompt, room=400)
+    rig.admit(0, prompt)
     rig.run([0])
     rig.run([0], steps=300 if fast_backend.real else 17)
     assert rig.output(0) == alone(MODEL, prompt, len(rig.output(0)), 0)
@@ -152,7 +154,7 @@ def test_lengths_gives_the_same_tokens_by_spans_steps_and_forks():
     rig.admit(0, prompt, seed=2**64 - 1)
     rig.open(1, prompt, len(prompt), Sampling(top_logprobs=2))
     assert rig.run([0], chunk=2).tokens.tolist() == [[NO_TOKEN]]
-    assert rig.run([0], forks=[(1, 0)]).details.logprobs[1].logprob == 0
+    assert rig.run([0], forks=[(1, 0)]).logprobs.top_logprobs[0, 1].tolist() == [0, -np.inf]
     rig.reparent([1], [0])
     rig.run([0], steps=9)
     assert rig.run([0, 1], poisoned=[0]).tokens[0, 0] == FAILED
@@ -161,14 +163,12 @@ def test_lengths_gives_the_same_tokens_by_spans_steps_and_forks():
     assert len(set(rig.output(0))) > 8
 
 
-def test_misuse_is_an_error_and_not_a_stray_write():
+def test_a_row_that_asks_for_tokens_it_lacks_is_an_error_and_not_a_stray_write():
     rig = Rig(MODEL)
-    rig.admit(0, prompt_of(14), room=2)
-    with pytest.raises(ValueError, match="known tokens"):
-        rig.runner.run(Span(ints(0), ints(15)))
-    with pytest.raises(ValueError, match="single step"):
-        rig.runner.run(Span(ints(0), ints(14), 2, poisoned=[0]))
-    with pytest.raises(ValueError, match="outgrew"):
-        rig.run([0], steps=40)
+    rig.admit(0, prompt_of(14))
+    plan = rig.plan([0])
+    plan.counts += 1
+    with pytest.raises(InvariantError, match="has 14 tokens, but is to compute 15"):
+        rig.runner.execute(plan)
     with pytest.raises(InputError, match="graph_sizes"):
         Rig(MODEL, graph_sizes=[0])

@@ -29,7 +29,7 @@ FILTERS = {"temperature": 2.0, "top_k": 6, "top_p": 0.7}
 
 @pytest.mark.parametrize("options", [{}, {"permute_logits": True, "graph_sizes": [16]}])
 def test_each_request_gets_its_own_settings(fast_backend, options):
-    rig, steps = Rig(MODEL, fast_backend, slots=len(REQUESTS), **options), 10
+    rig, steps = Rig(MODEL, fast_backend, slots=len(REQUESTS), stops=False, **options), 10
     for slot, (settings, _) in enumerate(REQUESTS):
         rig.admit(slot, PROMPT, Sampling(**FILTERS, **settings), seed=5)
     for _ in range(steps):
@@ -49,17 +49,18 @@ def test_logprobs_and_embeddings_come_from_the_right_row(fast_backend, permute_l
     for slot, (mode, top) in enumerate(asked):
         rig.admit(slot, prompts[slot], Sampling(top_k=2, logprobs=mode, top_logprobs=top))
     rig.admit(4, prompts[4], Sampling(embedding=True))
-    tokens, details = rig.run(range(5))
+    output = rig.run(range(5))
+    tokens = output.tokens
     for slot, (mode, top) in enumerate(asked):
         logits = model.logits(prompts[slot]).astype(np.float64)
         best = np.argsort(-logits, kind="stable")[: 2 if mode == "processed" else None]
         expected = logits - np.log(np.exp(logits[best]).sum())
-        found = details.logprobs[slot]
-        assert found.logprob == pytest.approx(expected[tokens[0, slot]], abs=1e-5)
-        assert list(found.top_tokens) == best[:top].tolist()
-        assert found.top_logprobs == pytest.approx(expected[best[:top]], abs=1e-5)
+        logprob, top_tokens, top_logprobs = (part[0, slot] for part in output.logprobs)
+        assert logprob == pytest.approx(expected[tokens[0, slot]], abs=1e-5)
+        assert top_tokens[top_tokens >= 0].tolist() == best[:top].tolist()
+        assert top_logprobs[top_tokens >= 0] == pytest.approx(expected[best[:top]], abs=1e-5)
     assert tokens[0, 4] == NO_TOKEN
-    np.testing.assert_array_equal(details.embeddings[4], model.embedding(prompts[4]))
+    np.testing.assert_array_equal(output.embeddings[4], model.embedding(prompts[4]))
 
 
 def test_a_nan_or_a_ban_on_everything_fails_only_its_row(fast_backend):

@@ -43,7 +43,7 @@ def equals_the_run_alone(rig):
 @pytest.mark.parametrize("planted", [False, True])
 def test_a_replay_follows_the_writes_to_its_buffers(gpu_backend, monkeypatch, planted):
     rig = warm_rig(gpu_backend)
-    model = rig.runner.model
+    model = rig.runner.paged
     gpu, copy, stall = model.gpu, model.gpu.copy, staller(model.gpu, 1 << 18)
     side = gpu.new_stream()
 
@@ -63,10 +63,10 @@ def test_a_replay_follows_the_writes_to_its_buffers(gpu_backend, monkeypatch, pl
 
 def test_workers_wait_for_the_producer(gpu_backend):
     rig = warm_rig(gpu_backend)
-    model, lanes = rig.runner.model, [rig.runner.lane() for _ in range(4)]
+    model, lanes = rig.runner.paged, [rig.runner.lane() for _ in range(4)]
     stall = staller(model.gpu, 1 << 20)
     stall(model.stream)
-    model.gpu.fill(model.output.device.address, 0x01, 16, model.stream)
+    model.gpu.fill(model.output.device.address + 4 * model.last_lines[0], 0x01, 16, model.stream)
     with ThreadPoolExecutor(4) as workers:
         found = workers.map(lambda column: lanes[column].read(column).tolist(), range(4))
     assert list(found) == [[0x01010101]] * 4
@@ -74,8 +74,8 @@ def test_workers_wait_for_the_producer(gpu_backend):
 
 def test_workers_do_not_wait_for_each_other(gpu_backend):
     rig = warm_rig(gpu_backend)
-    gpu, slow, quick = rig.runner.model.gpu, rig.runner.lane(), rig.runner.lane()
-    assert len({0, rig.runner.model.stream, slow.stream, quick.stream}) == 4
+    gpu, slow, quick = rig.runner.paged.gpu, rig.runner.lane(), rig.runner.lane()
+    assert len({0, rig.runner.paged.stream, slow.stream, quick.stream}) == 4
     stall, finished, pair = staller(gpu, 1 << 24), gpu.pinned(2, np.int32), gpu.pinned(2, np.int32)
     finished[:], pair[:] = (1, 0), (0, 1)
     stall(slow.stream)

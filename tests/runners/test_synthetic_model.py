@@ -23,7 +23,7 @@ def test_kernels_fill_the_rows_of_the_numpy_statement(backend, vocab):
     for slot, length in enumerate([1, 9, 70]):
         rig.admit(slot, prompt_of(length, vocab))
     for _ in range(2):
-        expected = np.stack([model.logits(rig.sequences.known(slot)) for slot in range(3)])
+        expected = np.stack([model.logits(rig.history.get(slot)) for slot in range(3)])
         rig.run(range(3))
         np.testing.assert_array_equal(seen[-1].view(np.int32), expected.view(np.int32))
 

@@ -3,9 +3,11 @@
 import numpy as np
 
 import testbed
-from testbed.core.plan import Sampling, Sequences, Span
+from testbed.core.plan import Sampling
+from testbed.core.step import NewRequest, StepPlan
+from testbed.core.token_store import TokenStore
 from testbed.pool import create_pool
-from testbed.runners import make_runner
+from testbed.runners import create_runner
 
 FILTERED = Sampling(temperature=1.3, top_k=20, top_p=0.9)
 
@@ -41,47 +43,53 @@ def alone(model, prompt, count, seed, sampling=FILTERED, **edits):
 class Rig:
     def __init__(self, model, backend="cpu", blocks=64, block_size=4, slots=8, **options):
         self.pool = create_pool(blocks, block_size, backend)
-        self.sequences = Sequences(slots)
-        self.runner = make_runner(model, self.sequences, self.pool, backend, **options)
+        self.runner = create_runner(model, slots, blocks, block_size, backend, **options)
+        self.history, self.new = TokenStore(slots), []
+        self.computed, self.prompt_len = np.zeros((2, slots), np.int32)
 
-    def admit(self, slot, prompt, sampling=FILTERED, seed=None, room=64):
+    def admit(self, slot, prompt, sampling=FILTERED, seed=None, room=2**20):
         hits = self.pool.match(slot, prompt)
         self.open(slot, prompt, hits, sampling, seed, room)
         return hits
 
-    def open(self, slot, prompt, computed, sampling=FILTERED, seed=None, room=64):
-        self.sequences.open(
-            slot,
-            prompt,
-            prompt_len=len(prompt),
-            max_len=len(prompt) + room,
-            computed=computed,
-            sampling=sampling,
-            seed=slot if seed is None else seed,
+    def open(self, slot, prompt, computed, sampling=FILTERED, seed=None, room=2**20):
+        sizes = len(prompt), len(prompt) + room, computed
+        self.new.append(NewRequest(slot, prompt, *sizes, sampling, slot if seed is None else seed))
+        self.history.set(slot, prompt)
+        self.computed[slot], self.prompt_len[slot] = computed, len(prompt)
+
+    def plan(self, slots, steps=1, chunk=2**20, **extras):
+        slots, new, self.new = ints(*slots), self.new, []
+        counts = np.minimum(self.history.lengths[slots] - self.computed[slots], chunk)
+        return StepPlan(
+            slots, self.computed[slots], ints(*counts), self.pool, steps, new=new, **extras
         )
 
-    def extend(self, slots, steps=1, chunk=2**20):
-        slots = ints(*slots)
-        counts = np.minimum(self.sequences.length[slots] - self.sequences.computed[slots], chunk)
-        usage = np.empty((steps, 3), np.int64)
-        done = self.pool.extend_span(slots, counts, steps, usage)
-        assert done == steps
-        return slots, counts
-
     def run(self, slots, steps=1, chunk=2**20, **extras):
-        slots, counts = self.extend(slots, steps, chunk)
-        output = self.runner.run(Span(slots, counts, steps, **extras))
-        self.pool.insert_span(slots, self.sequences.tokens, steps)
+        plan, usage = self.plan(slots, steps, chunk, **extras), np.empty((steps, 3), np.int64)
+        assert self.pool.reserve(plan.slots, plan.counts, steps, usage) == steps
+        output = self.runner.execute(plan)
+        self.pool.extend_span(plan.slots, plan.counts, output.steps, usage)
+        self.take(plan, output)
+        self.pool.insert_tokens(plan.slots, self.history.data, self.history.starts, output.steps)
         return output
+
+    def take(self, plan, output):
+        self.history.append_lines(ints(*plan.slots, *(c for c, _ in plan.forks)), output.tokens)
+        self.computed[plan.slots] += plan.counts + output.steps - 1
 
     def reparent(self, slots, parents, copy=True):
         copies = self.pool.reparent(ints(*slots), ints(*parents))
         if copy:
-            self.runner.copy_blocks(copies[:, 0], copies[:, 1])
+            self.runner.copy_blocks(copies)
+
+    def overwrite(self, source, target):
+        """Copy the first block of one slot over that of another."""
+        self.runner.copy_blocks(ints([self.pool.table(source)[0], self.pool.table(target)[0]]))
 
     def release(self, slot):
-        self.runner.verify(slot)
+        self.runner.verify(slot, self.pool)
         self.pool.release(ints(slot))
 
     def output(self, slot):
-        return self.sequences.known(slot)[self.sequences.prompt_len[slot] :].tolist()
+        return self.history.get(slot)[self.prompt_len[slot] :].tolist()

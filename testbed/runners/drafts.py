@@ -1,0 +1,68 @@
+"""Proposers of draft tokens. A row keeps the drafts that equal what it draws at their places."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from testbed.backends.cpu_model import layout, proposers
+from testbed.core.plan import Ints
+from testbed.core.step import Speculation
+from testbed.runners.staging import StagedBatch
+from testbed.runners.states import RequestStates
+
+
+class SeededProposer:
+    """Each draft is right with a given chance, if those before it were."""
+
+    def __init__(self, states: RequestStates, speculation: Speculation) -> None:
+        self._states, self.places = states, speculation.draft_tokens + 1
+        self._acceptance = np.array(speculation.acceptance or (), np.float64)
+
+    def stage(self, batch: StagedBatch) -> None:
+        batch.drafts = np.empty((batch.lines, len(batch.rows)), np.int32)
+        proposers.fill_seeded_drafts(batch.rows, self._acceptance, batch.drafts)
+
+    def propose(self, slots: Ints) -> Ints:
+        """How many drafts each slot has for its next step."""
+        return np.full(len(slots), self.places - 1, np.int32)
+
+    def forget(self, slot: int) -> None:
+        """Its drafts depend on no earlier step."""
+
+    def spell_out(self, batch: StagedBatch, foresee: Callable[[int, int], int]) -> None:
+        """Put each row's drafts after its history, for a model that computes them all at once.
+
+        `foresee(slot, place)` gives the right token. One that is known to be wrong is token 0.
+        """
+        for i, (slot, count) in enumerate(batch.rows[["slot", "drafts"]][: batch.live].tolist()):
+            tokens = self._states.tokens(slot, count)
+            for place, draft in enumerate(batch.drafts[:count, i].tolist()):
+                if draft == layout.RIGHT_DRAFT:
+                    draft = foresee(slot, place)
+                    batch.drafts[place, i] = draft if draft >= 0 else layout.WRONG_DRAFT
+                tokens[place - count] = max(draft, 0)
+
+
+class NgramProposer(SeededProposer):
+    """Prompt lookup: the drafts are what followed the sequence's last tokens before."""
+
+    def __init__(self, states: RequestStates, speculation: Speculation) -> None:
+        super().__init__(states, speculation)
+        shape = len(states.records), speculation.draft_tokens
+        self._proposals = np.full(shape, layout.WRONG_DRAFT, np.int32)
+
+    def stage(self, batch: StagedBatch) -> None:
+        rows, places = batch.rows, np.arange(self.places)[:, None]
+        batch.lines, batch.drafts = self.places, np.empty((self.places, len(rows)), np.int32)
+        batch.drafts[:-1] = self._proposals[rows["slot"]].T
+        batch.drafts[places >= rows["drafts"]] = layout.NO_DRAFT
+
+    def propose(self, slots: Ints) -> Ints:
+        history, counts = self._states.history, np.empty(len(slots), np.int32)
+        proposers.propose_ngrams(slots, history.data, history.extents, self._proposals, counts)
+        return counts
+
+    def forget(self, slot: int) -> None:
+        self._proposals[slot] = layout.WRONG_DRAFT
