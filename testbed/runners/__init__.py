@@ -75,7 +75,7 @@ def create_runner(
                 or sampling.filter_order == "joint"
             )
         ):
-            return False  # TEMPORARY
+            return False  # the GPU sampler cannot be bound to these yet
         usual = sampling.algorithm == "inverse_cdf" and sampling.filter_order != "min_p_first"
         return not with_kv or (fused and usual)
 
