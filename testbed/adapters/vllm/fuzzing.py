@@ -1,0 +1,144 @@
+"""What the fuzzer may ask of vLLM, and which of vLLM's own options it varies."""
+
+from random import Random
+from typing import Any
+
+from testbed.adapters.vllm import version
+from testbed.adapters.vllm.findings import KNOWN
+from testbed.core.fuzzing import FuzzProfile, ScenarioData
+from testbed.core.pool import blocks_for
+
+LACKS = frozenset(
+    {"scheduler.policy=sjf", "pool.eviction", "pool.hash_bits", "pool.plugin"}
+    | {"request.beam_width", "request.embedding", "request.guided"}
+)
+COUNTERS = {
+    "mamba_hit": "a row resumed from a cached Mamba state",
+    "copy_on_write": "a hit ended inside a block, which was copied",
+    "deferred_free": "blocks were freed only after a step in flight had ended",
+    "store_flushed": "a step waited for a transfer",
+    "stale_output": "a request was preempted while its output was in flight",
+}
+
+
+def adapt(scenario: ScenarioData, rng: Random) -> None:
+    limits, pool = scenario.setdefault("scheduler", {}), scenario["pool"]
+    limits.pop("preemption", None)
+    if limits.get("policy") == "priority":
+        limits["preemption"] = "lowest_priority"
+    if "tiers" in pool:
+        del pool["tiers"][1:]
+    args: dict[str, Any] = {}
+    _choose_groups(scenario, rng, args)
+    _choose_drafter(scenario, rng, args)
+    _choose_connector_options(scenario, rng, args)
+    _choose_scheduler_options(scenario, rng, args)
+    _fit_pool(scenario)
+    if args:
+        scenario.setdefault("engine", {})["args"] = args
+
+
+def _drafts(scenario: ScenarioData) -> int:
+    return int(scenario.get("speculative", {}).get("draft_tokens", 0))
+
+
+def _choose_groups(scenario: ScenarioData, rng: Random, args: dict[str, Any]) -> None:
+    model, pool = scenario["model"], scenario["pool"]
+    given, block_size = model.get("kv_groups", ["full"]), pool["block_size"]
+    groups = [group for place, group in enumerate(given) if group not in given[:place]]
+    # vLLM's Mamba blocks hold hundreds of tokens, so drafts in flight never pass a whole one.
+    fits = block_size >= 2 * (_drafts(scenario) + 1) and "prefill" not in scenario.get("replicas", {})
+    if fits and "full" in groups and rng.random() < 0.25:
+        groups.append("mamba")
+        pool["num_blocks"] += rng.randint(1, 3) * (2 + _drafts(scenario))
+        units = [unit for unit in range(1, block_size) if block_size % unit == 0]
+        if len(groups) == 2 and pool.get("prefix_cache", True) and rng.random() < 0.6:
+            args["prefix_match_unit"] = rng.choice(units)
+            if rng.random() < 0.4:
+                args["enable_mamba_shared_prefix_checkpoint"] = True
+    if groups != ["full"]:
+        model["kv_groups"] = groups
+        if pool.get("prefix_cache", True) and rng.random() < 0.6:
+            args["prefix_cache_retention_interval"] = rng.choice([None, None, 2 * block_size])
+
+
+def _choose_drafter(scenario: ScenarioData, rng: Random, args: dict[str, Any]) -> None:
+    if not (drafts := _drafts(scenario)):
+        return
+    options: dict[str, Any] = {}
+    limits = scenario["scheduler"]
+    if rng.random() < 0.4:
+        options["method"] = rng.choice(["eagle", "eagle", "draft_model"])
+    if "max_num_batched_tokens" in limits:  # vLLM wants room for one row and its drafts
+        limits["max_num_batched_tokens"] = max(limits["max_num_batched_tokens"], drafts + 2)
+    if rng.random() < 0.1:
+        options["num_speculative_tokens_per_batch_size"] = [[1, 1, drafts], [2, 64, drafts - 1]]
+    if options:
+        args["speculative_config"] = options
+
+
+def _choose_connector_options(scenario: ScenarioData, rng: Random, args: dict[str, Any]) -> None:
+    tiers, prefill = scenario["pool"].get("tiers"), scenario.get("replicas", {}).get("prefill")
+    if not (tiers or prefill):
+        return
+    config: dict[str, Any] = {}
+    if rng.random() < 0.3:
+        config["kv_load_failure_policy"] = "fail" if tiers else "recompute"
+    if tiers:
+        choices: dict[str, list[Any]] = {
+            "offload_prompt_only": [False],
+            "blocks_per_chunk": [2],
+            "eviction_policy": ["arc"],
+        }
+        if "failure_rate" not in tiers[0]:  # a synchronous load that fails is fatal by design
+            choices["sync_load_budget_bytes"] = [2**30]
+        if extra := _some(choices, rng, 0.2):
+            config["kv_connector_extra_config"] = extra
+    if config:
+        args["kv_transfer_config"] = config
+    limits = {"max_num_inflight_kv_loads": [1, 2], "max_async_kv_loads_per_step": [1]}
+    args |= _some(limits, rng, 0.15)
+
+
+def _choose_scheduler_options(scenario: ScenarioData, rng: Random, args: dict[str, Any]) -> None:
+    limits, pool = scenario["scheduler"], scenario["pool"]
+    block_size, budget = pool["block_size"], limits.get("max_num_batched_tokens", 2048)
+    if rng.random() < 0.3:
+        args["long_prefill_token_threshold"] = rng.choice([2, 3, block_size, 2 * block_size])
+        args |= _some({"long_prefill_token_threshold_adaptive": [True]}, rng, 0.2)
+    choices: dict[str, list[Any]] = {
+        "scheduler_reserve_full_isl": [False],
+        "watermark": [0.1, 0.3],
+        "prefill_schedule_interval": [2, 3],
+        "max_num_active_seqs": [max(min(limits["max_num_seqs"], budget) // 2, 1)],
+        "max_num_scheduled_tokens": [max(budget - 1, 1)],
+    }
+    if budget >= pool["num_blocks"] * block_size and "kv_groups" not in scenario["model"]:
+        choices["enable_chunked_prefill"] = [False]
+    args |= _some(choices, rng, 0.07)
+    if rng.random() < 0.07:
+        args |= {"cache_aware_admission_window": 4}
+        args |= _some({"cache_aware_admission_threshold": [0]}, rng, 0.7)
+
+
+def _some(choices: dict[str, list[Any]], rng: Random, share: float) -> dict[str, Any]:
+    return {key: rng.choice(values) for key, values in choices.items() if rng.random() < share}
+
+
+def _fit_pool(scenario: ScenarioData) -> None:
+    """vLLM starts only if one request of `max_model_len` fits. The least such pool is tight."""
+    limits, pool = scenario["scheduler"], scenario["pool"]
+    longest, size = limits.get("max_model_len", 2), pool["block_size"]
+    in_flight = limits.get("steps_in_flight", 1) * limits.get("max_num_batched_tokens", 2048)
+    needed = 0
+    for group in scenario["model"].get("kv_groups", ["full"]):
+        if group == "full":
+            needed += blocks_for(longest, size)
+        elif group == "mamba":
+            needed += 2 + _drafts(scenario)
+        else:
+            needed += blocks_for(min(group["window"] - 1 + in_flight, longest), size) + 1
+    pool["num_blocks"] = max(pool["num_blocks"], needed)
+
+
+PROFILE = FuzzProfile(version(), LACKS, adapt, COUNTERS, KNOWN)

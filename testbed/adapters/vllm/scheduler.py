@@ -1,0 +1,276 @@
+"""vLLM's engine core behind our scheduler interface."""
+
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import vllm
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreOutput, FinishReason
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from testbed.adapters.vllm.config import start_core
+from testbed.adapters.vllm.connectors import TierJob
+from testbed.adapters.vllm.executor import Step, StepLoop
+from testbed.adapters.vllm.groups import Groups, our_blocks
+from testbed.adapters.vllm.inspection import Inspector, Usage, waiting_requests
+from testbed.adapters.vllm.mamba import MambaStates
+from testbed.adapters.vllm.transfers import Transfers
+from testbed.adapters.vllm.worker import Worker, proposed_drafts, sampled_tokens
+from testbed.core.errors import InvariantError
+from testbed.core.outputs import EngineOutputs, Finished, Handoff, Transfer
+from testbed.core.plan import FAILED
+from testbed.core.request import EngineRequest
+from testbed.core.scheduler import Scheduler, SchedulerSnapshot
+from testbed.core.step import ModelOutput, NewRequest, StepPlan
+from testbed.sim.kinds import Replica
+
+# While requests wait for a transfer, vLLM spins on empty steps. After this many with no news, the
+# next would be the same, and so it sleeps until something happens.
+QUIET_STEPS = 3
+
+
+class _StableId(str):
+    """vLLM frees finished transfers in the order of a set of ids, which must not vary by run."""
+
+    def __hash__(self) -> int:
+        return int(self)
+
+
+class VllmScheduler(Scheduler):
+    source = Path(vllm.__file__).parent
+
+    def __init__(self, replica: Replica) -> None:
+        scenario = replica.scenario
+        self._replica, self._core = replica, start_core(replica)
+        self._vllm, self._executor = self._core.scheduler, self._core.model_executor
+        self._loop = StepLoop(self._core)
+        self.num_slots = self._vllm.max_num_running_reqs
+        self._groups = groups = Groups(self._vllm.kv_cache_config, scenario.model.kv_groups)
+        self._worker = Worker(replica, groups, self.num_slots)
+        self._transfers = self._mamba = None
+        if self._vllm.connector:
+            self._transfers = Transfers(self._executor, scenario, groups)
+        if groups.mamba:
+            pool = scenario.pool
+            self._mamba = MambaStates(groups.mamba, pool.block_size, pool.prefix_cache)
+        self._usage, self._inspector = Usage(self._vllm), Inspector(self._vllm, groups, self._mamba)
+        self._id = _StableId if self._transfers else str
+        self._open: dict[str, EngineRequest] = {}  # those without a `Finished`
+        self._emitted: dict[str, int] = {}  # how many tokens vLLM has given each
+        self._arrivals = self._in_flight = self._quiet_steps = 0
+        self._resets: list[bool] = []  # wait for the end of the turn
+        self._handoffs: deque[Handoff] = deque()
+
+    def add(self, requests: Sequence[EngineRequest]) -> EngineOutputs | None:
+        """Samples are requests of their own, as vLLM's front end makes them."""
+        self._quiet_steps = 0
+        length, longest = requests[0].source.prompt_len, self._vllm.max_model_len
+        if length >= longest:  # its front end checks this
+            self._replica.probe.count("never_fits")
+            reason = f"a prompt of {length} tokens leaves no room in vLLM's {longest}"
+            return EngineOutputs(
+                finished=[Finished(r.handle, "rejected", reason) for r in requests]
+            )
+        for request in requests:
+            self._arrivals += 1
+            native = self._native(request)
+            self._open[native.request_id], self._emitted[native.request_id] = request, 0
+            if self._replica.scenario.checks == "full":
+                self._inspector.watch(native)
+            self._core.add_request(native)
+        return None
+
+    def abort(self, handles: Sequence[int]) -> EngineOutputs | None:
+        self._quiet_steps = 0
+        finished = []
+        for name in map(self._id, handles):
+            if name in self._open:
+                self._core.abort_requests([name])  # several at once would go in a set's order
+                finished.append(self._finish(name, "aborted"))
+        return EngineOutputs(finished=finished)
+
+    def schedule(self, now_ns: int) -> StepPlan | None:
+        submitted = self._executor.submitted
+        while not submitted:
+            if self._loop.blocked or self._quiet_steps >= QUIET_STEPS or not self._loop.has_work():
+                return None
+            self._loop.advance()  # any step that this turn ends is an empty one, with no outputs
+        return self._plan(submitted.popleft())
+
+    def update(self, plan: StepPlan, output: ModelOutput) -> EngineOutputs:
+        step, salts = plan.native
+        names = list(step.scheduled.num_scheduled_tokens)
+        sampled = sampled_tokens(output) if names else []
+        news = self._transfers.finish(step) if self._transfers else None
+        outputs = EngineOutputs(finished=self._fail_rows(names, output))
+        self._in_flight -= 1
+        if self._mamba:
+            self._mamba.run(step.scheduled, sampled, salts)
+        if plan.drafts is not None:
+            outputs.drafted = int(plan.drafts.sum())
+            outputs.accepted = sum(len(tokens) - 1 for tokens in sampled if tokens)
+        self._executor.drafts = proposed_drafts(step.scheduled, output) if names else None
+        result = ModelRunnerOutput(names, sampled_token_ids=sampled, kv_connector_output=news)
+        if names or news or self._loop.blocked:
+            while not self._loop.blocked:  # until the loop waits for this very step
+                self._loop.advance()
+            step.output = result
+            self._take(self._loop.advance(), outputs)
+        step.output = result
+        if names or news:
+            self._quiet_steps = 0
+        if self._transfers:
+            outputs.transfers = self._transfers.startable()
+        self._reset_now(outputs)
+        return outputs
+
+    def transfer_done(self, transfer: Transfer, ok: bool) -> EngineOutputs | None:
+        assert self._transfers is not None
+        self._quiet_steps = 0
+        if self._mamba and isinstance(transfer.native, TierJob):
+            self._mamba.copy(transfer.native, ok)
+        self._transfers.transfer_done(transfer, ok)
+        return EngineOutputs(transfers=self._transfers.startable())
+
+    def hand_over(self) -> Handoff | None:
+        return self._handoffs.popleft() if self._handoffs else None
+
+    def release_handoff(self, handle: int) -> None:
+        assert self._transfers is not None
+        self._quiet_steps = 0
+        self._transfers.prompt_sent(self._id(handle))
+
+    def reset_cache(self, preempt: bool) -> EngineOutputs | None:
+        self._resets.append(preempt)
+        outputs = EngineOutputs()
+        self._reset_now(outputs)
+        return outputs
+
+    def snapshot(self) -> SchedulerSnapshot:
+        return self._inspector.snapshot(self._in_flight > 0)
+
+    def describe_block(self, block: int) -> str:
+        return self._inspector.describe_block(block)
+
+    def usage(self) -> tuple[int, int, int]:
+        return self._usage.blocks()
+
+    def cached_tokens(self, request: EngineRequest) -> int:
+        return self._vllm.kv_cache_manager.get_num_cached_tokens(self._native(request))
+
+    def queued_tokens(self) -> int:
+        return sum(request.num_tokens for request in waiting_requests(self._vllm))
+
+    def close(self) -> None:
+        self._loop.close()
+
+    def _native(self, request: EngineRequest) -> Request:
+        max_tokens, transfer = request.max_tokens, {}
+        if request.output is not None:
+            transfer = {"do_remote_prefill": True}
+        elif self._replica.prefill_only and max_tokens > 1:
+            max_tokens, transfer = 1, {"do_remote_decode": True}
+        params = SamplingParams(
+            max_tokens=max_tokens,
+            stop_token_ids=list(request.sampling.end_tokens),
+            extra_args={"kv_transfer_params": transfer} if transfer else None,
+        )
+        return Request(
+            self._id(request.handle),
+            request.source.prompt(),
+            params,
+            None,
+            arrival_time=float(self._arrivals),  # it only breaks ties
+            priority=request.priority,
+            cache_salt=request.salt,
+            block_hasher=self._core.request_block_hasher,
+        )
+
+    def _plan(self, step: Step) -> StepPlan:
+        scheduled = step.scheduled
+        if not self._open.keys() >= scheduled.num_scheduled_tokens.keys():
+            raise InvariantError("plan_is_valid", "vLLM scheduled a request that has finished")
+        plan = self._worker.plan(scheduled, self._open)
+        plan.new = [self._with_cached_tokens(new) for new in plan.new]
+        salts = {new.req_id: self._open[new.req_id].salt for new in scheduled.scheduled_new_reqs}
+        plan.native = step, salts
+        plan.running, plan.waiting = self._vllm.get_request_counts()
+        plan.shared_blocks = self._usage.shared(scheduled)
+        plan.usage = np.array([self._usage.blocks()], np.int64)
+        preempted = [int(name) for name in scheduled.preempted_req_ids or () if name in self._open]
+        started: Sequence[Transfer] = ()
+        if self._transfers:
+            plan.wait_for = self._transfers.launch(step)
+            started = self._transfers.startable()
+        if preempted or started:
+            plan.outputs = EngineOutputs(preempted=sorted(preempted), transfers=started)
+        self._in_flight += 1
+        self._quiet_steps = 0 if len(plan.slots) else self._quiet_steps + 1
+        return plan
+
+    def _with_cached_tokens(self, new: NewRequest) -> NewRequest:
+        stats = self._vllm.requests[self._id(new.handle)].prefill_stats
+        if stats is None or not self._replica.scenario.pool.tiers:
+            return new
+        on_device = min(stats.num_local_cached_tokens, new.computed)
+        return new._replace(cached=(on_device, new.computed - on_device))
+
+    def _fail_rows(self, names: Sequence[str], output: ModelOutput) -> list[Finished]:
+        """vLLM's sampler cannot fail a row, so this ends it as vLLM ends a failed load."""
+        failed = np.flatnonzero((output.tokens == FAILED).any(axis=0)).tolist() if names else []
+        names = [names[column] for column in failed if names[column] in self._open]
+        for name in names:
+            self._vllm.finish_requests(name, RequestStatus.FINISHED_ERROR)
+        reason = "the sampler failed its row: NaN, +inf or no token left"
+        return [self._finish(name, "error", reason) for name in names]
+
+    def _take(self, results: Sequence[EngineCoreOutput], outputs: EngineOutputs) -> None:
+        emitted, finished = {}, list(outputs.finished)
+        for result in results:
+            name, tokens = result.request_id, result.new_token_ids
+            if (request := self._open.get(name)) is None:
+                raise InvariantError("ends_once", "vLLM has output for a request that has finished")
+            # A decode replica draws again what the prefill replica has sent.
+            sent = 0 if request.output is None else len(request.output)
+            emitted[request.handle] = tokens[max(sent - self._emitted[name], 0) :]
+            self._emitted[name] += len(tokens)
+            if result.kv_transfer_params:
+                tables = result.kv_transfer_params["remote_block_ids"]
+                ours = [our_blocks(tables[group]) for group in self._groups.attention]
+                self._handoffs.append(Handoff(request.handle, np.array(tokens, np.int32), ours))
+                del self._open[name], self._emitted[name]
+            elif result.finish_reason is not None:
+                finished.append(self._finish(name, *self._outcome(name, result.finish_reason)))
+        if emitted:
+            outputs.set_tokens(emitted)
+        outputs.finished = finished
+
+    def _outcome(self, name: str, reason: FinishReason) -> tuple[str, str]:
+        request, longest = self._open[name], self._vllm.max_model_len
+        if reason == FinishReason.ERROR:
+            return "error", "the KV transfer failed"
+        emitted = self._emitted[name]
+        cut_short = emitted < request.max_tokens and request.source.prompt_len + emitted >= longest
+        if reason == FinishReason.LENGTH and cut_short:
+            self._replica.probe.count("outgrew_pool")
+            return "error", f"it outgrew the {longest} tokens that vLLM fits in this pool"
+        return str(reason), ""
+
+    def _finish(self, name: str, outcome: str, reason: str = "") -> Finished:
+        del self._emitted[name]
+        return Finished(self._open.pop(name).handle, outcome, reason)
+
+    def _reset_now(self, outputs: EngineOutputs) -> None:
+        """vLLM takes such a call only between the turns of its loop."""
+        while self._resets and not self._loop.blocked:
+            self._quiet_steps = 0
+            try:
+                done = self._core.reset_prefix_cache(self._resets.pop(0))
+            except RuntimeError as error:
+                if "Failed to reset KV cache" not in str(error):
+                    raise
+                done = False  # its answer to the caller while a transfer holds blocks
+            outputs.cache_reset = done or bool(outputs.cache_reset)
