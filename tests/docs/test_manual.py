@@ -53,6 +53,8 @@ def test_the_examples_run(page, hardware, run_page):
         "data": "TESTBED_DATA" in os.environ,
         "hf": importlib.util.find_spec("transformers"),
         "peers": importlib.util.find_spec("flashinfer") and importlib.util.find_spec("vllm"),
+        "vllm": importlib.util.find_spec("vllm"),
+        "sglang": importlib.util.find_spec("sglang"),
     }
     result = run_page(page, [*hardware, *filter(found.get, found)])
     if result.returncode:

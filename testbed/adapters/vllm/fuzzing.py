@@ -47,7 +47,9 @@ def _choose_groups(scenario: ScenarioData, rng: Random, args: dict[str, Any]) ->
     given, block_size = model.get("kv_groups", ["full"]), pool["block_size"]
     groups = [group for place, group in enumerate(given) if group not in given[:place]]
     # vLLM's Mamba blocks hold hundreds of tokens, so drafts in flight never pass a whole one.
-    fits = block_size >= 2 * (_drafts(scenario) + 1) and "prefill" not in scenario.get("replicas", {})
+    fits = block_size >= 2 * (_drafts(scenario) + 1) and "prefill" not in scenario.get(
+        "replicas", {}
+    )
     if fits and "full" in groups and rng.random() < 0.25:
         groups.append("mamba")
         pool["num_blocks"] += rng.randint(1, 3) * (2 + _drafts(scenario))

@@ -1,0 +1,83 @@
+"""Plants one-line faults in a copy of an engine's code, and fuzzes each copy.
+
+    python reports/plant_faults.py ENGINE [FAULT]...
+
+It reads reports/ENGINE/faults.yaml and prints a Markdown table. The installed engine is not changed.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+
+def faults_of(engine):
+    return YAML(typ="safe").load(Path(__file__).parent / engine / "faults.yaml")
+
+
+def package_of(engine):
+    return Path(importlib.util.find_spec(engine).origin).parent
+
+
+def with_fault(source, fault):
+    if source.count(fault["old"]) != 1:
+        sys.exit(f"{fault['file']} should have this exactly once:\n{fault['old']}")
+    return source.replace(fault["old"], fault["new"])
+
+
+@contextmanager
+def planted(copy, original, fault):
+    """`copy` is a tree of links to `original`, of which one becomes a changed file."""
+    link, target = copy / fault["file"], original / fault["file"]
+    link.unlink()
+    link.write_text(with_fault(target.read_text("utf-8"), fault), "utf-8")
+    try:
+        yield
+    finally:
+        link.unlink()
+        link.symlink_to(target)
+
+
+def fuzz(engine, folder, seeds):
+    """The first failure that is no listed finding, or None."""
+    command = [sys.executable, "-B", "-m", "testbed", "fuzz", "--engine", engine, "--json"]
+    command += ["--seeds", str(seeds), "--workers", "1"]
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    result = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
+    )
+    if result.returncode not in (0, 1) or not result.stdout:
+        sys.exit(result.stderr)
+    return json.loads(result.stdout)["failure"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("engine")
+    parser.add_argument("names", nargs="*", metavar="fault")
+    parser.add_argument("--seeds", type=int, default=2000)
+    arguments = parser.parse_args()
+    original, faults = package_of(arguments.engine), faults_of(arguments.engine)
+    if unknown := set(arguments.names) - faults.keys():
+        parser.error(f"no such fault: {', '.join(sorted(unknown))}")
+    print("| Fault | What it does | Caught by | At seed |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder) / arguments.engine
+        shutil.copytree(original, copy, copy_function=os.symlink)
+        for name in arguments.names or faults:
+            with planted(copy, original, faults[name]):
+                failure = fuzz(arguments.engine, folder, arguments.seeds)
+            caught = f"`{failure['invariant']}` | {failure['seed']}" if failure else "**missed** |"
+            print(f"| `{name}` | {faults[name]['about']} | {caught} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
