@@ -14,9 +14,9 @@ LACKS = frozenset(
 )
 COUNTERS = {
     "mamba_hit": "a row resumed from a cached Mamba state",
-    "copy_on_write": "a hit ended inside a block, which was copied",
+    "mamba_copy_on_write": "a hit ended inside a block, which was copied",
     "deferred_free": "blocks were freed only after a step in flight had ended",
-    "store_flushed": "a step waited for a transfer",
+    "step_waits_for_transfer": "a step waited for a store to end, or for a synchronous load",
     "stale_output": "a request was preempted while its output was in flight",
 }
 

@@ -13,6 +13,7 @@ from testbed.adapters.vllm.groups import Groups
 from testbed.adapters.vllm.mamba import MambaStates, State
 from testbed.core.errors import InvariantError
 from testbed.core.scheduler import CachedBlock, SchedulerSnapshot
+from testbed.core.step import StepPlan
 
 # vLLM empties these as it next schedules, which an idle engine does not do.
 _EMPTIED_LATER = ("reset_preempted_req_ids",)
@@ -92,6 +93,21 @@ class Inspector:
             cached=self._cached(in_flight),
             leftovers=list(self._leftovers()) if not scheduler.has_requests() else (),
         )
+
+    def rare_states(self, scheduled: SchedulerOutput, plan: StepPlan) -> list[str]:
+        """Those of `fuzzing.COUNTERS` that a step has reached."""
+        reached = {
+            "mamba_hit": self._mamba and any(new.computed for new in plan.new),
+            "mamba_copy_on_write": plan.copies,
+            "deferred_free": self._scheduler.deferred_frees,
+            "step_waits_for_transfer": plan.wait_for,
+            "stale_output": any(
+                self._scheduler.requests[name].num_stale_output_tokens
+                for name in scheduled.preempted_req_ids or ()
+                if name in self._scheduler.requests
+            ),
+        }
+        return [name for name, yes in reached.items() if yes]
 
     def describe_block(self, block: int) -> str:
         state = self._pool.blocks[block + 1]

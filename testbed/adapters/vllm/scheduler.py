@@ -17,6 +17,7 @@ from testbed.adapters.vllm.executor import Step, StepLoop
 from testbed.adapters.vllm.groups import Groups, our_blocks
 from testbed.adapters.vllm.inspection import Inspector, Usage, waiting_requests
 from testbed.adapters.vllm.mamba import MambaStates
+from testbed.adapters.vllm.stalls import stall
 from testbed.adapters.vllm.transfers import Transfers
 from testbed.adapters.vllm.worker import Worker, proposed_drafts, sampled_tokens
 from testbed.core.errors import InvariantError
@@ -57,6 +58,7 @@ class VllmScheduler(Scheduler):
             pool = scenario.pool
             self._mamba = MambaStates(groups.mamba, pool.block_size, pool.prefix_cache)
         self._usage, self._inspector = Usage(self._vllm), Inspector(self._vllm, groups, self._mamba)
+        self._checked = scenario.checks == "full"
         self._id = _StableId if self._transfers else str
         self._open: dict[str, EngineRequest] = {}  # those without a `Finished`
         self._emitted: dict[str, int] = {}  # how many tokens vLLM has given each
@@ -78,7 +80,7 @@ class VllmScheduler(Scheduler):
             self._arrivals += 1
             native = self._native(request)
             self._open[native.request_id], self._emitted[native.request_id] = request, 0
-            if self._replica.scenario.checks == "full":
+            if self._checked:
                 self._inspector.watch(native)
             self._core.add_request(native)
         return None
@@ -95,7 +97,11 @@ class VllmScheduler(Scheduler):
     def schedule(self, now_ns: int) -> StepPlan | None:
         submitted = self._executor.submitted
         while not submitted:
-            if self._loop.blocked or self._quiet_steps >= QUIET_STEPS or not self._loop.has_work():
+            if self._loop.blocked or not self._loop.has_work():
+                return None
+            if self._quiet_steps >= QUIET_STEPS:
+                if self._checked and self._open and not (self._transfers and self._transfers.busy):
+                    raise stall(self._vllm, self.source)
                 return None
             self._loop.advance()  # any step that this turn ends is an empty one, with no outputs
         return self._plan(submitted.popleft())
@@ -207,6 +213,8 @@ class VllmScheduler(Scheduler):
             started = self._transfers.startable()
         if preempted or started:
             plan.outputs = EngineOutputs(preempted=sorted(preempted), transfers=started)
+        if self._checked:
+            self._replica.probe.counters.update(self._inspector.rare_states(scheduled, plan))
         self._in_flight += 1
         self._quiet_steps = 0 if len(plan.slots) else self._quiet_steps + 1
         return plan
@@ -237,10 +245,11 @@ class VllmScheduler(Scheduler):
             sent = 0 if request.output is None else len(request.output)
             emitted[request.handle] = tokens[max(sent - self._emitted[name], 0) :]
             self._emitted[name] += len(tokens)
-            if result.kv_transfer_params:
+            if self._transfers and result.kv_transfer_params:
                 tables = result.kv_transfer_params["remote_block_ids"]
                 ours = [our_blocks(tables[group]) for group in self._groups.attention]
                 self._handoffs.append(Handoff(request.handle, np.array(tokens, np.int32), ours))
+                self._transfers.prompts_held += 1
                 del self._open[name], self._emitted[name]
             elif result.finish_reason is not None:
                 finished.append(self._finish(name, *self._outcome(name, result.finish_reason)))

@@ -60,7 +60,13 @@ class Transfers:
             self._tier, self._tier_name = part.connector_worker.worker, scenario.pool.tiers[0].name
         self._jobs: dict[int, Transfer] = {}  # those of the tier that have not ended
         self._held: list[_Held] = []
-        self._ended_steps = self._last_waiting_step = 0
+        self._ended_steps = self._last_waiting_step = self._prompt_loads = 0
+        self.prompts_held = 0  # on a prefill replica, until the decode side has read them
+
+    @property
+    def busy(self) -> bool:
+        """Whether the scheduler has news to come."""
+        return bool(self._jobs or self._prompt_loads or self.prompts_held)
 
     def launch(self, step: Step) -> list[Transfer]:
         """Give the connector a step's metadata. Returns the transfers that the step waits for."""
@@ -76,6 +82,7 @@ class Transfers:
             self._last_waiting_step = step.number
         if self._handoff:
             loads, self._handoff.submitted = self._handoff.submitted, []
+            self._prompt_loads += len(loads)
             self._held += [_Held(self._prompt_load(x), self._last_waiting_step) for x in loads]
         return [self._jobs[job_id] for job_id in awaited]
 
@@ -100,6 +107,7 @@ class Transfers:
             self._tier.finished.append(TransferResult(job.job_id, ok))
         else:
             assert self._handoff is not None and isinstance(job, PromptLoad)
+            self._prompt_loads -= 1
             self._handoff.results.finished_recving.add(job.request_id)
             if ok:
                 return
@@ -110,6 +118,7 @@ class Transfers:
 
     def prompt_sent(self, request_id: str) -> None:
         assert self._handoff is not None
+        self.prompts_held -= 1
         self._handoff.results.finished_sending.add(request_id)
 
     def finish(self, step: Step) -> KVConnectorOutput | None:

@@ -21,11 +21,7 @@ class Worker:
         pool = replica.scenario.pool
         self._groups = groups
         self._tables = HostTables(
-            pool.num_blocks,
-            pool.block_size,
-            kv_groups(replica.scenario),
-            num_slots,
-            replica.backend,
+            pool.num_blocks, pool.block_size, kv_groups(replica.scenario), num_slots
         )
         self.slots: dict[str, int] = {}
         self._free_slots = list(range(num_slots))[::-1]

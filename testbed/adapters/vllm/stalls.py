@@ -1,0 +1,70 @@
+"""Explains why vLLM schedules nothing although requests wait and no transfer is under way."""
+
+import sys
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+from testbed.adapters.vllm.inspection import waiting_requests
+from testbed.core.errors import InvariantError
+
+
+class Refusal(NamedTuple):
+    """A call of `allocate_slots` that returned None, as its variables stood."""
+
+    file: str
+    line: int
+    handle: int
+    status: str
+    loads: bool  # it asked for the blocks of an asynchronous load
+    holds_blocks: bool
+    needed: int
+    reserved: int  # kept back for others and for drafts
+
+
+def stall(scheduler: Any, source: Path) -> InvariantError:
+    """Schedules once more under a tracer. The run ends here, so that step is never executed."""
+    refusals: list[Refusal] = []
+
+    def trace(frame: FrameType, event: str, result: object) -> Any:
+        if event == "return" and result is None:
+            refusals.append(_refusal(frame, source))
+        return trace if frame.f_code.co_name == "allocate_slots" else None
+
+    tracer = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        scheduler.schedule()
+    finally:
+        sys.settrace(tracer)
+    requests = [*scheduler.running, *waiting_requests(scheduler)]
+    free = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+    states = "; ".join(
+        f"{r.status.name} with {r.num_computed_tokens} of {r.num_tokens} tokens computed"
+        for r in requests
+    )
+    detail = f"vLLM schedules nothing, with no transfer under way and {free} blocks free: {states}"
+    facts: dict[str, Any] = {"free": free, "running": len(scheduler.running)}
+    if refusals:
+        last = refusals[-1]
+        detail += (
+            f". {last.file}:{last.line} refuses {last.needed} blocks to one that is {last.status}"
+            + f", as it keeps {last.reserved} back" * bool(last.reserved)
+        )
+        facts |= {"refusal": last, "file": last.file, "line": last.line}
+    return InvariantError("makes_progress", detail, **facts)
+
+
+def _refusal(frame: FrameType, source: Path) -> Refusal:
+    variables = frame.f_locals
+    request = variables["request"]
+    return Refusal(
+        Path(frame.f_code.co_filename).relative_to(source.parent).as_posix(),
+        frame.f_lineno,
+        int(request.request_id),
+        request.status.name,
+        bool(variables.get("delay_cache_blocks")),
+        request.num_computed_tokens > 0,
+        variables.get("required_blocks", 0),
+        variables.get("reserved_blocks", 0),
+    )
