@@ -73,7 +73,8 @@ class Inspector:
     def watch(self, request: Request) -> None:
         self._watched[request] = 0
 
-    def snapshot(self, in_flight: bool) -> SchedulerSnapshot:
+    def snapshot(self, kv_written: bool, states_written: bool) -> SchedulerSnapshot:
+        """vLLM keys a block as it schedules the step that will fill it."""
         scheduler, blocks = self._scheduler, self._pool.blocks
         tables: dict[int, list[list[int]]] = {}
         for ours, group in enumerate(self._groups.attention):
@@ -90,7 +91,7 @@ class Inspector:
             free=self._free(),
             refcounts=np.array([block.ref_cnt for block in blocks[1:]], np.int32),
             holds=holds[1:],
-            cached=self._cached(in_flight),
+            cached=self._cached(states_written) if kv_written else None,
             leftovers=list(self._leftovers()) if not scheduler.has_requests() else (),
         )
 
@@ -136,7 +137,7 @@ class Inspector:
             )
         return free
 
-    def _cached(self, in_flight: bool) -> dict[int, CachedBlock]:
+    def _cached(self, states_written: bool) -> dict[int, CachedBlock]:
         """From the map that lookups use, so that an entry which outlives its block shows."""
         self._name_new_hashes()
         index = self._pool.cached_block_hash_to_block
@@ -151,7 +152,7 @@ class Inspector:
                 other = cached.setdefault(block - 1, named)
                 if len(other.prefix) < len(named.prefix):
                     cached[block - 1] = named
-            elif named and self._mamba and not in_flight:
+            elif named and self._mamba and states_written:
                 self._check_state(self._mamba, block, named)
         return cached
 

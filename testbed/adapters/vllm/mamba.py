@@ -4,7 +4,7 @@ A block holds one state, that of a whole prefix. Our model has attention only, s
 kept here: they change no token, and a row that starts from the wrong one breaks an invariant.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,15 +40,11 @@ class MambaStates:
         self.device: dict[int, State | None] = {}  # by vLLM's block number
         self._host: dict[int, State | None] = {}
         self._rows: dict[str, _Row] = {}
+        self.salts: dict[str, str | None] = {}  # of each request, which no step tells a worker
 
-    def run(
-        self,
-        scheduled: SchedulerOutput,
-        sampled: Sequence[list[int]],
-        salts: dict[str, str | None],
-    ) -> None:
+    def run(self, scheduled: SchedulerOutput, sampled: Sequence[list[int]]) -> None:
         """Carry out one step, given the tokens that each of its rows sampled."""
-        self._update_rows(scheduled, salts)
+        self._update_rows(scheduled)
         for block in scheduled.new_block_ids_to_zero or ():
             self.device.pop(block, None)
         for copy in scheduled.kv_cache_block_copies or ():
@@ -67,15 +63,16 @@ class MambaStates:
             elif ok:
                 self._host[move.tier_block] = self.device.get(move.block)
 
-    def _update_rows(self, scheduled: SchedulerOutput, salts: dict[str, str | None]) -> None:
-        gone: Iterable[str] = scheduled.finished_req_ids | (scheduled.preempted_req_ids or set())
-        for request_id in gone:
+    def _update_rows(self, scheduled: SchedulerOutput) -> None:
+        for request_id in (*scheduled.finished_req_ids, *(scheduled.preempted_req_ids or ())):
             self._rows.pop(request_id, None)
+        for request_id in scheduled.finished_req_ids:
+            del self.salts[request_id]
         for new in scheduled.scheduled_new_reqs:
             computed = new.num_computed_tokens
             self._rows[new.req_id] = _Row(
                 int(new.req_id),
-                salts[new.req_id],
+                self.salts[new.req_id],
                 list(new.prefill_token_ids),
                 computed,
                 {group: list(new.block_ids[group]) for group in self._groups},

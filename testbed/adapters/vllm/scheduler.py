@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import vllm
@@ -63,6 +64,7 @@ class VllmScheduler(Scheduler):
         self._open: dict[str, EngineRequest] = {}  # those without a `Finished`
         self._emitted: dict[str, int] = {}  # how many tokens vLLM has given each
         self._arrivals = self._in_flight = self._quiet_steps = 0
+        self._next: StepPlan | None = None  # made by vLLM, and not yet handed to the engine
         self._resets: list[bool] = []  # wait for the end of the turn
         self._handoffs: deque[Handoff] = deque()
 
@@ -82,6 +84,8 @@ class VllmScheduler(Scheduler):
             self._open[native.request_id], self._emitted[native.request_id] = request, 0
             if self._checked:
                 self._inspector.watch(native)
+            if self._mamba:
+                self._mamba.salts[native.request_id] = request.salt
             self._core.add_request(native)
         return None
 
@@ -95,6 +99,14 @@ class VllmScheduler(Scheduler):
         return EngineOutputs(finished=finished)
 
     def schedule(self, now_ns: int) -> StepPlan | None:
+        plan, self._next = self._next or self._next_plan(), None
+        if plan and plan.wait_for and self._in_flight:  # those transfers start when that step ends
+            self._next = plan
+            return None
+        self._in_flight += plan is not None
+        return plan
+
+    def _next_plan(self) -> StepPlan | None:
         submitted = self._executor.submitted
         while not submitted:
             if self._loop.blocked or not self._loop.has_work():
@@ -107,14 +119,14 @@ class VllmScheduler(Scheduler):
         return self._plan(submitted.popleft())
 
     def update(self, plan: StepPlan, output: ModelOutput) -> EngineOutputs:
-        step, salts = plan.native
+        step = cast(Step, plan.native)
         names = list(step.scheduled.num_scheduled_tokens)
         sampled = sampled_tokens(output) if names else []
         news = self._transfers.finish(step) if self._transfers else None
         outputs = EngineOutputs(finished=self._fail_rows(names, output))
         self._in_flight -= 1
         if self._mamba:
-            self._mamba.run(step.scheduled, sampled, salts)
+            self._mamba.run(step.scheduled, sampled)
         if plan.drafts is not None:
             outputs.drafted = int(plan.drafts.sum())
             outputs.accepted = sum(len(tokens) - 1 for tokens in sampled if tokens)
@@ -156,7 +168,8 @@ class VllmScheduler(Scheduler):
         return outputs
 
     def snapshot(self) -> SchedulerSnapshot:
-        return self._inspector.snapshot(self._in_flight > 0)
+        written = not (self._next or self._executor.submitted)
+        return self._inspector.snapshot(written, written and not self._in_flight)
 
     def describe_block(self, block: int) -> str:
         return self._inspector.describe_block(block)
@@ -201,8 +214,7 @@ class VllmScheduler(Scheduler):
             raise InvariantError("plan_is_valid", "vLLM scheduled a request that has finished")
         plan = self._worker.plan(scheduled, self._open)
         plan.new = [self._with_cached_tokens(new) for new in plan.new]
-        salts = {new.req_id: self._open[new.req_id].salt for new in scheduled.scheduled_new_reqs}
-        plan.native = step, salts
+        plan.native = step
         plan.running, plan.waiting = self._vllm.get_request_counts()
         plan.shared_blocks = self._usage.shared(scheduled)
         plan.usage = np.array([self._usage.blocks()], np.int64)
@@ -215,7 +227,6 @@ class VllmScheduler(Scheduler):
             plan.outputs = EngineOutputs(preempted=sorted(preempted), transfers=started)
         if self._checked:
             self._replica.probe.counters.update(self._inspector.rare_states(scheduled, plan))
-        self._in_flight += 1
         self._quiet_steps = 0 if len(plan.slots) else self._quiet_steps + 1
         return plan
 

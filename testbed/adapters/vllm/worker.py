@@ -11,7 +11,7 @@ from testbed.core.errors import InvariantError
 from testbed.core.request import EngineRequest
 from testbed.core.step import ModelOutput, NewRequest, StepPlan
 from testbed.runners import HostTables
-from testbed.sim.kinds import Replica, kv_groups
+from testbed.sim.kinds import Replica
 
 
 class Worker:
@@ -21,7 +21,7 @@ class Worker:
         pool = replica.scenario.pool
         self._groups = groups
         self._tables = HostTables(
-            pool.num_blocks, pool.block_size, kv_groups(replica.scenario), num_slots
+            pool.num_blocks, pool.block_size, len(groups.attention), num_slots
         )
         self.slots: dict[str, int] = {}
         self._free_slots = list(range(num_slots))[::-1]
