@@ -2,7 +2,7 @@
 
     python reports/plant_faults.py ENGINE [FAULT]...
 
-It reads reports/ENGINE/faults.yaml and prints a Markdown table. The installed engine is not changed.
+It reads reports/ENGINE/faults.yaml, and prints a Markdown table. It changes no installed file.
 """
 
 import argparse

@@ -5,8 +5,8 @@ The blocks of a page run in order, in one empty folder and one Python namespace:
 - `bash` and `python` blocks must succeed. `stand_ins.py` lists the commands that are only checked.
 - `yaml` blocks must parse, and be valid scenarios if they have a `workload`.
 - A block that starts with `# file: NAME` is saved under that name, and not run.
-- A block that starts with `# needs: gpu`, `data`, `hf`, `peers`, `checkout` or an engine's name runs
-  only where that is at hand. For `data` and `checkout`, their files are put in the folder first.
+- A block that starts with `# needs: gpu`, `data`, `hf`, `peers`, `checkout` or an engine's name
+  runs only where that is at hand. For `data` and `checkout`, their files are put in the folder.
 - `text`, `json` and `mermaid` blocks are for reading only.
 """
 
