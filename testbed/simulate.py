@@ -14,6 +14,7 @@ from testbed.results.run import Run
 from testbed.results.summary import FORMAT_VERSION, trace_notes
 from testbed.scenario.schema import Scenario
 from testbed.scenario.workload import Workload
+from testbed.sim.cost.remarks import describe_deployment
 
 # Takes the number of requests, and returns what to call as each of them ends.
 Progress = Callable[[int], Callable[[], None]]
@@ -49,7 +50,9 @@ def simulate(
         started = time.perf_counter()
         workload = Workload(scenario)
         recorder = RunRecorder(
-            sink if kept or folder else None, progress(workload.total) if progress else None
+            sink if kept or folder else None,
+            progress(workload.total) if progress else None,
+            scenario.replicas.count,
         )
         summary = _replay(scenario, workload, backend, recorder)
         if scenario.checks == "full":
@@ -82,9 +85,12 @@ def _replay(
     notes = recorder.tally.notes() + (trace_notes(trace) if trace else [])
     if scenario.model.kind == "lengths" and (system.backend != "cpu" or scenario.sampler):
         notes.append("the lengths model has no KV and no logits, so no GPU and no sampler ran")
+    deployment, caveats = describe_deployment(scenario, recorder.tally.longest_sequence)
+    notes += caveats + recorder.balance.notes(scenario.replicas.router)
     return {
         "format_version": FORMAT_VERSION,
         "backend": system.backend,
+        "deployment": deployment,
         "simulated_s": simulated_s,
         **recorder.tally.summary(simulated_s, goodput),
         **totals,

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.core.records import STEP_COLUMNS, ChunkRecord, SequenceRecord
+from testbed.results.balance import Balance
 from testbed.results.digests import Digests
 from testbed.results.summary import Tally
 
@@ -22,8 +23,10 @@ _BATCH_TOKENS = 4_000_000
 class RunRecorder:
     """Without a sink it keeps only what the summary needs, and never imports pyarrow."""
 
-    def __init__(self, sink: Sink | None, on_request: Callable[[], None] | None = None) -> None:
-        self.digests, self.tally = Digests(), Tally()
+    def __init__(
+        self, sink: Sink | None, on_request: Callable[[], None] | None = None, replicas: int = 1
+    ) -> None:
+        self.digests, self.tally, self.balance = Digests(), Tally(), Balance(replicas)
         self._sink, self._on_request = sink, on_request
         self._steps: Counter[int] = Counter()
         self._sequences: list[SequenceRecord] = []
@@ -33,6 +36,7 @@ class RunRecorder:
     def add_steps(self, replica: int, steps: NDArray[np.int64], /) -> None:
         if len(steps):
             self.digests.add_steps(replica, steps)
+            self.balance.add_steps(replica, steps)
             self._send_steps(replica, steps)
 
     def add_sequence(self, record: SequenceRecord, /) -> None:

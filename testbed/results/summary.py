@@ -52,6 +52,7 @@ def flatten(summary: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 class Tally:
     def __init__(self) -> None:
         self._outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
+        self.longest_sequence = 0  # of those that were served
         self._reasons: dict[str, str] = {}
         self._totals = dict.fromkeys(
             ("requests", "prompt_tokens", "cached_tokens", "output_tokens"), 0
@@ -80,6 +81,9 @@ class Tally:
         self._totals["output_tokens"] += sum(len(record.tokens) for record in records)
         completed = []
         for each in records:
+            if each.first_token_ns >= 0:
+                length = int(each.prompt_tokens) + len(each.tokens)
+                self.longest_sequence = max(self.longest_sequence, length)
             if each.outcome in COMPLETED:
                 first = np.nan if each.first_token_ns < 0 else each.first_token_ns - each.arrival_ns
                 completed.append((first, each.finish_ns - each.arrival_ns, len(each.tokens)))

@@ -1,79 +1,73 @@
-"""Published sizes of common GPUs and models, and the same sizes from a `config.json`."""
+"""Published sizes of common GPUs and models, and the way to a `config.json`."""
 
-import json
-import re
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from testbed.core.arguments import nearest
 from testbed.core.errors import InputError
-from testbed.scenario import limits
-from testbed.traces.text import read_text
+from testbed.scenario.shapes.config import Config, read_json
 
 
 class Gpu(NamedTuple):
     tflops: float  # dense, 16-bit inputs, float32 sums
     bandwidth_gb_s: float
+    memory_gib: float  # what a program can allocate, a little under the name's figure
+    link_gb_s: float  # to other GPUs, in one direction
+    narrowest_bits: int = 16  # of the floats that it multiplies; half the bits, twice the rate
 
 
-class ModelShape(NamedTuple):
-    """A decoder-only transformer."""
-
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    mlp_size: int
-    vocab_size: int
-    mlp_matrices: int = 3  # 2 without a gate
-    experts: int = 1
-    active_experts: int = 1
-    item_bytes: int = 2
-
-    @property
-    def kv_bytes_per_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_size * self.item_bytes
-
-    def layer_weights(self, experts: int) -> int:
-        """The weights of all layers, with this many experts in each."""
-        attention = 2 * self.hidden * self.head_size * (self.heads + self.kv_heads)
-        mlp = self.mlp_matrices * self.hidden * self.mlp_size
-        return self.layers * (attention + experts * mlp)
-
+_PCIE_4, _PCIE_5 = 32, 64
 
 GPUS = {
-    "a10": Gpu(125, 600),
-    "a100-40gb": Gpu(312, 1555),
-    "a100": Gpu(312, 2039),
-    "b200": Gpu(2250, 8000),
-    "h100": Gpu(989, 3350),
-    "h100-pcie": Gpu(756, 2000),
-    "h200": Gpu(989, 4800),
-    "l4": Gpu(121, 300),
-    "l40s": Gpu(362, 864),
-    "mi300x": Gpu(1307, 5300),
-    "rtx3090": Gpu(71, 936),
-    "rtx4090": Gpu(165, 1008),
+    "a10": Gpu(125, 600, 22.0, _PCIE_4),
+    "a100-40gb": Gpu(312, 1555, 39.4, 300),
+    "a100": Gpu(312, 2039, 79.2, 300),
+    "b200": Gpu(2250, 8000, 178.4, 900, 4),
+    "h100": Gpu(989, 3350, 79.2, 450, 8),
+    "h100-pcie": Gpu(756, 2000, 79.2, _PCIE_5, 8),
+    "h200": Gpu(989, 4800, 139.8, 450, 8),
+    "l4": Gpu(121, 300, 22.0, _PCIE_4, 8),
+    "l40s": Gpu(362, 864, 44.4, _PCIE_4, 8),
+    "mi300x": Gpu(1307, 5300, 192.0, 448, 8),
+    "rtx3090": Gpu(71, 936, 23.6, _PCIE_4),
+    "rtx4090": Gpu(165, 1008, 23.5, _PCIE_4, 8),
+    "rtxpro6000": Gpu(480, 1597, 95.0, _PCIE_5, 4),  # the Server Edition
 }
 
+_KEYS = (
+    "model_type",
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "intermediate_size",
+    "vocab_size",
+    "max_position_embeddings",
+)
+
+
+def _model(*values: str | int, **others: Any) -> dict[str, Any]:
+    return dict(zip(_KEYS, values, strict=True)) | others
+
+
 MODELS = {
-    "llama-2-7b": ModelShape(32, 4096, 32, 32, 128, 11008, 32000),
-    "llama-2-13b": ModelShape(40, 5120, 40, 40, 128, 13824, 32000),
-    "llama-3.1-8b": ModelShape(32, 4096, 32, 8, 128, 14336, 128256),
-    "llama-3.1-70b": ModelShape(80, 8192, 64, 8, 128, 28672, 128256),
-    "llama-3.2-1b": ModelShape(16, 2048, 32, 8, 64, 8192, 128256),
-    "llama-3.2-3b": ModelShape(28, 3072, 24, 8, 128, 8192, 128256),
-    "mistral-7b": ModelShape(32, 4096, 32, 8, 128, 14336, 32000),
-    "mixtral-8x7b": ModelShape(32, 4096, 32, 8, 128, 14336, 32000, experts=8, active_experts=2),
-    "qwen2.5-7b": ModelShape(28, 3584, 28, 4, 128, 18944, 152064),
-    "qwen2.5-32b": ModelShape(64, 5120, 40, 8, 128, 27648, 152064),
-    "qwen2.5-72b": ModelShape(80, 8192, 64, 8, 128, 29568, 152064),
-    "qwen3-8b": ModelShape(36, 4096, 32, 8, 128, 12288, 151936),
+    "llama-2-7b": _model("llama", 32, 4096, 32, 32, 11008, 32000, 4096),
+    "llama-2-13b": _model("llama", 40, 5120, 40, 40, 13824, 32000, 4096),
+    "llama-3.1-8b": _model("llama", 32, 4096, 32, 8, 14336, 128256, 131072),
+    "llama-3.1-70b": _model("llama", 80, 8192, 64, 8, 28672, 128256, 131072),
+    "llama-3.2-1b": _model("llama", 16, 2048, 32, 8, 8192, 128256, 131072, tie_word_embeddings=1),
+    "llama-3.2-3b": _model("llama", 28, 3072, 24, 8, 8192, 128256, 131072, tie_word_embeddings=1),
+    "mistral-7b": _model("mistral", 32, 4096, 32, 8, 14336, 32000, 32768, sliding_window=None),
+    "mixtral-8x7b": _model(
+        "mixtral", 32, 4096, 32, 8, 14336, 32000, 32768, num_experts=8, num_experts_per_tok=2
+    ),
+    "qwen2.5-7b": _model("qwen2", 28, 3584, 28, 4, 18944, 152064, 32768),
+    "qwen2.5-32b": _model("qwen2", 64, 5120, 40, 8, 27648, 152064, 32768),
+    "qwen2.5-72b": _model("qwen2", 80, 8192, 64, 8, 29568, 152064, 32768),
+    "qwen3-8b": _model("qwen3", 36, 4096, 32, 8, 12288, 151936, 40960),
 }
 
 _T = TypeVar("_T")
-_UNGATED = {"gpt2", "gpt_neox", "gptj", "opt", "bloom", "falcon", "phi", "starcoder2"}
 
 
 def _plain(name: str) -> str:
@@ -95,47 +89,23 @@ def gpu_preset(name: str) -> Gpu:
     return gpu
 
 
-def model_shape(name: str) -> ModelShape:
+def model_config(name: str) -> Config:
     """A preset, or else the path of a Hugging Face `config.json` or of its folder."""
-    shape = _preset(MODELS, name)
-    if shape is not None:
-        return shape
+    if (preset := _preset(MODELS, name)) is not None:
+        return Config(preset, name)
     if not names_file(name):
         raise InputError(f"no model preset {name!r}{nearest(name, MODELS)}")
     path = Path(name) / "config.json" if Path(name).is_dir() else Path(name)
-    text = read_text(path, limits.SCENARIO_BYTES)
-    try:
-        config = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}:{getattr(error, 'lineno', 1)}: not JSON: {error}") from None
-    if isinstance(config, dict) and isinstance(config.get("text_config"), dict):
-        config = config | config["text_config"]
-    if not isinstance(config, dict):
-        raise InputError(f"{path}: should hold a JSON object")
-    return _from_config(config, path)
+    data = read_json(path)
+    beside = path.with_name("hf_quant_config.json")  # where NVIDIA's checkpoints say it
+    if path.name == "config.json" and not data.get("quantization_config") and beside.is_file():
+        data["quantization_config"] = read_json(beside).get("quantization")
+    return Config(data, str(path))
 
 
-def _from_config(config: dict[str, Any], path: Path) -> ModelShape:
-    def size(*keys: str, default: int | None = None) -> int:
-        value = next((config[key] for key in keys if config.get(key) is not None), default)
-        if not re.fullmatch(r"[1-9][0-9]{0,8}(\.0)?", str(value)):
-            raise InputError(f"{path}: {keys[0]} should be a positive whole number, not {value!r}")
-        return int(float(str(value)))
-
-    if config.get("kv_lora_rank"):
-        raise InputError(f"{path}: latent attention (kv_lora_rank) is not modelled")
-    hidden = size("hidden_size", "n_embd", "d_model")
-    heads = size("num_attention_heads", "n_head")
-    mlp_keys = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
-    return ModelShape(
-        layers=size("num_hidden_layers", "n_layer"),
-        hidden=hidden,
-        heads=heads,
-        kv_heads=size("num_key_value_heads", default=1 if config.get("multi_query") else heads),
-        head_size=size("head_dim", default=hidden // heads),
-        mlp_size=size(*mlp_keys, default=4 * hidden),
-        vocab_size=size("vocab_size"),
-        mlp_matrices=2 if str(config.get("model_type")) in _UNGATED else 3,
-        experts=size("num_local_experts", "num_experts", default=1),
-        active_experts=size("num_experts_per_tok", default=1),
-    )
+def model_name(name: str) -> str:
+    """For people: a preset as it is, and a file by its own name or else by its folder's."""
+    path = Path(name)
+    if not names_file(name):
+        return name
+    return (path.parent.name if path.name == "config.json" else path.name).removesuffix(".json")

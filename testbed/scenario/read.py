@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from testbed.core.arguments import nearest
 from testbed.core.errors import InputError
 from testbed.scenario import limits, presets
-from testbed.scenario.cost_schema import Roofline
 from testbed.scenario.fields import Place
 from testbed.scenario.overrides import Overrides, as_pairs, override
 from testbed.scenario.problems import explain
-from testbed.scenario.schema import HfModel, PoolSection, Scenario
+from testbed.scenario.schema import HfModel, Scenario
+from testbed.scenario.sizing import SizeError, deployment_problems, in_blocks
 from testbed.scenario.vocabulary import tokens_outside
 from testbed.scenario.yaml_io import parse_yaml
 from testbed.traces.text import read_text, reading
@@ -44,7 +44,7 @@ def read_scenario(
     trace: Any = None,
     allow_plugins: bool = False,
 ) -> Scenario:
-    """Paths in the result are absolute, and a pool that was given in GiB has `num_blocks`."""
+    """Paths in the result are absolute, and pools and tiers have a number of blocks."""
     return Draft.of(source, trace).changed(overrides).validate(allow_plugins)
 
 
@@ -121,22 +121,15 @@ class Draft:
                 f"{self.file or 'the scenario'} names the plug-in {names[0]}, which runs code. If "
                 "you trust it, pass --allow-plugins (in Python, allow_plugins=True)"
             )
-        if scenario.pool.memory_gib is not None:
-            scenario = scenario.model_copy(update={"pool": self._pool_in_blocks(scenario)})
+        try:
+            scenario = in_blocks(scenario)
+        except SizeError as error:
+            raise self._error([(error.place, error.problem)]) from None
         pool, replicas = scenario.pool, scenario.replicas.count + scenario.replicas.prefill
         if (blocks := replicas * pool.num_blocks) > (most := limits.most_blocks(pool.block_size)):
             problem = f"their pools have {blocks:,} blocks in all, but the limit is {most:,}"
             raise self._error([(("replicas",), problem)])
         return scenario
-
-    def _pool_in_blocks(self, scenario: Scenario) -> PoolSection:
-        pool = scenario.pool
-        blocks = (pool.memory_gib or 0) * 2**30 / (scenario.kv_bytes_per_token() * pool.block_size)
-        most = limits.most_blocks(pool.block_size)
-        if not 1 <= blocks < most + 1:
-            problem = f"makes {blocks:.3g} blocks, but the limit is 1 to {most:,}"
-            raise self._error([(("pool", "memory_gib"), problem)])
-        return pool.model_copy(update={"num_blocks": int(blocks), "memory_gib": None})
 
     def _error(self, problems: list[tuple[Place, str]]) -> InputError:
         lines = [self._describe(*problem) for problem in problems[:_MOST_PROBLEMS]]
@@ -175,17 +168,7 @@ def _problems(scenario: Scenario) -> Iterator[tuple[Place, str]]:
     """What the schema cannot see, because it spans sections or lies in other files."""
     if not isinstance(scenario.model, HfModel):
         yield from tokens_outside(scenario, scenario.model.vocab_size)
-    lookups: list[tuple[Place, Any, str]] = []
-    if isinstance(scenario.cost, Roofline):
-        lookups.append((("cost", "gpu"), presets.gpu_preset, scenario.cost.gpu))
-        lookups.append((("cost", "model"), presets.model_shape, scenario.cost.model))
-    if scenario.pool.model:
-        lookups.append((("pool", "model"), presets.model_shape, scenario.pool.model))
-    for place, look_up, name in lookups:
-        try:
-            look_up(name)
-        except InputError as error:
-            yield place, str(error)
+    yield from deployment_problems(scenario)
 
 
 def _anchor_paths(data: dict[str, Any], folder: Path) -> None:

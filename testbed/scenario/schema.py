@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, WithJsonSchema, WrapValidator, model_validator
 
 from testbed.scenario import limits
-from testbed.scenario.cost_schema import CostSection, Roofline
+from testbed.scenario.cost_schema import CostSection, Roofline, as_of_version_1
+from testbed.scenario.deployment import Deployment
 from testbed.scenario.engine_schema import EngineSection, KvGroup, Speculative, Tiers
 from testbed.scenario.fields import (
     NOT_BOOL,
@@ -24,11 +25,21 @@ from testbed.scenario.fields import (
     builtin_or_plugin,
     default_kind,
 )
-from testbed.scenario.presets import model_shape
+from testbed.scenario.presets import model_config
 from testbed.scenario.serving_schema import ServingSections
+from testbed.scenario.shapes.version1 import read_uniform_shape
 from testbed.scenario.workload_schema import Sampling, WorkloadSection
 
 DEFAULT_BLOCKS = 28_000
+AUTO_BLOCKS = 0  # until `Draft.validate` has worked them out
+_BLOCKS = {"type": "integer", "minimum": 1, "maximum": limits.POOL_BLOCKS}
+BlocksOrAuto = Annotated[
+    int,
+    Field(ge=1, le=limits.POOL_BLOCKS),
+    NOT_BOOL,
+    WrapValidator(lambda value, as_number: AUTO_BLOCKS if value == "auto" else as_number(value)),
+    WithJsonSchema({"anyOf": [_BLOCKS, {"const": "auto"}]}),
+]
 Vocabulary = Annotated[int, Field(ge=2, le=limits.VOCABULARY), NOT_BOOL]
 
 
@@ -87,8 +98,8 @@ ModelSection = Annotated[
 class PoolSection(Section):
     """The KV block pool of each replica."""
 
-    num_blocks: Annotated[int, Field(ge=1, le=limits.POOL_BLOCKS), NOT_BOOL] = DEFAULT_BLOCKS
-    """Usable blocks."""
+    num_blocks: BlocksOrAuto = DEFAULT_BLOCKS
+    """Usable blocks, or `auto` for as many as the roofline's GPUs have room for."""
     memory_gib: Positive | None = None
     """In place of `num_blocks`: KV memory, for the model of `pool.model` or `cost.model`."""
     model: PathText | None = None
@@ -162,8 +173,8 @@ class Expect(Section):
 class Scenario(ServingSections):
     """Everything that decides a run, apart from the back end."""
 
-    version: Annotated[Literal[1], NOT_BOOL] = 1
-    """The version of this format."""
+    version: Annotated[Literal[1, 2], NOT_BOOL] = 2
+    """The version of this format. 1 keeps the step times of the first release."""
     description: str | None = None
     """Free text."""
     seed: Seed = 0
@@ -195,10 +206,29 @@ class Scenario(ServingSections):
     expect: Expect | None = None
     """What the run must show."""
 
-    def kv_bytes_per_token(self) -> int:
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_its_version(cls, data: Any) -> Any:
+        if isinstance(data, dict) and str(data.get("version")) in ("1", "1.0"):
+            return data | {"cost": as_of_version_1(data.get("cost"))}
+        return data
+
+    def deployment(self) -> Deployment:
         """Of the preset or `config.json` that the pool names, or else the cost model."""
-        roofline = self.cost if isinstance(self.cost, Roofline) else Roofline()
-        return model_shape(self.pool.model or roofline.model).kv_bytes_per_token
+        return Deployment.of(self._roofline(), self.pool.model)
+
+    def kv_bytes_per_token(self) -> int:
+        """What a token takes in a block of that model, for sizes and links that are in bytes."""
+        if self.version == 1:
+            config = model_config(self.pool.model or self._roofline().model)
+            return read_uniform_shape(config).kv_bytes_per_token
+        sizes, groups = self.deployment().kv_bytes_by_window(), self.model.kv_groups
+        if groups != ["full"]:
+            return sum(sizes.values()) // len(groups)
+        return sizes.get(None) or sum(sizes.values())
+
+    def _roofline(self) -> Roofline:
+        return self.cost if isinstance(self.cost, Roofline) else Roofline()
 
     def plugins(self) -> list[str]:
         """Every `MODULE:NAME` that running this scenario would import."""

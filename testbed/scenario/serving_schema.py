@@ -193,10 +193,10 @@ class Replicas(Section):
     """Replicas that decode. Without prefill replicas they compute the prompts too."""
     prefill: Annotated[int, Field(ge=0, le=MAX_REPLICAS), NOT_BOOL] = 0
     """Further replicas that compute prompts and first tokens, and then hand the KV over."""
-    router: Annotated[str, builtin_or_plugin("round_robin", "least_loaded", "prefix_aware")] = (
-        "round_robin"
-    )
-    """`round_robin`, `least_loaded`, `prefix_aware` or `MODULE:NAME`."""
+    router: Annotated[
+        str, builtin_or_plugin("round_robin", "least_loaded", "prefix_aware", "cache_aware")
+    ] = "round_robin"
+    """`round_robin`, `least_loaded`, `prefix_aware`, `cache_aware` or `MODULE:NAME`."""
     transfer: Transfer = Field(default_factory=Transfer)
     """The link from prefill to decode replicas."""
 

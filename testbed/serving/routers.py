@@ -27,4 +27,20 @@ class PrefixAware:
         return ranks.index(min(ranks))
 
 
-ROUTERS = {"round_robin": RoundRobin, "least_loaded": LeastLoaded, "prefix_aware": PrefixAware}
+class CacheAware:
+    """Weighs the share of the prompt that a replica has cached against its load."""
+
+    SEQUENCES_FOR_A_HIT = 8  # how much more load a wholly cached prompt is worth
+
+    def route(self, request: RequestView, replicas: Sequence[ReplicaView]) -> int:
+        worth = self.SEQUENCES_FOR_A_HIT / request.prompt_len
+        costs = [replica.load - worth * replica.cached_tokens(request) for replica in replicas]
+        return costs.index(min(costs))
+
+
+ROUTERS = {
+    "round_robin": RoundRobin,
+    "least_loaded": LeastLoaded,
+    "prefix_aware": PrefixAware,
+    "cache_aware": CacheAware,
+}

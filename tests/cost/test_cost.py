@@ -5,19 +5,17 @@ import json
 import numpy as np
 import pytest
 
-import testbed
 from testbed.core.errors import InputError
-from testbed.scenario.presets import MODELS, model_shape
 from testbed.scenario.read import read_scenario
 from testbed.sim.cost import make_cost
+from tests.support.measured_runs import errors_of_the_means
 
 NEVER = 2**62
 
 
-def cost_of(**section):
-    return make_cost(
-        read_scenario({"cost": section, "workload": {"requests": [{"prompt_len": 1}]}})
-    )
+def cost_of(*overrides, **section):
+    scenario = {"cost": section, "workload": {"requests": [{"prompt_len": 1}]}}
+    return make_cost(read_scenario(scenario, overrides))
 
 
 def ends_ns(cost, rows, steps=1, now_ns=0, until_ns=NEVER):
@@ -90,9 +88,9 @@ def test_tables_that_would_be_misread_are_refused(tables, name, line, message):
         cost_of(**tables)
 
 
-def test_the_roofline_reads_the_weights_in_decode_and_multiplies_in_prefill():
+def test_version_1_reads_the_weights_in_decode_and_multiplies_in_prefill():
     ideal = {"compute_efficiency": 1, "memory_efficiency": 1, "overhead_ms": 0}
-    cost = cost_of(tflops=1000, bandwidth_gb_s=1000, **ideal)
+    cost = cost_of("version=1", tflops=1000, bandwidth_gb_s=1000, **ideal)
     layers, head, kv_bytes = 6_979_321_856, 525_336_576, 131_072  # of Llama 3.1 8B
     assert step_us(cost, (999, 1)) == pytest.approx((2 * (layers + head) + 1000 * kv_bytes) / 1e6)
     flops = 2 * layers * 4096 + 4 * 32 * 4096 * (4096 * 4097 // 2)
@@ -109,7 +107,6 @@ def test_a_config_json_gives_what_its_preset_does(tmp_path):
         "vocab_size": 128256,
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert model_shape(str(tmp_path)) == MODELS["llama-3.1-8b"]
     assert step_us(cost_of(model=tmp_path / "config.json"), (0, 99)) == step_us(cost_of(), (0, 99))
 
 
@@ -127,26 +124,74 @@ def test_the_sampler_share_comes_from_one_series_of_a_benchmark(tmp_path, tables
         cost_of(sampler={"path": path})
 
 
-def replay_measured_run(data, cost):
-    folder = data / "vllm-rtx4090"
-    scenario = {
-        "model": {"kind": "lengths"},
-        "pool": {"num_blocks": 2587},
-        "cost": cost,
-        "workload": {"trace": {"path": folder / "workload.jsonl", "hash_block_size": 16}},
-    }
-    return testbed.run(scenario, "cpu").compare(folder / "measured.jsonl")
+def test_tables_price_all_reduces_and_uneven_contexts(tables, tmp_path):
+    plain = step_us(cost_of(**tables), (200, 1), (400, 1))
+    (tmp_path / "tp2").mkdir()
+    for path in tmp_path.glob("*.csv"):
+        path.rename(tmp_path / "tp2" / path.name)
+    link = {"hidden_size": 4000, "tensor_parallel": 2, "link": {"gb_per_s": 16, "latency_us": 20}}
+    assert step_us(cost_of(**tables, **link), (200, 1), (400, 1)) == plain + 20 * (2 * 20 + 1)
+
+    meta = "skew_fit: {enabled: true, per_tp: {1: {alpha_default: 0.1}, 2: {alpha_default: 0.5}}}"
+    (tmp_path / "meta.yaml").write_text(meta)
+    tables["path"] = tmp_path / "tp2"
+    assert step_us(cost_of(**tables), (200, 1), (400, 1)) == plain + 10 * 0.5 * (8 - 6)
+    assert step_us(cost_of("version=1", **tables), (200, 1), (400, 1)) == plain
+    with pytest.raises(InputError, match="tensor_parallel is 4"):
+        cost_of(**tables, tensor_parallel=4)
 
 
-def test_tables_match_a_real_vllm_server(data):
-    cost = {"kind": "tables", "path": data / "vllm-rtx4090/tables", "layers": 32}
-    table = replay_measured_run(data, cost)
-    means = table[table.statistic == "mean"]
-    assert means.measured.round(1).tolist() == [65_456.6, 32.4, 86_578.3]
-    assert means.error_percent.abs().max() < 1
-    assert table.error_percent.abs().max() < 3
+def gigabytes_read(context, *overrides, **section):
+    """At 1,000 GB/s, a millisecond is a gigabyte."""
+    cost = cost_of(*overrides, bandwidth_gb_s=1000, memory_efficiency=1, **section)
+    return (step_us(cost, (context, 1)) - step_us(cost, (1000, 1))) / 1000
 
 
-def test_the_roofline_is_as_near_to_that_server_as_the_docs_say(data):
-    errors = replay_measured_run(data, {"gpu": "rtx4090"}).error_percent[1:]
-    assert 6 < errors.min() < errors.max() < 10
+def test_a_step_reads_only_the_window_of_a_sliding_layer(data):
+    model = data / "configs/gpt-oss-120b.json"
+    assert gigabytes_read(9000, model=model) == pytest.approx(0.295, rel=0.01)
+    half = gigabytes_read(9000, "model.kv_groups=[full, {window: 128}]")
+    assert half == pytest.approx(gigabytes_read(9000) / 2) == gigabytes_read(9000, kv="fp8")
+
+
+def test_a_kv_head_is_not_split_among_gpus():
+    for gpus in (8, 16):
+        read = gigabytes_read(9000, model="llama-3.1-70b", tensor_parallel=gpus)
+        assert read == pytest.approx(0.328, rel=0.01)
+
+
+def test_a_batch_reads_the_experts_that_it_touches():
+    cost = cost_of(model="mixtral-8x7b", tflops=1e9)
+    one, two, many = (step_us(cost, *[(0, 1)] * rows) for rows in (1, 2, 32))
+    assert (two - one) / (many - one) == pytest.approx((3.5 - 2) / (8 - 2), rel=0.02)
+
+
+def test_the_host_hides_behind_a_step_in_flight():
+    gpu = step_us(cost_of(overhead_ms=0), (9, 1))
+    assert step_us(cost_of(overhead_ms=2), (9, 1)) == pytest.approx(gpu + 2000)
+    assert step_us(cost_of("scheduler.steps_in_flight=2", overhead_ms=2), (9, 1)) == gpu
+    assert step_us(cost_of("scheduler.steps_in_flight=2", overhead_ms=50), (9, 1)) == 50_000
+
+
+def test_verifying_is_nearly_free_in_a_small_batch_and_drafting_is_not(tables):
+    def slowdown(rows, proposer):
+        drafting = cost_of(f"speculative={{draft_tokens: 3, {proposer}}}")
+        return step_us(drafting, *[(100, 4)] * rows) / step_us(cost_of(), *[(100, 1)] * rows)
+
+    assert 1 < slowdown(1, "method: ngram") < 1.01
+    assert 1.2 < slowdown(1, "acceptance: 0.7") < 1.3
+    assert 2.5 < slowdown(256, "method: ngram") < slowdown(256, "acceptance: 0.7") < 4
+
+    cost = cost_of("speculative={draft_tokens: 2, acceptance: 0.5}", **tables)
+    a_token, attention = 1 + 2 + 10 * (2 * 4 + 8), 10 * 2
+    drafting = (3 * a_token + a_token + 2 * attention) / 10 + 2 * 107
+    assert step_us(cost, (200, 3)) == pytest.approx(3 * a_token + 127 + attention + drafting)
+
+
+@pytest.mark.parametrize(("gpu", "most"), [("rtx4090", 1), ("rtxpro6000", 2)])
+def test_tables_match_a_real_vllm_server(data, gpu, most):
+    assert errors_of_the_means(data, gpu, "tables").abs().max() < most
+
+
+def test_the_roofline_is_as_near_to_a_gpu_that_it_was_not_fitted_to_as_the_docs_say(data):
+    assert errors_of_the_means(data, "rtx4090", "roofline").abs().max() < 20

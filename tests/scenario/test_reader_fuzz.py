@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from testbed.core.errors import InputError
 from testbed.results.measured import read_measured
-from testbed.scenario.cost_schema import SamplerCost
-from testbed.scenario.presets import model_shape
+from testbed.scenario.cost_schema import Roofline, SamplerCost
+from testbed.scenario.deployment import Deployment
 from testbed.scenario.read import read_scenario
 from testbed.scenario.reference import json_schema
 from testbed.scenario.workload import Workload
@@ -146,4 +146,4 @@ def test_any_file_of_measurements_or_model_sizes(path, content):
     with suppress(InputError):
         assert min(read_measured(path)["e2e_ms"]) >= 0
     with suppress(InputError):
-        assert model_shape(str(path)).kv_bytes_per_token > 0
+        assert Deployment.of(Roofline(model=str(path))).model.parameters > 0

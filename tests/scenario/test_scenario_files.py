@@ -55,7 +55,7 @@ def read(tmp_path):
         CLEAN.replace("10000", "'10000'"),
         CLEAN.replace("0.001", "1e-3"),
         CLEAN.replace("0.8", "0,8"),
-        CLEAN + "events:\nversion: '1'\n",
+        CLEAN + "events:\nversion: '2'\n",
         CLEAN.replace("{id: a,", "&a {id: a,").replace(
             "b, prompt_len: 48, max_tokens: 4", "b, <<: *a"
         ),
@@ -85,7 +85,7 @@ def test_a_scenario_as_people_save_it_is_the_clean_one(read, saved):
         (CLEAN + "cost: {step_ms: 3}", r":11: .*`kind: constant`"),
         (CLEAN + "cost: {kind: constant, stepms: 3}", r":11: cost.stepms: .*'step_ms'"),
         (CLEAN + "cost: {gpu: h1000}", r":11: cost.gpu: .*'h100'"),
-        (CLEAN + "version: 2", r":11: version: should be 1"),
+        (CLEAN + "version: 3", r":11: version: should be 1"),
         (CLEAN + "description: !!python/name:os.getcwd", r":11: the tag"),
         (CLEAN.replace("prompt_len: 48", "prompt: [1, 256]", 1), r":9: .*256 is outside"),
         (CLEAN.replace("prompt_len: 48", "n: 2", 1), r":9: .*one of prompt and prompt_len"),

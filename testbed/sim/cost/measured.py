@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from testbed.core.errors import InputError
 from testbed.scenario.cost_schema import SamplerCost
-from testbed.sim.cost.model import Curve, Grid, add_curves, along
+from testbed.sim.cost.curves import Curve, Grid, add_curves, along
 from testbed.traces.columns import CountColumn, NumberColumn
 from testbed.traces.tables import Batch, Table, Wanted
 
@@ -120,6 +120,9 @@ def _curve(times: dict[Any, float]) -> Curve:
 
 def _attention(path: Path) -> tuple[list[NDArray[np.float64]], NDArray[np.float64]]:
     """A full grid. Profiles leave out points that no step can reach, or that do not fit."""
+    batches = Table(path, {"layer": Wanted(["layer"], required=False), "time": Wanted(["time_us"])})
+    if len({_label(cell) for batch in batches for cell in batch.columns.get("layer", ())}) > 1:
+        raise InputError(f"{path}: several kinds of attention `layer` are not modelled")
     points = _points(path, [], _ATTENTION_AXES)
     coordinates = np.array(list(points), np.float64).T
     axes = [np.unique([0, *values, max(values.max(), 1)]) for values in coordinates]

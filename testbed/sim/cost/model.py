@@ -1,77 +1,80 @@
 """One pricing formula, which every kind of cost model fills with its own numbers.
 
-A step costs a curve over its tokens, plus a curve over its sequences, plus attention: from a
-measured grid if there is one, and by the roofline otherwise. Only float64 sums, products and
-quotients are used, with no fast-math, so every machine gets the same nanoseconds.
+A step costs a curve over its tokens, a curve over its rows of logits, and attention: from a
+measured grid if there is one, and by the roofline otherwise. Drafting and the host come on top.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from kernels_numba.cpu.jit import jit
+from testbed.sim.cost.curves import Curve, Floats, Grid
 
 # Slots at the head of the packed array. From `_TOKENS` on, each is a counted list's offset.
-_READ_NS, _PAIR_NS, _TOKENS, _SEQUENCES, _AXES, _GRID = 0, 1, 2, 4, 6, 10
-_HEAD = 11
+_SKEW, _HOST_NS, _HOST_HIDES, _DRAFTS, _DRAFTER_SHARE = range(5)
+_TOKENS, _SEQUENCES, _LAYERS, _AXES, _GRID = 5, 7, 9, 10, 14
+_HEAD = 15
 _LONGEST_STEP_NS = 1e14
+NO_WINDOW = 2**40
+
+Ints = NDArray[np.integer]
 
 
-class Curve(NamedTuple):
-    """Nanoseconds at increasing sizes: straight between the points and beyond the last."""
+class AttentionLayers(NamedTuple):
+    """The roofline of all layers that have one window."""
 
-    sizes: ArrayLike
-    times_ns: ArrayLike
-
-
-def along(curve: Curve, sizes: NDArray[np.float64]) -> NDArray[np.float64]:
-    """A curve's times at `sizes`. Unlike `np.interp`, it never fuses a multiply and an add."""
-    known, times = np.asarray(curve.sizes, np.float64), np.asarray(curve.times_ns, np.float64)
-    left = np.clip(np.searchsorted(known, sizes, "right") - 1, 0, len(known) - 2)
-    share = np.maximum((sizes - known[left]) / (known[left + 1] - known[left]), 0)
-    return times[left] + share * (times[left + 1] - times[left])
+    window: int
+    read_ns: float  # a token's KV
+    decode_pair_ns: float  # the arithmetic for a query and a token of its context
+    prefill_pair_ns: float
 
 
-def add_curves(*curves: Curve) -> Curve:
-    sizes = np.unique(np.concatenate([np.asarray(curve.sizes, np.float64) for curve in curves]))
-    return Curve(sizes, sum(along(curve, sizes) for curve in curves))
+class Kernels(NamedTuple):
+    """The GPU's time for one pass through the model."""
 
-
-class Grid(NamedTuple):
-    """Attention times over prefill tokens, their context, decodes, and their mean context."""
-
-    axes: Sequence[ArrayLike]
-    times_ns: NDArray[np.float64]
+    by_tokens: Curve
+    by_sequences: Curve
+    layers: Sequence[AttentionLayers] = ()
+    attention: Grid | None = None
+    skew: float = 0.0  # how far uneven decodes move from their mean context's time to the longest's
 
 
 class Cost:
     """Prices steps in whole nanoseconds, at least 1 each.
 
-    `cost.time_span(...)` is this module's `time_span(cost.packed, ...)`.
+    `cost.time_span(...)` is this module's `time_span(cost.packed, ...)`. A row of up to
+    `1 + drafts` tokens is a decode, and a drafter has `drafter_share` of the model's layers.
     """
 
     def __init__(
         self,
-        by_tokens: Curve,
-        by_sequences: Curve,
-        *,
-        attention: Grid | None = None,
-        read_ns: float = 0.0,
-        pair_ns: float = 0.0,
+        kernels: Kernels,
+        host_ns: float = 0.0,
+        host_hides: bool = False,
+        drafts: int = 0,
+        drafter_share: float = 0.0,
     ) -> None:
-        grid = [*attention.axes, attention.times_ns] if attention else [[]] * 5
-        lists = [np.ravel(np.asarray(x, np.float64)) for x in (*by_tokens, *by_sequences, *grid)]
+        grid = kernels.attention
+        parts = (
+            *kernels.by_tokens,
+            *kernels.by_sequences,
+            kernels.layers,
+            *([*grid.axes, grid.times_ns] if grid else [[]] * 5),
+        )
+        lists = [np.ravel(np.asarray(part, np.float64)) for part in parts]
         offsets = _HEAD + np.cumsum([0] + [len(values) + 1 for values in lists[:-1]])
         counted = [np.concatenate([[len(values)], values]) for values in lists]
-        self.packed = np.concatenate([[read_ns, pair_ns], offsets, *counted])
+        numbers = [kernels.skew, host_ns, host_hides, drafts, drafter_share]
+        self.packed = np.concatenate([numbers, offsets, *counted])
         self.time_span = partial(time_span, self.packed)
 
 
 @jit
-def _locate(packed: NDArray[np.float64], slot: int, size: float) -> tuple[int, float]:
+def _locate(packed: Floats, slot: int, size: float) -> tuple[int, float]:
     """The segment of an axis that is nearest to `size`, and how far along it `size` lies."""
     first = int(packed[slot]) + 1
     low, high = 0, int(packed[first - 1]) - 1
@@ -86,14 +89,14 @@ def _locate(packed: NDArray[np.float64], slot: int, size: float) -> tuple[int, f
 
 
 @jit
-def _on_curve(packed: NDArray[np.float64], slot: int, size: float) -> float:
+def _on_curve(packed: Floats, slot: int, size: float) -> float:
     segment, along = _locate(packed, slot, size)
     at = int(packed[slot + 1]) + 1 + segment
     return packed[at] + along * (packed[at + 1] - packed[at])
 
 
 @jit
-def _on_grid(packed: NDArray[np.float64], point: tuple[float, float, float, float]) -> float:
+def _on_grid(packed: Floats, point: tuple[float, float, float, float]) -> float:
     found = (
         _locate(packed, _AXES, point[0]),
         _locate(packed, _AXES + 1, point[1]),
@@ -113,33 +116,85 @@ def _on_grid(packed: NDArray[np.float64], point: tuple[float, float, float, floa
 
 
 @jit
-def _step_ns(
-    packed: NDArray[np.float64],
-    rows: int,
-    decodes: int,
-    decode_context: int,
-    prefill_tokens: int,
-    prefill_context: int,
-    prefill_pairs: int,
-) -> int:
-    total = _on_curve(packed, _TOKENS, float(decodes + prefill_tokens))
-    total += _on_curve(packed, _SEQUENCES, float(rows))
+def _row(starts: Ints, counts: Ints, row: int, step: int) -> tuple[Any, Any]:
+    """A row's context and its new tokens, in that step of a span."""
+    start, count = np.int64(starts[row]), np.int64(counts[row])
+    return (start, count) if step == 0 else (start + count + step - 1, 1)
+
+
+@jit
+def _add_roofline_attention(
+    total: float, packed: Floats, starts: Ints, counts: Ints, size: int, step: int
+) -> float:
+    first = int(packed[_LAYERS]) + 1
+    for at in range(first, first + int(packed[first - 1]), 4):
+        window, read_ns = int(packed[at]), packed[at + 1]
+        decode_reads = decode_pairs = prefill_reads = prefill_pairs = 0
+        for row in range(size):
+            start, count = _row(starts, counts, row, step)
+            reads = min(start, window - 1) + count
+            growing = max(min(window - start, count), 0)  # queries that still see every token
+            pairs = growing * start + growing * (growing + 1) // 2 + (count - growing) * window
+            if count <= 1 + packed[_DRAFTS]:
+                decode_reads += reads
+                decode_pairs += pairs
+            else:
+                prefill_reads += reads
+                prefill_pairs += pairs
+        total += max(decode_reads * read_ns, decode_pairs * packed[at + 2])
+        total += max(prefill_reads * read_ns, prefill_pairs * packed[at + 3])
+    return total
+
+
+@jit
+def _measured_attention(packed: Floats, starts: Ints, counts: Ints, size: int, step: int) -> float:
+    decodes = decode_context = longest = tokens = context = 0
+    for row in range(size):
+        start, count = _row(starts, counts, row, step)
+        if count <= 1 + packed[_DRAFTS]:
+            decodes += 1
+            decode_context += start
+            longest = max(longest, start)
+        else:
+            tokens += count
+            context += start
+    sizes = float(tokens), float(context), float(decodes)
+    even = _on_grid(packed, (sizes[0], sizes[1], sizes[2], decode_context / max(decodes, 1)))
+    if packed[_SKEW] and decodes > 1:
+        all_longest = _on_grid(packed, (sizes[0], sizes[1], sizes[2], float(longest)))
+        return even + packed[_SKEW] * max(all_longest - even, 0.0)
+    return even
+
+
+@jit
+def _step_ns(packed: Floats, starts: Ints, counts: Ints, size: int, step: int) -> int:
+    drafts = packed[_DRAFTS]
+    tokens = logit_rows = size
+    for row in range(size if step == 0 else 0):
+        tokens += counts[row] - 1
+        if counts[row] <= 1 + drafts:
+            logit_rows += counts[row] - 1
+    layers_ns = _on_curve(packed, _TOKENS, float(tokens))
+    total = matrices_ns = layers_ns + _on_curve(packed, _SEQUENCES, float(logit_rows))
     if packed[int(packed[_GRID])]:
-        mean_context = decode_context / max(decodes, 1)
-        point = (float(prefill_tokens), float(prefill_context), float(decodes), mean_context)
-        total += _on_grid(packed, point)
+        total += _measured_attention(packed, starts, counts, size, step)
     else:
-        read_ns, pair_ns = packed[_READ_NS], packed[_PAIR_NS]
-        total += (decode_context + decodes) * max(read_ns, pair_ns)
-        total += max((prefill_context + prefill_tokens) * read_ns, prefill_pairs * pair_ns)
+        total = _add_roofline_attention(total, packed, starts, counts, size, step)
+    share, host_ns = packed[_DRAFTER_SHARE], packed[_HOST_NS]
+    if share:
+        # Its first pass takes all of the step's tokens, and each later one a token a row.
+        passes_ns = layers_ns + (drafts - 1) * _on_curve(packed, _TOKENS, float(size))
+        passes_ns += drafts * (total - matrices_ns)
+        total += share * passes_ns + drafts * _on_curve(packed, _SEQUENCES, float(size))
+    total = max(total, host_ns) if packed[_HOST_HIDES] else total + host_ns
     return int(min(max(total + 0.5, 1.0), _LONGEST_STEP_NS))
 
 
 @jit
 def time_span(
-    packed: NDArray[np.float64],
-    starts: NDArray[np.integer],
-    counts: NDArray[np.integer],
+    packed: Floats,
+    starts: Ints,
+    counts: Ints,
     size: int,
     max_steps: int,
     now_ns: int,
@@ -152,22 +207,10 @@ def time_span(
     later step one more. There is always one step, and more up to `max_steps` while the next
     starts before `until_ns`.
     """
-    decodes = decode_context = tokens = context = pairs = 0
-    for row in range(size):
-        start, count = starts[row], counts[row]  # Numba widens them to 64 bits in sums and products
-        if count == 1:
-            decodes += 1
-            decode_context += start
-        else:
-            tokens += count
-            context += start
-            pairs += count * start + count * (count + 1) // 2
     steps = 0
     while True:
-        now_ns += _step_ns(packed, size, decodes, decode_context, tokens, context, pairs)
+        now_ns += _step_ns(packed, starts, counts, size, steps)
         ends_ns[steps] = now_ns
         steps += 1
         if steps >= max_steps or now_ns >= until_ns:
             return steps
-        decode_context += decodes + context + tokens
-        decodes, tokens, context, pairs = size, 0, 0, 0

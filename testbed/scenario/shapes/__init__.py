@@ -1,0 +1,1 @@
+"""What a model's `config.json` says about its weights and its KV."""
