@@ -69,16 +69,25 @@ PARTS: Parts = {
 
 
 def build(
-    scenario: Scenario, recorder: Recorder, backend: str = "cpu", parts: Parts = PARTS
+    scenario: Scenario,
+    recorder: Recorder,
+    backend: str = "cpu",
+    parts: Parts = PARTS,
+    *,
+    reacts: bool = False,
 ) -> System:
+    """`reacts` says that the end of a request can bring another."""
     require_supported(scenario, "builtin", frozenset(FEATURES) - NOT_YET)
     if scenario.model.kind == "lengths" and backend == "auto":
         backend = "cpu"
-    return _Assembly(scenario, recorder, backends.resolve(backend), parts).system()
+    return _Assembly(scenario, recorder, backends.resolve(backend), parts, reacts).system()
 
 
 class _Assembly:
-    def __init__(self, scenario: Scenario, recorder: Recorder, backend: str, parts: Parts) -> None:
+    def __init__(
+        self, scenario: Scenario, recorder: Recorder, backend: str, parts: Parts, reacts: bool
+    ) -> None:
+        self.ends_reach_others = reacts and scenario.replicas.count + scenario.replicas.prefill > 1
         self.scenario, self.recorder, self.backend = scenario, recorder, backend
         self.parts = _with_faults(_with_plugins(parts, scenario), scenario.faults)
         settings = scenario.model.model_dump(exclude={"permute_logits", "kv_groups"})
@@ -160,7 +169,7 @@ class _Assembly:
             StepLog(replica, self.recorder),
             max_span=1 if self.full else limits.max_span,
             prefill_only=replica >= scenario.replicas.count,
-            can_crash=scenario.streaming.crash_after is not None,
+            can_crash=scenario.streaming.crash_after is not None or self.ends_reach_others,
         )
 
     def outputs(self) -> Outputs:

@@ -75,14 +75,14 @@ def simulate(
 def _replay(
     scenario: Scenario, workload: Workload, backend: str, recorder: RunRecorder
 ) -> dict[str, Any]:
-    system = build(scenario, recorder, backend)
+    system = build(scenario, recorder, backend, reacts=workload.reacts)
     totals = dict(system.run(workload.requests(system.model)))
     recorder.finish()
 
     simulated_s = totals.pop("simulated_ns") / 1e9
     goodput = scenario.goodput.model_dump(exclude_none=True) if scenario.goodput else None
     trace = workload.trace_report
-    notes = recorder.tally.notes() + (trace_notes(trace) if trace else [])
+    notes = recorder.tally.notes() + (trace_notes(trace) if trace else []) + workload.notes
     if scenario.model.kind == "lengths" and (system.backend != "cpu" or scenario.sampler):
         notes.append("the lengths model has no KV and no logits, so no GPU and no sampler ran")
     deployment, caveats = describe_deployment(scenario, recorder.tally.longest_sequence)

@@ -1,5 +1,6 @@
 """One request as the client sends it, and as a scheduler gets it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from testbed.core.plan import Ints, Sampling
+from testbed.core.records import SequenceRecord
 
 
 class Prompt(Protocol):
@@ -29,6 +31,21 @@ class Request:
     recipe: Prompt
     abort_ns: int | None = None  # when the client gives up
     batch: str | None = None  # neighbours with one batch and one arrival time are one call
+    session: str | None = None
+    turn: int = 0  # in its session
+    # Each is given this request and its first sample once it has ended, and may give another.
+    followers: "tuple[Callable[[Request, SequenceRecord], Request | None], ...]" = ()
+    on_result: Callable[[SequenceRecord], None] | None = None  # the client's, if it listens
+
+    def move_to(self, arrival_ns: int) -> None:
+        if self.abort_ns is not None:
+            self.abort_ns += arrival_ns - self.arrival_ns
+        self.arrival_ns = arrival_ns
+
+    def labels(self) -> dict[str, object]:
+        """The further columns of its results."""
+        labels = {} if self.session is None else {"session": self.session, "turn": self.turn}
+        return {**labels, "tenant": self.options.tenant} if self.options.tenant else labels
 
     def prompt(self) -> NDArray[np.int32]:
         """Make the prompt's tokens, as a new array each time."""

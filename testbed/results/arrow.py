@@ -23,6 +23,9 @@ _EXTRA_COLUMNS = {
     "embedding": _FLOATS,
     "attempts": pa.int64(),
     "transferred_tokens": pa.int64(),
+    "session": pa.string(),
+    "turn": pa.int64(),
+    "tenant": pa.string(),
 }
 _CHUNK_TYPES = {
     "id": pa.string(),
@@ -85,6 +88,7 @@ def requests_table(records: Sequence[SequenceRecord]) -> pa.Table:
         "outcome": _texts(fields["outcome"]),
         "reason": _texts(fields["reason"]),
         "arrival_ms": milliseconds("arrival_ns"),
+        "admitted_ms": milliseconds("admitted_ns"),
         "first_token_ms": milliseconds("first_token_ns"),
         "finish_ms": milliseconds("finish_ns"),
         "prompt_tokens": whole("prompt_tokens"),

@@ -18,7 +18,8 @@ from testbed.results.display import to_csv
 from testbed.scenario import limits
 from testbed.traces.columns import NumberColumn
 from testbed.traces.spelling import parse_number, tidy
-from testbed.traces.tables import Table, Wanted, plain_name
+from testbed.traces.tables import Table, Wanted
+from testbed.traces.units import plain_name
 
 Results: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 

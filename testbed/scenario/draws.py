@@ -28,6 +28,7 @@ def generator(*purpose: object) -> RandomState:
 
 def arrivals_ns(stream: Stream, random: RandomState) -> Iterator[NDArray[np.int64]]:
     """Times after the stream's start, in chunks. The first request arrives at once."""
+    assert stream.rate
     mean_ns = 1e9 * stream.burst / stream.rate
     end_ns = np.inf if stream.duration_ms is None else to_ns(stream.duration_ms)
     left = stream.count or limits.REQUESTS
@@ -52,6 +53,12 @@ def arrivals_ns(stream: Stream, random: RandomState) -> Iterator[NDArray[np.int6
         left -= size
         if not left or clock >= end_ns:
             return
+
+
+def unpaced(count: int | None) -> Iterator[NDArray[np.int64]]:
+    """The same chunks for a closed loop, whose times are not known yet."""
+    total = count or limits.REQUESTS
+    return (np.zeros(min(CHUNK, total - first), np.int64) for first in range(0, total, CHUNK))
 
 
 def weighted(weights: Sequence[float] | NDArray, size: int, random: RandomState) -> NDArray:

@@ -1,7 +1,8 @@
 """The base class and the field types that all sections of a scenario share."""
 
 import re
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -32,6 +33,17 @@ class Section(BaseModel):
             known = cls.model_fields
             return {key: item for key, item in data.items() if item is not None or key not in known}
         return data
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _no_point_in_a_count(cls, data: Any, validate: Callable[[Any], Self]) -> Self:
+        section = validate(data)
+        for key, item in data.items() if isinstance(data, dict) else ():
+            text = item.text if isinstance(item, SpelledFloat) else item
+            doubtful = isinstance(text, str) and "." in text and spelling.could_be_thousands(text)
+            if doubtful and type(getattr(section, key)) is int:
+                raise ValueError(f"{key}: {text} could mean thousands; write it without the point")
+        return section
 
     @classmethod
     def keys_of(cls, kind: str) -> set[str]:

@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernels_numba.cpu.jit import jit
+from testbed.core.request import Prompt
 
 
 class GivenPrompt(NamedTuple):
-    """Token ids that the scenario spells out."""
+    """Token ids that are known as they are."""
 
-    ids: list[int]
+    ids: list[int] | NDArray[np.integer]
 
     def tokens(self, length: int) -> NDArray[np.int32]:
         return np.array(self.ids, np.int32)
@@ -45,6 +46,15 @@ class HashedPrompt(NamedTuple):
         out = np.empty(length, np.int32)
         _fill_blocks(out, self.hash_ids, self.block_size, self.vocab_size)
         return out
+
+
+class JoinedPrompt(NamedTuple):
+    """A later turn's prompt: the recipe and length of each prompt and output so far."""
+
+    parts: tuple[tuple[Prompt, int], ...]
+
+    def tokens(self, length: int) -> NDArray[np.int32]:
+        return np.concatenate([recipe.tokens(size) for recipe, size in self.parts])
 
 
 def text_key(text: str) -> int:

@@ -175,6 +175,9 @@ def _anchor_paths(data: dict[str, Any], folder: Path) -> None:
     workload = data.get("workload")
     if isinstance(workload, dict) and not isinstance(workload.get("trace"), dict | None):
         workload["trace"] = {"path": workload["trace"]}
+    trace = workload.get("trace") if isinstance(workload, dict) else None
+    if trace and isinstance(name := trace.get("tokenizer"), str) and os.path.exists(folder / name):
+        trace["tokenizer"] = str((folder / name).absolute())  # or else it is a name on the hub
     for section, key in named_paths(data):
         if isinstance(name := section[key], str):
             path = folder / os.path.expanduser(name.replace("\0", "?"))

@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -12,17 +13,14 @@ from testbed.core.errors import InputError
 from testbed.core.request import Request
 from testbed.scenario import draws
 from testbed.scenario.fields import to_ns
+from testbed.scenario.making import Maker, merged_options, new_request, seed_key_of
 from testbed.scenario.prompts import GivenPrompt, HashedPrompt, RandomPrompt, text_key
-from testbed.scenario.schema import Scenario
+from testbed.scenario.schema import HfModel, Scenario
+from testbed.scenario.sessions import ClosedLoop, ExpectedOutput, NextTurn, Session
 from testbed.scenario.vocabulary import tokens_outside
-from testbed.scenario.workload_schema import (
-    ManyRequests,
-    RequestOptions,
-    Stream,
-    Trace,
-    Variant,
-)
-from testbed.traces.formats import TraceRows, read_trace
+from testbed.scenario.workload_schema import Stream, Trace
+from testbed.traces.formats import read_trace
+from testbed.traces.rows import TraceRows
 
 
 class Vocabulary(Protocol):
@@ -40,8 +38,15 @@ class Workload:
     def __init__(self, scenario: Scenario) -> None:
         self._scenario = scenario
         section = scenario.workload
-        self._rows = read_trace(section.trace) if section.trace else None
+        tokenizer = scenario.model.name if isinstance(scenario.model, HfModel) else None
+        self._rows = read_trace(section.trace, tokenizer) if section.trace else None
+        self.notes = self._rows.notes if self._rows else []
         self.trace_report: dict[str, Any] | None = self._rows.report if self._rows else None
+        # Whether the end of a request can bring another, which any replica may get.
+        self.reacts = any(stream.concurrency or stream.turns > 1 for stream in section.streams)
+        if section.trace and self._rows:
+            waits = any(turn.delay_ns is not None for turn in self._rows.turns.values())
+            self.reacts |= waits or self._rows.only_new_tokens or bool(section.trace.concurrency)
         self.total = (  # an estimate, where a stream has a duration
             len(section.requests)
             + sum(stream.expected_count() for stream in section.streams)
@@ -49,7 +54,7 @@ class Workload:
         )
 
     def requests(self, model: Vocabulary) -> Iterator[Request]:
-        """The same requests on every call."""
+        """The same on every call. Those that wait for another are among its `followers`."""
         for place, problem in tokens_outside(self._scenario, model.vocab_size):
             raise InputError(f"{'.'.join(map(str, place))}: {problem}")
         section = self._scenario.workload
@@ -70,9 +75,10 @@ class Workload:
         batch_starts: dict[tuple[str, int], int] = {}
         for number, spec in enumerate(self._scenario.workload.requests):
             name, arrival_ns = spec.id or f"request-{number}", to_ns(spec.at_ms)
-            sizes, options = (spec.prompt_len or 0, spec.max_tokens), _options(self._scenario, spec)
-            shared = _seed_key(self._scenario), model.vocab_size
-            request = _request(name, arrival_ns, *sizes, options, *shared)
+            sizes = spec.prompt_len or 0, spec.max_tokens
+            options = merged_options(self._scenario, spec)
+            shared = seed_key_of(self._scenario), model.vocab_size
+            request = new_request(name, arrival_ns, *sizes, options, *shared)
             request.batch = spec.batch
             if spec.prompt is not None:
                 ids = model.encode(spec.prompt) if isinstance(spec.prompt, str) else spec.prompt
@@ -87,20 +93,32 @@ class Workload:
         return [request for *_, request in sorted(placed)]
 
     def _generated(self, stream: Stream, name: str, vocab_size: int) -> Iterator[Request]:
-        seed = self._scenario.seed
+        maker = Maker(self._scenario, stream, name, vocab_size)
+        requests = self._first_turns(stream, name, maker, vocab_size)
+        sessions = (_with_later_turns(first, stream, maker) for first in requests)
+        if not stream.concurrency:
+            return (session[0] for session in sessions)
+        start_ns = to_ns(stream.start_ms)
+        end_ns = None if stream.duration_ms is None else start_ns + to_ns(stream.duration_ms)
+        return ClosedLoop(sessions, end_ns).start(stream.concurrency, start_ns)
+
+    def _first_turns(
+        self, stream: Stream, name: str, maker: Maker, vocab_size: int
+    ) -> Iterator[Request]:
         gaps, prompts, outputs, groups, shares = (
-            draws.generator(seed, name, what)
+            draws.generator(self._scenario.seed, name, what)
             for what in ("gaps", "prompts", "outputs", "groups", "shares")
         )
-        maker, prefix = _Maker(self._scenario, stream, name, vocab_size), stream.prefix
-        for times in draws.arrivals_ns(stream, gaps):
+        for times in (
+            draws.arrivals_ns(stream, gaps) if stream.rate else draws.unpaced(stream.count)
+        ):
             size = len(times)
             requests = maker.make(
                 times,
                 draws.lengths(stream.prompt_len, size, prompts),
                 draws.lengths(stream.max_tokens, size, outputs),
             )
-            if prefix:
+            if prefix := stream.prefix:
                 chosen = groups.randint(0, prefix.groups, size, dtype=np.int64).tolist()
                 for row in np.flatnonzero(shares.random_sample(size) < prefix.share).tolist():
                     keys = text_key(requests[row].id), text_key(f"{name} prefix {chosen[row]}")
@@ -108,85 +126,64 @@ class Workload:
             yield from requests
 
     def _replayed(self, trace: Trace, rows: TraceRows, vocab_size: int) -> Iterator[Request]:
-        maker = _Maker(self._scenario, trace, trace.name or "trace", vocab_size)
-        for first in range(0, len(rows.arrival_ns), draws.CHUNK):
-            part = slice(first, first + draws.CHUNK)
-            requests = maker.make(
-                rows.arrival_ns[part], rows.prompt_len[part], rows.output_len[part]
-            )
-            starts, counts = rows.hash_start[part].tolist(), rows.hash_count[part].tolist()
-            for request, start, count in zip(requests, starts, counts, strict=True):
-                if count > 0:
-                    ids = rows.hash_ids[start : start + count]
-                    request.recipe = HashedPrompt(vocab_size, ids, rows.hash_block_size)
-            yield from requests
+        name, start_ns = trace.name or "trace", to_ns(trace.start_ms)
+        requests = _of_rows(rows, Maker(self._scenario, trace, name, vocab_size), vocab_size)
+        sessions: Iterator[Session] = ([request] for request in requests)
+        if rows.turns:
+            sessions = iter(_linked(list(requests), rows, vocab_size))
+        if trace.concurrency:
+            yield from ClosedLoop(sessions, None).start(trace.concurrency, start_ns)
+        elif trace.rate:
+            poisson = Stream(rate=trace.rate, count=len(rows.arrival_ns), prompt_len=1)
+            times = draws.arrivals_ns(poisson, draws.generator(self._scenario.seed, name, "gaps"))
+            for (first, *_), time_ns in zip(sessions, chain.from_iterable(times), strict=False):
+                first.move_to(start_ns + int(time_ns))
+                yield first
+        else:
+            yield from (session[0] for session in sessions)
 
 
-def _options(scenario: Scenario, *layers: RequestOptions) -> RequestOptions:
-    """Each layer's written keys over those of the one before."""
-    keys: dict[str, Any] = {"sampling": scenario.sampling}
-    for layer in layers:
-        written = layer.model_fields_set & RequestOptions.model_fields.keys()
-        sampling = layer.sampling.over(keys["sampling"])
-        keys |= {key: getattr(layer, key) for key in written} | {"sampling": sampling}
-    return RequestOptions.model_construct(**keys)
+def _with_later_turns(first: Request, stream: Stream, maker: Maker) -> Session:
+    if stream.turns == 1:
+        return [first]
+    session = [first, *maker.later_turns(first, stream)]
+    for turn, request in enumerate(session):
+        request.session, request.turn = first.id, turn
+        if turn:
+            session[turn - 1].followers = (NextTurn(request, to_ns(stream.think_ms), True),)
+    return session
 
 
-def _request(
-    name: str,
-    arrival_ns: int,
-    prompt_len: int,
-    max_tokens: int,
-    options: RequestOptions,
-    seed_key: int,
-    vocab_size: int,
-) -> Request:
-    """With the prompt and the seed that follow from its id."""
-    key, seed = text_key(name), options.sampling.seed
-    seed = key ^ seed_key if seed is None else seed
-    recipe = RandomPrompt(vocab_size, key)
-    request = Request(name, 0, arrival_ns, prompt_len, max_tokens, seed, options, recipe)
-    if options.abort_after_ms is not None:
-        request.abort_ns = arrival_ns + to_ns(options.abort_after_ms)
-    return request
-
-
-def _seed_key(scenario: Scenario) -> int:
-    return text_key(f"seed {scenario.seed}")
-
-
-class _Maker:
-    """Numbers the requests of a stream or a trace, and draws their settings and aborts."""
-
-    def __init__(self, scenario: Scenario, spec: ManyRequests, name: str, vocab_size: int) -> None:
-        self._spec, self._name, self._vocab_size = spec, name, vocab_size
-        self._seed_key = _seed_key(scenario)
-        variants = spec.mix or [Variant()]
-        self._choices = [_options(scenario, spec, variant) for variant in variants]
-        self._weights = [variant.weight for variant in variants]
-        self._mix = draws.generator(scenario.seed, name, "mix")
-        self._aborts = draws.generator(scenario.seed, name, "aborts")
-        self._made = 0
-
-    def make(self, times_ns: Any, prompt_lens: Any, output_lens: Any) -> list[Request]:
-        size, shared = len(times_ns), (self._seed_key, self._vocab_size)
-        chosen = draws.weighted(self._weights, size, self._mix)
-        columns = (times_ns + to_ns(self._spec.start_ms), prompt_lens, output_lens, chosen)
-        rows = enumerate(zip(*(column.tolist() for column in columns), strict=True), self._made)
-        requests = [
-            _request(f"{self._name}-{number}", at, prompt, output, self._choices[choice], *shared)
-            for number, (at, prompt, output, choice) in rows
-        ]
-        self._made += size
-        if aborts := self._spec.aborts:
-            odds, moments = self._aborts.random_sample((size, 2)).T
-            for row in np.flatnonzero(odds < aborts.share).tolist():
-                request = requests[row]
-                at_ns = request.arrival_ns + to_ns(float(moments[row]) * aborts.within_ms)
-                request.abort_ns = (
-                    at_ns if request.abort_ns is None else min(at_ns, request.abort_ns)
+def _of_rows(rows: TraceRows, maker: Maker, vocab_size: int) -> Iterator[Request]:
+    for first in range(0, len(rows.arrival_ns), draws.CHUNK):
+        part = slice(first, first + draws.CHUNK)
+        requests = maker.make(rows.arrival_ns[part], rows.prompt_len[part], rows.output_len[part])
+        starts, counts = rows.hash_start[part].tolist(), rows.hash_count[part].tolist()
+        for request, start, count in zip(requests, starts, counts, strict=True):
+            if count > 0:
+                ids, size = rows.hash_ids[start : start + count], rows.hash_block_size
+                request.recipe = (
+                    HashedPrompt(vocab_size, ids, size) if size else GivenPrompt(ids % vocab_size)
                 )
-        return requests
+        yield from requests
+
+
+def _linked(requests: list[Request], rows: TraceRows, vocab_size: int) -> list[Session]:
+    """Each request that has a time of its own, with the turns that wait for it."""
+    sessions: list[Session] = [[request] for request in requests]
+    for row, turn in rows.turns.items():
+        request = requests[row]
+        request.session, request.turn = turn.session, turn.number
+        if turn.before < 0:
+            continue
+        before = requests[turn.before]
+        if turn.delay_ns is not None:
+            before.followers += (NextTurn(request, turn.delay_ns, rows.only_new_tokens),)
+            sessions[row] = sessions[turn.before]
+            sessions[row].append(request)
+        elif rows.only_new_tokens:
+            ExpectedOutput(before, request, vocab_size)
+    return [each for each, request in zip(sessions, requests, strict=True) if each[0] is request]
 
 
 def _count_submissions(requests: Iterator[Request], reusable: set[str]) -> Iterator[Request]:

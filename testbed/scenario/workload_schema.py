@@ -12,6 +12,7 @@ from testbed.scenario.fields import (
     Milliseconds,
     Name,
     Natural,
+    PathText,
     Place,
     Positive,
     Section,
@@ -25,6 +26,7 @@ from testbed.scenario.serving_schema import CallOptions
 
 Samples = Annotated[int, Field(ge=1, le=limits.SAMPLES), NOT_BOOL]
 RequestCount = Annotated[int, Field(ge=1, le=limits.REQUESTS), NOT_BOOL]
+Rate = Annotated[float, Field(ge=1e-6, le=1e12), NOT_BOOL]
 Float32 = Annotated[float, Field(ge=-3e38, le=3e38), NOT_BOOL]
 
 
@@ -173,6 +175,22 @@ class ManyRequests(RequestOptions):
     """Settings to draw from, one entry for each request."""
     aborts: RandomAborts | None = None
     """Abort a share of the requests at random moments."""
+    rate: Rate | None = None
+    """Mean requests a second, or sessions where there are turns. It replaces a trace's times."""
+    concurrency: RequestCount | None = None
+    """In place of `rate`, a closed loop: this many are open, and one starts as another ends."""
+    think_ms: Milliseconds = 0.0
+    """From the end of a turn to the next turn of its session. A trace's `delay` replaces it."""
+
+    @property
+    def paced(self) -> bool:
+        return self.rate is not None or self.concurrency is not None
+
+    @model_validator(mode="after")
+    def _one_pace(self) -> Self:
+        if self.rate and self.concurrency:
+            raise ValueError("takes rate or concurrency, not both; set the other to null")
+        return self
 
     @model_validator(mode="after")
     def _enough_beams_in_mix(self) -> Self:
@@ -185,10 +203,8 @@ class ManyRequests(RequestOptions):
 class Stream(ManyRequests):
     """Generated requests."""
 
-    rate: Annotated[float, Field(ge=1e-6, le=1e12), NOT_BOOL]
-    """Mean requests a second."""
     count: RequestCount | None = None
-    """How many requests to make."""
+    """How many requests to make, or sessions where there are turns."""
     duration_ms: Milliseconds | None = None
     """Make requests for this long. With `count` too, the first to run out ends the stream."""
     arrival: Literal["poisson", "gamma", "constant"] = "poisson"
@@ -203,9 +219,17 @@ class Stream(ManyRequests):
     """A number or a distribution."""
     prefix: SharedPrefix | None = None
     """Shared prompt prefixes."""
+    turns: Annotated[int, Field(ge=1, le=limits.TURNS), NOT_BOOL] = 1
+    """Requests in a session. A later one has the last prompt and output before its `prompt_len`."""
 
     @model_validator(mode="after")
     def _ends(self) -> Self:
+        if not self.paced:
+            raise ValueError("needs rate or concurrency")
+        if self.concurrency and (self.arrival, self.burst) != ("poisson", 1):
+            raise ValueError("arrival and burst need `rate`; a closed loop has no arrival times")
+        if self.think_ms and "turns" not in self.model_fields_set:
+            raise ValueError("think_ms needs `turns`")
         if self.count is None and self.duration_ms is None:
             raise ValueError("needs count or duration_ms")
         if self.cv != 1 and self.arrival != "gamma":
@@ -214,10 +238,10 @@ class Stream(ManyRequests):
 
     def expected_count(self) -> int:
         """How many requests it makes; an estimate under `duration_ms`."""
-        if self.duration_ms is None:
-            return self.count or 0
-        by_time = round(self.rate * self.duration_ms / 1000)
-        return by_time if self.count is None else min(self.count, by_time)
+        sessions = self.count or self.concurrency or 0
+        if self.rate and self.duration_ms is not None:
+            sessions = min(round(self.rate * self.duration_ms / 1000), self.count or 2**63)
+        return sessions * self.turns
 
 
 class TraceColumns(Section):
@@ -231,6 +255,10 @@ class TraceColumns(Section):
     """The output's length in tokens."""
     hash_ids: Name | None = None
     """A list with one id for each `hash_block_size` tokens of the prompt."""
+    session: Name | None = None
+    """Rows with the same value are the turns of one session."""
+    delay: Name | None = None
+    """From the end of the turn before; in ms, unless the name has a unit."""
 
 
 class Trace(ManyRequests):
@@ -238,7 +266,9 @@ class Trace(ManyRequests):
 
     path: Any = Field(json_schema_extra={"type": "string"})
     """The file, relative to the scenario. In a Python dict, a DataFrame will do."""
-    format: Literal["azure", "mooncake", "vidur", "burstgpt", "bailian"] | None = None
+    format: (
+        Literal["azure", "mooncake", "vidur", "burstgpt", "bailian", "vllm", "sharegpt"] | None
+    ) = None
     """By default detected from the columns."""
     limit: RequestCount | None = None
     """Replay only this many of the earliest requests."""
@@ -248,12 +278,24 @@ class Trace(ManyRequests):
     """Prompt tokens for each hash id; by default 512, or 16 in Bailian traces."""
     columns: TraceColumns = Field(default_factory=TraceColumns)
     """Names of columns that are not recognised."""
-    time_unit: Literal["s", "ms", "us", "ns", "days"] | None = None
+    time_unit: Literal["s", "ms", "us", "ns", "min", "h", "days"] | None = None
     """The unit of times that are plain numbers; by default the format's."""
     date_order: Literal["dmy", "mdy"] | None = None
     """How to read a date such as 01/02/2024."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark, where a number such as 1,234 could be read both ways."""
+    sessions: Literal["recorded", "wait"] = "recorded"
+    """With `wait`, a turn arrives at its recorded time or after the one before has ended."""
+    turn_input: Literal["whole", "new"] = "whole"
+    """Whether a later turn's length counts its whole prompt, or only its new tokens."""
+    tokenizer: PathText | None = None
+    """For conversations: a Hugging Face name, folder or tokenizer.json. By default the model's."""
+
+    @model_validator(mode="after")
+    def _speed_needs_times(self) -> Self:
+        if self.paced and self.speed != 1:
+            raise ValueError("speed scales recorded times, which rate and concurrency replace")
+        return self
 
     @model_validator(mode="before")
     @classmethod

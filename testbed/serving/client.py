@@ -1,8 +1,11 @@
 """Plays the workload and the scenario's events against the front end."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
+from testbed.core.records import SequenceRecord
 from testbed.core.request import Request
 from testbed.serving.front_end import FrontEnd
 from testbed.sim.clock import ARRIVAL, EARLY
@@ -39,9 +42,26 @@ class Client:
             ahead = next(self._requests, None)
         if ahead is not None:
             self.clock.at(ahead.arrival_ns, self._arrive, ahead, ARRIVAL)
+        self._submit(batch)
+
+    def _submit(self, batch: list[Request]) -> None:
+        for request in batch:
+            if request.followers:
+                request.on_result = partial(self._hear, request, [])
         if self.probe.observers:
             self.probe.emit("submit", batch)
         self.front_end.submit(batch)
+
+    def _hear(self, request: Request, heard: list[SequenceRecord], record: SequenceRecord) -> None:
+        """A request ends with the last of its samples."""
+        heard.append(record)
+        if len(heard) < request.options.n:
+            return
+        reply = min(heard, key=attrgetter("sample"))._replace(finish_ns=record.finish_ns)
+        followers, request.followers, request.on_result = request.followers, (), None
+        for follower in followers:
+            if following := follower(request, reply):
+                self.clock.at(following.arrival_ns, self._submit, [following], ARRIVAL)
 
     def _before_arrivals(self, event: Event) -> None:
         """An event means the request that has its id now, or else one that arrives this instant."""

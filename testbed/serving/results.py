@@ -58,6 +58,7 @@ class Results:
         request, (outcome, reason), delay_ns = job.request, ending, self.streamer.delay_ns
         if outcome == "length" and job.max_tokens < request.max_tokens:
             reason = "the model's context is full"
+        extra |= request.labels()
         if job.call.attempt:
             extra["attempts"] = job.call.attempt + 1
         if transcript:
@@ -88,3 +89,5 @@ class Results:
         if self.probe.observers:
             self.probe.emit("result", job, record)
         self.recorder.add_sequence(record)
+        if request.on_result:
+            request.on_result(record)

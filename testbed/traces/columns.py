@@ -4,26 +4,23 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from testbed.core.errors import InputError
 from testbed.scenario import limits
-from testbed.traces import spelling
+from testbed.traces import spelling, units
 from testbed.traces.tables import Batch
+from testbed.traces.units import NS_PER
 
 Integers = NDArray[np.int64]
 
-NS_PER = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1, "days": 86_400 * 10**9}
-UNIT_NAMES = {unit: unit for unit in NS_PER} | {
-    **dict.fromkeys(("sec", "secs", "seconds"), "s"),
-    **dict.fromkeys(("msec", "millis", "milliseconds"), "ms"),
-    **dict.fromkeys(("\u03bcs", "\u00b5s", "microseconds"), "us"),
-    "nanoseconds": "ns",
-}
 _NUMBER_AND_UNIT = re.compile(r"([-+\d.,eE]{1,100}) ?(s|ms|us|ns|sec)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?[\d.]*\d,(\d\d?|\d{4,})|0,\d+|.*:\d\d,\d.*")
+_DECIMAL_POINT = re.compile(r"[-+]?[\d,]*\d\.(\d\d?|\d{4,})|0\.\d+|.*:\d\d\.\d.*")
+_NO_YEAR = re.compile(r"(?P<date>\D+ \d\d?,? |\d\d?[ -]\D+ )?\d\d?:\d\d.*")
 _ISO_DATE = r"20\d\d-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:\.\d{1,9})?"
 _SET_DECIMAL = 'set `decimal` to "." or ","'
 
@@ -34,7 +31,28 @@ class NumberColumn:
     def __init__(self, role: str, mark: str | None = None) -> None:
         self.role, self.mark = role, mark
 
-    def decimals(self, batch: Batch, texts: Sequence[str] | None = None) -> list[Decimal]:
+    def decimals(self, batch: Batch) -> list[Decimal]:
+        """For a column whose name fixes its unit, as `time_us` does."""
+        name = batch.header[self.role]
+        if word := units.in_brackets(name):
+            unit = units.time_unit(word)
+            if unit is None or unit != units.time_unit_in(units.without_brackets(name)):
+                self._refuse_unit(batch, "convert the column, and take the unit out of its name")
+        return self._parse(batch)
+
+    def times_ns(self, batch: Batch, usual_unit: str) -> list[Decimal]:
+        """In the unit that the column's name gives, or else in the usual one."""
+        unit = units.time_unit_in(batch.header[self.role])
+        if unit is None and units.in_brackets(batch.header[self.role]):
+            self._refuse_unit(batch, f"use one of {', '.join(NS_PER)}")
+        return [time * NS_PER[unit or usual_unit] for time in self._parse(batch)]
+
+    def _refuse_unit(self, batch: Batch, fix: str) -> NoReturn:
+        name = batch.header[self.role]
+        unit = units.in_brackets(name)
+        raise InputError(f"{batch.source}: {name:.60}: cannot be read in the unit {unit!r}; {fix}")
+
+    def _parse(self, batch: Batch, texts: Sequence[str] | None = None) -> list[Decimal]:
         texts = texts or [spelling.tidy(str(cell)) for cell in batch.columns[self.role]]
         self.mark = self.mark or spelling.decimal_mark(texts)
         mark = self.mark or self._likely_mark(batch, texts)
@@ -48,23 +66,35 @@ class NumberColumn:
 
     def _likely_mark(self, batch: Batch, texts: Sequence[str]) -> str:
         """For a column in which every mark is followed by three digits."""
-        for row, text in enumerate(texts):
-            if "," in text or ("." in text and batch.delimiter == ";"):
-                batch.fail(row, self.role, f"could be a fraction or thousands; {_SET_DECIMAL}")
+        marked = [row for row, text in enumerate(texts) if "," in text or "." in text]
+        commas = [row for row in marked if "," in texts[row]]
+        if commas or (marked and self._doubts_a_point(batch)):
+            row = (commas or marked)[0]
+            batch.fail(row, self.role, f"could be a fraction or thousands; {_SET_DECIMAL}")
         return "."
+
+    def _doubts_a_point(self, batch: Batch) -> bool:
+        return batch.delimiter == ";" or _any_cell(batch, _DECIMAL_COMMA)
+
+
+def _any_cell(batch: Batch, pattern: re.Pattern[str]) -> bool:
+    cells = (cell for role, cells in batch.columns.items() if role != "hash_ids" for cell in cells)
+    return any(isinstance(cell, str) and pattern.fullmatch(cell.strip()) for cell in cells)
 
 
 class CountColumn(NumberColumn):
     """Whole numbers of tokens."""
 
     def counts(self, batch: Batch) -> Integers:
+        if not units.counts_ones(batch.header[self.role]):
+            self._refuse_unit(batch, "convert the column to a plain count, and rename it")
         cells = batch.columns[self.role]
         with suppress(ValueError, OverflowError):
             if set(map(type, cells)) <= {str, int}:
                 counts = np.fromiter(map(int, cells), np.int64, len(cells))
                 if counts.min() >= 0 and counts.max() <= limits.SEQUENCE_TOKENS:
                     return counts
-        numbers = self.decimals(batch)
+        numbers = self._parse(batch)
         for row, number in enumerate(numbers):
             if not 0 <= number <= limits.SEQUENCE_TOKENS:
                 batch.fail(row, self.role, f"should be from 0 to {limits.SEQUENCE_TOKENS:,}")
@@ -82,6 +112,11 @@ class CountColumn(NumberColumn):
                 if batch.delimiter != ",":
                     return ","
         return super()._likely_mark(batch, texts)
+
+    def _doubts_a_point(self, batch: Batch) -> bool:
+        """Tabs are used with either mark, so 2.000 is 2 only beside other decimal points."""
+        unsure = batch.delimiter != "," and not _any_cell(batch, _DECIMAL_POINT)
+        return unsure or super()._doubts_a_point(batch)
 
 
 class TimeColumn(NumberColumn):
@@ -102,12 +137,17 @@ class TimeColumn(NumberColumn):
             each: [] for each in ([order] if order else ["mdy", "dmy"])
         }
         self.doubt = ""
+        self.period = ""  # "day" or "year", if the times do not say which one they fall in
+        self.source = ""
         self.numeric: bool | None = None
         self.zoned: bool | None = None
 
     def add(self, batch: Batch) -> None:
         cells = batch.columns[self.role]
         if self.numeric is None:
+            self.source = batch.source
+            if short := _NO_YEAR.fullmatch(" ".join(str(cells[0]).split())):
+                self.period = "year" if short["date"] else "day"
             self.numeric = _NUMBER_AND_UNIT.fullmatch(spelling.tidy(str(cells[0]))) is not None
         if self.numeric:
             self._add_to_all(self._from_numbers(batch))
@@ -130,12 +170,28 @@ class TimeColumn(NumberColumn):
 
     def elapsed_ns(self) -> Integers:
         first, *others = (np.concatenate(parts) for parts in self.readings.values())
+        if self.period:
+            return self._unwrapped(first)
         first = first - first.min()
         if any(not np.array_equal(first, other - other.min()) for other in others):
             raise InputError(
                 f"{self.doubt} could be day or month first; set `date_order` to dmy or mdy"
             )
         return first
+
+    def _unwrapped(self, times: Integers) -> Integers:
+        """Times that start again at midnight or at New Year."""
+        period = NS_PER["days"] * (366 if self.period == "year" else 1)
+        gaps = np.diff(times)
+        leaps = abs(gaps) > period * 11 // 24  # a 12-hour clock goes back by just under a half
+        if leaps.any() and (gaps < 0).any() and np.ptp(times) < period:
+            if (period - abs(gaps[leaps])).max() > period // 24:
+                raise InputError(
+                    f"{self.source}: its times name no {self.period}, and are either out of order "
+                    f"or run into the next {self.period}; write them as whole dates"
+                )
+            times = times - np.cumsum([0, *np.sign(gaps) * leaps]) * period
+        return times - times.min()
 
     def _add_to_all(self, times: Integers) -> None:
         for parts in self.readings.values():
@@ -172,21 +228,25 @@ class TimeColumn(NumberColumn):
     def _from_numbers(self, batch: Batch) -> Integers:
         texts = [spelling.tidy(str(cell)) for cell in batch.columns[self.role]]
         parts = [_NUMBER_AND_UNIT.fullmatch(text) for text in texts]
-        numbers = self.decimals(batch, [part[1] if part else "" for part in parts])
-        units: list[Any] = [part and part[2] for part in parts]
-        if not all(units):
+        numbers = self._parse(batch, [part[1] if part else "" for part in parts])
+        words: list[Any] = [part and part[2] for part in parts]
+        if not all(words):
             self.unit = self.unit or self._likely_unit(batch, numbers[0])
-        scales = [NS_PER[UNIT_NAMES[str(unit or self.unit)]] for unit in units]
+        scales = [NS_PER["s" if word == "sec" else str(word or self.unit)] for word in words]
         times = [round(number * scale) for number, scale in zip(numbers, scales, strict=True)]
         return self._checked(batch, times)
 
     def _likely_unit(self, batch: Batch, first: Decimal) -> str:
         """A time since 1970 that falls in 2001 to 2096 shows its unit by its size."""
+        if named := units.time_unit_in(batch.header[self.role]):
+            return named
         by_size = [x for x in ("s", "ms", "us", "ns") if 10**18 <= first * NS_PER[x] < 4 * 10**18]
+        if not by_size and units.in_brackets(batch.header[self.role]):
+            self._refuse_unit(batch, f"set `time_unit` to one of {', '.join(NS_PER)}")
         unit = by_size[0] if by_size else self.usual_unit
         if unit is None or (unit, self.usual_unit) == ("s", "ms"):
-            units = "s, ms, us or ns, or to days for a spreadsheet's date numbers"
-            batch.fail(0, self.role, f"has no clear unit; set `time_unit` to {units}")
+            known = "s, ms, us or ns, or to days for a spreadsheet's date numbers"
+            batch.fail(0, self.role, f"has no clear unit; set `time_unit` to {known}")
         return unit
 
     def _checked(self, batch: Batch, times: list[int]) -> Integers:

@@ -11,6 +11,7 @@ _GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark 
 _SPACED = re.compile(r"(?<=\d)[ _'\u2019](?=\d{3}(?!\d))|(?<=\d)_(?=\d)")
 _PLAIN = re.compile(r"[+-]?(\d{1,40}\.?\d{0,40}|\.\d{1,40})([eE][+-]?\d{1,3})?", re.ASCII)
 _OTHER_MARK = {".": ",", ",": "."}
+_NULLS = {"", "null", "none", "nan", "na", "n/a", "#n/a", "<na>", "nat", "nil", "\\n", "-"}
 
 _FRACTION = re.compile(r"(.*?\d:\d\d:\d\d)[.,](\d+)(.*)", re.ASCII)
 _NUMERIC_DATE = re.compile(r"(\d\d?)[/.-](\d\d?)[/.-](\d{4}|\d\d)(?!\d)(.*)", re.ASCII)
@@ -24,6 +25,11 @@ def tidy(text: str) -> str:
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").replace("\u200b", "")
     return _SPACED.sub("", text.strip().lstrip("'"))
+
+
+def is_null(cell: object) -> bool:
+    """Empty, or what a database, a spreadsheet or pandas writes for that."""
+    return not isinstance(cell, list | int) and str(cell).strip().lower() in _NULLS
 
 
 def could_be_thousands(text: str) -> bool:

@@ -1,9 +1,7 @@
 """Rows of named columns from CSV, JSON lines, Parquet or a DataFrame, a batch at a time."""
 
 import csv
-import json
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -11,11 +9,14 @@ from typing import Any, NamedTuple, NoReturn
 
 from testbed.core.errors import InputError
 from testbed.scenario import limits
+from testbed.traces.json_rows import JsonRows, Rows
 from testbed.traces.text import read_lines, reading
+from testbed.traces.units import plain_name
 
 _BATCH_ROWS = 16_384
 _HEADER_WITHIN = 100  # lines
-_UNIT = re.compile(r"\s*[(\[]([^()\[\]]*)[)\]]\s*$")
+_BATCH_VALUES = 2**21  # of a Parquet file's lists
+_MOST_VALUES, _MOST_VALUES_A_BYTE = 2**24, 32  # a Parquet file is refused if it is over both
 
 
 class Wanted(NamedTuple):
@@ -23,6 +24,7 @@ class Wanted(NamedTuple):
 
     names: Sequence[str]
     required: bool = True
+    unless: Sequence[str] = ()  # roles whose columns excuse its absence
 
 
 @dataclass
@@ -48,17 +50,6 @@ class Batch:
         raise InputError(f"{where}: {cell!r:.60} {problem}")
 
 
-def plain_name(name: object) -> str:
-    """A column's name without case, spaces, punctuation or a unit in brackets."""
-    return "".join(filter(str.isalnum, _UNIT.sub("", str(name)[:200]).lower()))
-
-
-def unit_in(name: str) -> str | None:
-    """The unit in a name such as `Time (ms)` or `time_ms`."""
-    bracket = _UNIT.search(name[:200])
-    return (bracket[1] if bracket else re.split(r"[_ ]", name)[-1]).strip().lower() or None
-
-
 @dataclass
 class Table:
     """Iterating gives batches, and counts the empty and comment lines that it passes."""
@@ -79,14 +70,9 @@ class Table:
             return self._arrow_batches()
         lines = read_lines(Path(self.source), self.max_bytes or limits.TRACE_BYTES)
         head = list(islice(lines, _HEADER_WITHIN))
-        for skipped, line in enumerate(head):
-            start = line.strip().lstrip("\ufeff")
-            if start == "[" or re.match(r"\[\s*[{\]]", start):
-                return self._json_batches(self._json_array(chain(head[skipped:], lines)), ": item ")
-            if start.startswith("{"):
-                self.ignored_lines += skipped
-                rest = enumerate(chain(head[skipped:], lines), skipped + 1)
-                return self._json_batches(self._json_lines(rest), ":")
+        reader = JsonRows(self.label)
+        if rows := reader.of(head, lines):
+            return self._json_batches(rows, reader)
         return self._csv_batches(head, lines)
 
     def _match(self, names: Sequence[str]) -> dict[str, list[int]]:
@@ -105,7 +91,7 @@ class Table:
         self.names = list(names)
         found = self._match(names)
         for role, wanted in self.wanted.items():
-            if role not in found and wanted.required:
+            if role not in found and wanted.required and found.keys().isdisjoint(wanted.unless):
                 has = ", ".join(f"{name:.40}" for name in names[:30])
                 raise InputError(
                     f"{where}: no column {' or '.join(wanted.names)} among {has}{self.hint}"
@@ -176,25 +162,8 @@ class Table:
         if numbers:
             yield numbers, cells
 
-    def _json_lines(self, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
-        for number, line in lines:
-            text = line.strip().strip("\ufeff\x1a").rstrip(",")
-            if not text or text.startswith(("#", "//")):
-                self.ignored_lines += 1
-            else:
-                yield number, self._json(text, lambda _, number=number: number)
-
-    def _json_array(self, lines: Iterator[str]) -> Iterator[tuple[int, Any]]:
-        return enumerate(self._json("".join(lines).lstrip("\ufeff"), lambda line: line), 1)
-
-    def _json(self, text: str, line_of: Callable[..., int]) -> Any:
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError) as error:
-            line, cause = getattr(error, "lineno", 1), getattr(error, "msg", "too deep or too long")
-            raise InputError(f"{self.label}:{line_of(line)}: not JSON: {cause}") from None
-
-    def _json_batches(self, items: Iterator[tuple[int, Any]], place: str) -> Iterator[Batch]:
+    def _json_batches(self, items: Rows, reader: JsonRows) -> Iterator[Batch]:
+        place = reader.place
         header: dict[str, str] = {}
         keys_by_shape: dict[tuple[str, ...], list[str | None]] = {}
         while batch := list(islice(items, _BATCH_ROWS)):
@@ -212,6 +181,7 @@ class Table:
             cells = dict(zip(self.wanted, zip(*rows, strict=True), strict=True))
             columns = {role: cells[role] for role in header}
             yield Batch(self.label, place, [number for number, _ in batch], header, columns)
+        self.ignored_lines += reader.ignored_lines
 
     def _arrow_batches(self) -> Iterator[Batch]:
         import pyarrow as pa
@@ -231,7 +201,7 @@ class Table:
             if file is None:
                 batches = table.to_batches(_BATCH_ROWS)
             else:
-                batches = file.iter_batches(_BATCH_ROWS, columns=list(set(header.values())))
+                batches = self._parquet_batches(file.metadata, sorted(set(header.values())))
             first = 1
             for batch in batches:
                 columns = {role: _arrow_cells(batch[name]) for role, name in header.items()}
@@ -239,6 +209,36 @@ class Table:
                 first += len(batch)
         except (pa.ArrowException, OSError, UnicodeError, OverflowError) as error:
             raise InputError(f"{self.label}: cannot be read: {error}") from None
+
+    def _parquet_batches(self, metadata: Any, names: list[str]) -> Iterator[Any]:
+        """Repeats take no room in Parquet, so a small file can hold more than any memory."""
+        import pyarrow as pa
+        import pyarrow.compute as pc
+        import pyarrow.parquet as pq
+
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
+        lists = tuple(f"{name}." for name in names)
+        values = sum(each.num_values for each in chunks if each.path_in_schema.startswith(lists))
+        rows = min(max(_BATCH_VALUES * metadata.num_rows // max(values, 1), 1), _BATCH_ROWS)
+        size = Path(self.source).stat().st_size
+        most = max(_MOST_VALUES, _MOST_VALUES_A_BYTE * size)
+        refusal = InputError(
+            f"{self.label}: its lists unpack to over {most:,} values, which is the limit for a "
+            f"file of {size:,} bytes; keep only the rows that you need"
+        )
+        if values > most:
+            raise refusal
+        flat = {each.path_in_schema for each in chunks}.intersection(names)
+        file = pq.ParquetFile(self.source, read_dictionary=list(flat))
+        for batch in file.iter_batches(rows, columns=names):
+            for column in batch.columns:  # a long text may be a list too
+                if pa.types.is_dictionary(column.type) and column.type.value_type == pa.string():
+                    lengths = pc.binary_length(column.dictionary).take(column.indices)
+                    values += pc.sum(pc.divide(lengths, 256), min_count=0).as_py() * 128
+            if values > most:
+                raise refusal
+            yield batch
 
 
 def frame_to_arrow(frame: Any) -> Any:

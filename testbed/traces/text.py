@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +13,6 @@ from typing import IO
 from testbed.core.errors import InputError
 from testbed.scenario import limits
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
@@ -61,11 +56,8 @@ def _open_text(path: Path, max_bytes: int) -> Iterator[IO[str]]:
         for magic, what in _NOT_TEXT.items():
             if head.startswith(magic):
                 raise InputError(f"{path}: this is {what}")
-        encoding = next((name for mark, name in _MARKS if head.startswith(mark)), None)
-        if encoding is None and len(head) >= 4 and head[:4].count(0) == 2:
-            encoding = "utf-16-be" if head[0] == 0 else "utf-16-le"
-        errors = "strict" if encoding else "testbed-cp1252"
-        yield io.TextIOWrapper(raw, encoding or "utf-8-sig", errors)
+        encoding = json.detect_encoding(head)  # any of UTF-8, -16 and -32, with or without a mark
+        yield io.TextIOWrapper(raw, encoding, "testbed-cp1252" if "8" in encoding else "strict")
 
 
 def _too_large(path: Path, max_bytes: int) -> InputError:
@@ -82,13 +74,18 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 def read_lines(path: Path, max_bytes: int) -> Iterator[str]:
     """The lines of a file that may be too large to hold."""
-    longest, left = limits.TRACE_LINE_BYTES, max_bytes
+    left = max_bytes
     with _open_text(path, left) as file:
-        while text := file.read(min(2**16, longest)):
+        while text := file.read(min(2**16, limits.TRACE_LINE_BYTES)):
+            *lines, start = text.split("\n")
+            is_json = start.lstrip("\ufeff \t").startswith(("[", "{"))
+            longest = limits.JSON_BYTES if is_json else limits.TRACE_LINE_BYTES
             rest = file.readline(longest)
             left -= len(text) + len(rest)
             if left < 0:
                 raise _too_large(path, max_bytes)
             if len(rest) == longest:
-                raise InputError(f"{path}: a line is over the limit of {longest // 2**20} MiB")
-            yield from io.StringIO(text + rest)
+                raise InputError(f"{path}: a line is over the limit of {longest // 2**20:,} MiB")
+            yield from [line + "\n" for line in lines]
+            if start or rest:
+                yield start + rest

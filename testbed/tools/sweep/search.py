@@ -116,12 +116,14 @@ def _parse_limits(limits: Mapping[str, Any] | Iterable[str]) -> dict[str, dict[s
 def _rate_scale(scenario: Scenario) -> tuple[float, Callable[[float], dict[str, Any]]]:
     """The scenario's requests a second, and the overrides that scale all its sources to a rate."""
     workload = scenario.workload
-    own = {f"workload.streams.{at}.rate": stream.rate for at, stream in enumerate(workload.streams)}
+    sources: dict[str, Any] = {f"streams.{at}": each for at, each in enumerate(workload.streams)}
+    sources["trace"] = workload.trace
+    own = {f"workload.{key}.rate": each.rate for key, each in sources.items() if each and each.rate}
     total = sum(own.values())
-    if workload.trace:
+    if workload.trace and not workload.trace.paced:
         arrivals = read_trace(workload.trace).arrival_ns
         own["workload.trace.speed"] = workload.trace.speed
         total += (len(arrivals) - 1) * 1e9 / int(arrivals[-1]) if arrivals[-1] else 0
     if not total:
-        raise InputError("a search for the rate needs a stream, or a trace that spans some time")
+        raise InputError("a search for the rate needs a `rate`, or a trace that spans some time")
     return total, lambda rate: {key: value * rate / total for key, value in own.items()}
