@@ -1,0 +1,160 @@
+"""Reads SGLang's queues, tables and radix tree for the checkers, and changes nothing.
+
+It asks the tree only what both of its cores answer, the one in Rust and the one in Python.
+"""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from sglang.srt.mem_cache.radix_cache import RadixKey
+
+from testbed.adapters.sglang.pages import Numbers, Pages
+from testbed.core.errors import InvariantError
+from testbed.core.request import EngineRequest
+from testbed.core.scheduler import CachedBlock, SchedulerSnapshot
+from testbed.core.step import NULL_BLOCK, KVGroup
+
+_FULL = KVGroup()
+
+
+def radix_key(tokens: "array[int]", salt: str | None) -> RadixKey:
+    return RadixKey(tokens, cache_salt=native_salt(salt))
+
+
+def native_salt(salt: str | None) -> str | None:
+    """SGLang takes an empty salt for none."""
+    return None if salt is None else f"salt:{salt}"
+
+
+class Inspector:
+    def __init__(self, scheduler: Any, pages: Pages) -> None:
+        self._sglang, self._pages = scheduler, pages
+        self._core = scheduler.tree_cache.tree_core
+        self._watched: dict[Any, str | None] = {}  # requests that may be in the tree: their salts
+        self._named: tuple[object, dict[int, CachedBlock]] = None, {}
+
+    def watch(self, native: Any, salt: str | None) -> None:
+        self._watched[native] = salt
+
+    def snapshot(self, requests: Mapping[str, EngineRequest]) -> SchedulerSnapshot:
+        lists = self._sglang.request_lists().values()
+        holders = [native for held in lists for native in held if native.kv.holds_kv]
+        cached, unlocked = self._tree_blocks(False), self._tree_blocks(True)
+        tables = {int(native.rid): self._tables(native, unlocked) for native in holders}
+        free = self._pages.free_list()
+        self._check_owners(holders, tables, cached, unlocked, free)
+        unread = [m.rid for m in self._sglang.inbox if hasattr(m, "input_ids")]
+        return SchedulerSnapshot(
+            waiting=[int(rid) for rid in [r.rid for r in self._sglang.waiting_queue] + unread],
+            running=list(tables),
+            tables=tables,
+            free=[*free, *unlocked],
+            cached=self._names(cached),
+            leftovers=[] if requests else list(self._leftovers()),
+        )
+
+    def describe_block(self, block: int) -> str:
+        if block in self._pages.free_list():
+            return "free"
+        return "in use or cached"
+
+    def stall(self, requests: Mapping[str, EngineRequest]) -> InvariantError:
+        waiting = [native.rid for native in self._sglang.waiting_queue]
+        rid = next(iter(waiting or requests))
+        used, cached, free = self._pages.usage()
+        state = "waits" if waiting else "has not ended"
+        if chunked := self._sglang.chunked_req:
+            rid, state = chunked.rid, f"stays at token {chunked.prefix_len} of its prefill"
+        detail = (
+            f"SGLang launches no step, yet the request {state}: {used} blocks are used, "
+            f"{cached} cached and {free} free"
+        )
+        request = requests.get(rid) or next(iter(requests.values()))
+        return InvariantError(
+            "makes_progress", detail, request.source.id, handle=request.handle, used=used,
+            chunked=chunked is not None,
+        )
+
+    def _tree_blocks(self, unlocked: bool) -> list[int]:
+        blocks = []
+        for group in self._pages.groups:
+            walk = self._core.walk_for_kv_canary(unlocked, bool(group.window))
+            firsts = walk.slot_indices.numpy()[:: self._pages.size]
+            blocks += self._pages.blocks(firsts, group).tolist()
+        return blocks
+
+    def _tables(self, native: Any, unlocked: Sequence[int]) -> list[list[int]]:
+        """A window's cached blocks stay in a table once the request has let go of them."""
+        row, end, size = native.kv.req_pool_idx, native.kv.kv_allocated_len, self._pages.size
+        slots = self._pages.slots(row, end)
+        offsets = np.arange(end) % size
+        if (slots != np.repeat(slots[::size] // size * size, size)[:end] + offsets).any():
+            raise InvariantError("plan_is_valid", f"the slots of {int(native.rid)} are not in pages")
+        tables = []
+        for group, table in zip(self._pages.groups, self._pages.tables(row, end), strict=True):
+            blocks = table.tolist()
+            if group.window:
+                blocks = [NULL_BLOCK if block in unlocked else block for block in blocks]
+            tables.append(blocks)
+        return tables
+
+    def _check_owners(
+        self,
+        holders: Sequence[Any],
+        tables: Mapping[int, Sequence[Sequence[int]]],
+        cached: Sequence[int],
+        unlocked: Sequence[int],
+        free: Sequence[int],
+    ) -> None:
+        """SGLang has no refcounts. A block is free, the tree's or one request's, and the tree
+        locks just those of its blocks that are in a table."""
+        in_tree = set(cached)
+        held = Counter(b for owned in tables.values() for table in owned for b in table)
+        del held[NULL_BLOCK]
+        owners = Counter([*free, *cached]) + Counter({b: n for b, n in held.items() if b not in in_tree})
+        for block in {*range(self._pages.count), *owners}:
+            if owners[block] != (0 <= block < self._pages.count):
+                places = {"free": free.count(block), "in the radix tree": cached.count(block)}
+                places["in tables"] = held[block]
+                detail = ", ".join(f"{place} {times} times" for place, times in places.items())
+                raise InvariantError("blocks_add_up", f"the block is {detail}", block=block)
+        locked = in_tree.difference(unlocked)
+        for block in sorted(locked ^ (in_tree & held.keys())):
+            state = "locked, and in no table" if block in locked else "in a table, and not locked"
+            raise InvariantError("refcounts_match_tables", f"the block is {state}", block=block)
+        counted = self._pages.usage()[1]
+        if counted != len(unlocked):
+            detail = f"the tree counts {counted} blocks as evictable, and has {len(unlocked)}"
+            raise InvariantError("blocks_add_up", detail)
+
+    def _names(self, cached: Sequence[int]) -> dict[int, CachedBlock]:
+        """What each block would be served as, to any request that has run."""
+        if self._named[0] != cached:
+            self._named = cached, dict(self._served(set(cached)))
+        return self._named[1]
+
+    def _served(self, cached: set[int]) -> Iterator[tuple[int, CachedBlock]]:
+        size, root = self._pages.size, self._core.root_node_handle()
+        for native, salt in list(self._watched.items()):
+            tokens = native.origin_input_ids + native.output_ids
+            length, node, _ = self._core.match_full_device_prefix(radix_key(tokens, salt))
+            if not length:
+                if native.finished():
+                    del self._watched[native]
+                continue
+            firsts: Numbers = self._core.collect_full_device_indices(node, root).numpy()[:length:size]
+            for number, group in enumerate(self._pages.groups):
+                for place, block in enumerate(self._pages.blocks(firsts, group).tolist()):
+                    if block in cached:
+                        yield block, CachedBlock(number, salt, tokens[: (place + 1) * size])
+
+    def _leftovers(self) -> Iterator[str]:
+        yield from (kind.value for kind, held in self._sglang.request_lists().items() if held)
+        rows = self._sglang.req_to_token_pool
+        if rows.available_size() != rows.size:
+            yield "req_to_token_pool"
+        if self._sglang._pending_chunked_abort_req is not None:
+            yield "_pending_chunked_abort_req"
