@@ -74,7 +74,11 @@ class Inspector:
         )
         request = requests.get(rid) or next(iter(requests.values()))
         return InvariantError(
-            "makes_progress", detail, request.source.id, handle=request.handle, used=used,
+            "makes_progress",
+            detail,
+            request.source.id,
+            handle=request.handle,
+            used=used,
             chunked=chunked is not None,
         )
 
@@ -92,7 +96,9 @@ class Inspector:
         slots = self._pages.slots(row, end)
         offsets = np.arange(end) % size
         if (slots != np.repeat(slots[::size] // size * size, size)[:end] + offsets).any():
-            raise InvariantError("plan_is_valid", f"the slots of {int(native.rid)} are not in pages")
+            raise InvariantError(
+                "plan_is_valid", f"the slots of {int(native.rid)} are not in pages"
+            )
         tables = []
         for group, table in zip(self._pages.groups, self._pages.tables(row, end), strict=True):
             blocks = table.tolist()
@@ -114,7 +120,9 @@ class Inspector:
         in_tree = set(cached)
         held = Counter(b for owned in tables.values() for table in owned for b in table)
         del held[NULL_BLOCK]
-        owners = Counter([*free, *cached]) + Counter({b: n for b, n in held.items() if b not in in_tree})
+        owners = Counter([*free, *cached]) + Counter(
+            {b: n for b, n in held.items() if b not in in_tree}
+        )
         for block in {*range(self._pages.count), *owners}:
             if owners[block] != (0 <= block < self._pages.count):
                 places = {"free": free.count(block), "in the radix tree": cached.count(block)}
@@ -145,7 +153,9 @@ class Inspector:
                 if native.finished():
                     del self._watched[native]
                 continue
-            firsts: Numbers = self._core.collect_full_device_indices(node, root).numpy()[:length:size]
+            firsts: Numbers = self._core.collect_full_device_indices(node, root).numpy()[
+                :length:size
+            ]
             for number, group in enumerate(self._pages.groups):
                 for place, block in enumerate(self._pages.blocks(firsts, group).tolist()):
                     if block in cached:

@@ -41,7 +41,9 @@ class Pages:
         return [
             block
             for group in self.groups
-            for block in self._numbered(self._pool(group).get_all_free_pages().numpy(), group).tolist()
+            for block in self._numbered(
+                self._pool(group).get_all_free_pages().numpy(), group
+            ).tolist()
         ]
 
     def usage(self) -> tuple[int, int, int]:
@@ -54,7 +56,15 @@ class Pages:
     def _pool(self, group: KVGroup) -> Any:
         if len(self.groups) == 1:
             return self._allocator
-        return self._allocator.swa_attn_allocator if group.window else self._allocator.full_attn_allocator
+        return (
+            self._allocator.swa_attn_allocator
+            if group.window
+            else self._allocator.full_attn_allocator
+        )
 
     def _numbered(self, pages: Numbers, group: KVGroup) -> Numbers:
-        return np.where(pages > 0, pages - 1 + self._full_pages, NULL_BLOCK) if group.window else pages - 1
+        return (
+            np.where(pages > 0, pages - 1 + self._full_pages, NULL_BLOCK)
+            if group.window
+            else pages - 1
+        )

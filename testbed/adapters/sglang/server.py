@@ -5,7 +5,6 @@ would wait for the outside: before it polls for requests, and before it reads a 
 """
 
 import logging
-import zmq
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import zmq
 from greenlet import getcurrent, greenlet
 from sglang.srt import runtime_context
 from sglang.srt.configs.model_config import ModelImpl
@@ -151,14 +151,18 @@ class Server:
 def _process_groups() -> Iterator[None]:
     """A group of one sends nothing, yet gloo would listen on a port: use PyTorch's fake groups."""
     plugins = dist.Backend._plugins
-    gloo = plugins["GLOO"]
+    gloo = plugins.get("GLOO")  # it is registered when first used
     plugins["GLOO"] = plugins["FAKE"]
     dist.init_process_group("fake", rank=0, world_size=1, store=fake_pg.FakeStore())
     try:
         yield
     finally:
         # It allows one set of groups in a process. The scheduler keeps the sizes and the ranks.
-        with runtime_context.use_context(runtime_context.RuntimeContext(runtime_context.ParallelContext())):
+        with runtime_context.use_context(
+            runtime_context.RuntimeContext(runtime_context.ParallelContext())
+        ):
             parallel_state.destroy_model_parallel()
             parallel_state.destroy_distributed_environment()
-        plugins["GLOO"] = gloo
+        del plugins["GLOO"]
+        if gloo:
+            plugins["GLOO"] = gloo

@@ -106,7 +106,6 @@ def _scheduling(scenario: Scenario) -> dict[str, Any]:
         "radix_eviction_policy": pool.eviction,
         "max_running_requests": min(limits.max_num_seqs, budget),  # its budget leaves decodes out
         "chunked_prefill_size": budget - budget % pool.block_size,
-        "max_prefill_tokens": max(budget, Schedule().max_prefill_tokens),
         "disable_overlap_schedule": limits.steps_in_flight == 1,
         "enable_priority_scheduling": by_priority,
         "schedule_low_priority_values_first": by_priority,

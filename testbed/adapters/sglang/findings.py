@@ -1,0 +1,3 @@
+"""The bugs that reports/sglang.md lists, each recognised by its cause."""
+
+KNOWN = ()
