@@ -30,6 +30,7 @@ class _Pools(KVCacheConfigurator):
 class _Runner(ModelRunner):
     """What the scheduler reads of a model runner."""
 
+    kv_cache_configurator: KVCacheConfigurator
     attn_backend = decode_cuda_graph_runner = graph_shared_output = None
     prefill_aware_swa = False
     weight_load_mem_usage = 0
