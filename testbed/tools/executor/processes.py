@@ -19,8 +19,11 @@ _ATTEMPTS = 3
 
 
 class Processes:
-    """Fresh interpreters on pipes. Unlike with `multiprocessing`, a caller's script needs no
-    `__main__` guard, a worker's death costs only its own task, and none outlives its parent."""
+    """Fresh interpreters on pipes.
+
+    A caller's script needs no `__main__` guard, as it would with `multiprocessing`. And unlike
+    there or with loky, a worker's death costs only its own task, and none outlives its parent.
+    """
 
     def __init__(
         self, stack: ExitStack, function: Callable[..., Any], shared: Any, workers: int | None
