@@ -17,7 +17,9 @@ enum Operation {
   SETTLE,
   COPY_TAILS,
   PLAN_REPACK,
-  MOVE_TABLES
+  MOVE_TABLES,
+  TRUNCATE,
+  SLIDE
 };
 constexpr int COMMAND_HEADER = 3;
 
@@ -29,7 +31,9 @@ extern "C" __global__ void __launch_bounds__(1024) run_commands(Pool pool, const
     const i64 status = pool.counters[STATUS];  // of the earlier phases of a beam update
     switch (command[0]) {
       case ATTACH: attach(pool, words, size, second[0], second[1], second[2]); break;
-      case EXTEND: extend(pool, words, second, size, second[size], second[size + 1]); break;
+      case EXTEND: extend(pool, words, second, size, second + size); break;
+      case TRUNCATE: truncate_rows(pool, words, second, size); break;
+      case SLIDE: slide(pool, words, second, size); break;
       case KEY: key(pool, words, size); break;
       case ALLOCATE: allocate(pool, size); break;
       case HOLD: hold(pool, words, size); break;

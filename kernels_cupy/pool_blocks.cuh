@@ -104,7 +104,7 @@ DEVICE void take(const Pool& pool, i64 count, bool commit = true) {
 DEVICE void reference(const Pool& pool, const int* blocks, int count) {
   int revived = 0;
   for (int i = threadIdx.x; i < count; i += blockDim.x)
-    if (atomicAdd(pool.refs + blocks[i], 1) == 0) {
+    if (blocks[i] != NONE && atomicAdd(pool.refs + blocks[i], 1) == 0) {
       pool.queue[pool.places[blocks[i]]] = NONE;
       ++revived;
     }
@@ -141,6 +141,7 @@ DEVICE void reserve_free_order(const Pool& pool, i64 dying) {
 
 // For one thread: the tally of a block, if the release with this ticket is the one that frees it.
 DEVICE i64 dies(const Pool& pool, int block, i64 mine) {
+  if (block == NONE) return 0;
   bool last = (pool.refs[block] == 0) & (pool.tickets[block] == mine);
   i64 kind = tally(pool.keyed[block]);
   return last ? kind : 0;
@@ -179,18 +180,13 @@ DEVICE void hold(const Pool& pool, const int* blocks, int count) {
   for (int i = threadIdx.x; i < count; i += blockDim.x) atomicAdd(pool.holds + blocks[i], 1);
 }
 
-DEVICE void release_blocks(const Pool& pool, const int* blocks, int count) {
-  int *holds = pool.holds, bad = NONE;
+// Take a reference from each block that is not null, the last first.
+DEVICE void drop(const Pool& pool, const int* blocks, int count) {
   i64 stamp = pool.counters[STAMP] + 1;
-  for (int i = threadIdx.x; i < count; i += blockDim.x)
-    if (atomicAdd(holds + blocks[i], -1) <= 0 && blocks[i] > bad) bad = blocks[i];
-  bad = block_max(bad);
-  if (!report(pool, bad == NONE ? 0 : NOT_HELD, bad)) {
-    for (int i = threadIdx.x; i < count; i += blockDim.x) atomicAdd(holds + blocks[i], 1);
-    return;
-  }
+  __syncthreads();
   if (threadIdx.x == 0) pool.counters[STAMP] = stamp;
   for (int i = threadIdx.x; i < count; i += blockDim.x) {  // i counts from the tail
+    if (blocks[count - 1 - i] == NONE) continue;
     atomicAdd(pool.refs + blocks[count - 1 - i], -1);
     atomicMax(pool.tickets + blocks[count - 1 - i], ticket(stamp, i));
   }
@@ -208,6 +204,18 @@ DEVICE void release_blocks(const Pool& pool, const int* blocks, int count) {
     if (mine) put_back(pool, blocks[count - 1 - i], 0, dying, before);
     done += found;
   }
+}
+
+DEVICE void release_blocks(const Pool& pool, const int* blocks, int count) {
+  int *holds = pool.holds, bad = NONE;
+  for (int i = threadIdx.x; i < count; i += blockDim.x)
+    if (atomicAdd(holds + blocks[i], -1) <= 0 && blocks[i] > bad) bad = blocks[i];
+  bad = block_max(bad);
+  if (!report(pool, bad == NONE ? 0 : NOT_HELD, bad)) {
+    for (int i = threadIdx.x; i < count; i += blockDim.x) atomicAdd(holds + blocks[i], 1);
+    return;
+  }
+  drop(pool, blocks, count);
 }
 
 // Make distinct cached blocks blank. They go to the head of the free order, the first first.

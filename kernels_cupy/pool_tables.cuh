@@ -27,7 +27,8 @@ DEVICE void copy_each(int* target, i64 to, const int* source, i64 from, i64 coun
 // Open a sequence on its cache hits, if all of its `blocks`, and `spare` more, would fit.
 DEVICE void attach(const Pool& pool, const int* hits, int count, int seq, int blocks, int spare) {
   int in_use = 0;
-  for (int i = threadIdx.x; i < count; i += blockDim.x) in_use += pool.refs[hits[i]] != 0;
+  for (int i = threadIdx.x; i < count; i += blockDim.x)
+    in_use += hits[i] == NONE || pool.refs[hits[i]] != 0;
   i64 start = pool.counters[ARENA_TOP];
   if (!check_room(pool, i64(blocks) + spare - block_sum(in_use), extent(blocks))) return;
   reference(pool, hits, count);
@@ -46,14 +47,25 @@ DEVICE i64 outgrown(const Pool& pool, int seq, i64 blocks) {
   return blocks > capacity || capacity == 0 ? extent(blocks) : 0;
 }
 
-DEVICE void relocate(const Pool& pool, const int* rows, const int* counts, int size, int steps) {
+// A span is its steps, whether to commit, whether rows grow unevenly, and then by how much.
+enum Span { STEPS, COMMIT, UNEVEN, GROWN };
+
+// The tokens that a row gains up to `step`.
+DEVICE i64 gain(const int* counts, int size, const int* span, i64 step, int row) {
+  return counts[row] + (span[UNEVEN] ? i64(span[GROWN + step * size + row]) : step);
+}
+
+DEVICE void relocate(const Pool& pool, const int* rows, const int* counts, int size,
+                     const int* span) {
   i64 top = pool.counters[ARENA_TOP];
   for (int first = 0; first < size; first += blockDim.x) {
     int row = first + threadIdx.x, seq = row < size ? rows[row] : 0;
     i64 length = pool.lengths[seq], from = pool.starts[seq], total;
     i64 wanted = 0;
-    if (row < size)
-      wanted = outgrown(pool, seq, blocks_for(pool, length + counts[row] + steps - 1));
+    if (row < size) {
+      i64 end = length + gain(counts, size, span, span[STEPS] - 1, row);
+      wanted = outgrown(pool, seq, blocks_for(pool, end));
+    }
     i64 to = top + block_exclusive_sum(wanted, total);
     copy_each(pool.tables, to, pool.tables, from, wanted ? blocks_for(pool, length) : 0);
     if (wanted) {
@@ -67,24 +79,26 @@ DEVICE void relocate(const Pool& pool, const int* rows, const int* counts, int s
 
 // Add `counts`, then a token a row in each further step. Blocks go out in (step, row) order.
 // Without `commit` they are only written past the ends of the tables.
-DEVICE void extend(const Pool& pool, const int* rows, const int* counts, int size, int steps,
-                   bool commit) {
+DEVICE void extend(const Pool& pool, const int* rows, const int* counts, int size,
+                   const int* span) {
+  int steps = span[STEPS], commit = span[COMMIT];
   i64 *lengths = pool.lengths, needed = 0, wanted = 0;
   for (int row = threadIdx.x; row < size; row += blockDim.x) {
-    i64 length = lengths[rows[row]], blocks = blocks_for(pool, length + counts[row] + steps - 1);
+    i64 length = lengths[rows[row]];
+    i64 blocks = blocks_for(pool, length + gain(counts, size, span, steps - 1, row));
     needed += blocks - blocks_for(pool, length);
     wanted += outgrown(pool, rows[row], blocks);
   }
   needed = block_sum(needed), wanted = block_sum(wanted);
   if (!check_room(pool, needed, wanted)) return;
-  if (wanted) relocate(pool, rows, counts, size, steps);
+  if (wanted) relocate(pool, rows, counts, size, span);
   take(pool, needed, commit);
   for (i64 done = 0, first = 0; done < needed; first += blockDim.x) {
     i64 step = (first + threadIdx.x) / size, row = first + threadIdx.x - step * size;
     i64 had = 0, count = 0, total;
     if (step < steps) {
-      i64 length = lengths[rows[row]], after = length + counts[row] + step;
-      had = blocks_for(pool, step ? after - 1 : length);
+      i64 length = lengths[rows[row]], after = length + gain(counts, size, span, step, row);
+      had = blocks_for(pool, step ? length + gain(counts, size, span, step - 1, row) : length);
       count = blocks_for(pool, after) - had;
     }
     i64 to = pool.starts[rows[row]] + had, from = done + block_exclusive_sum(count, total);
@@ -92,7 +106,28 @@ DEVICE void extend(const Pool& pool, const int* rows, const int* counts, int siz
     done += total;
   }
   for (int row = threadIdx.x; row < size && commit; row += blockDim.x)
-    lengths[rows[row]] += i64(counts[row]) + steps - 1;
+    lengths[rows[row]] += gain(counts, size, span, steps - 1, row);
+}
+
+// Few rows lose a block, so they take turns. The host has checked the lengths.
+DEVICE void truncate_rows(const Pool& pool, const int* rows, const int* lengths, int size) {
+  for (int row = 0; row < size; ++row) {
+    i64 had = blocks_for(pool, pool.lengths[rows[row]]), kept = blocks_for(pool, lengths[row]);
+    if (kept < had) drop(pool, pool.tables + pool.starts[rows[row]] + kept, had - kept);
+  }
+  report(pool, 0, 0);
+  for (int row = threadIdx.x; row < size; row += blockDim.x) pool.lengths[rows[row]] = lengths[row];
+}
+
+// Make the first `behind[row]` blocks of each row null, in turn.
+DEVICE void slide(const Pool& pool, const int* rows, const int* behind, int size) {
+  for (int row = 0; row < size; ++row) {
+    int* table = pool.tables + pool.starts[rows[row]];
+    drop(pool, table, behind[row]);
+    __syncthreads();
+    for (int i = threadIdx.x; i < behind[row]; i += blockDim.x) table[i] = NONE;
+  }
+  report(pool, 0, 0);
 }
 
 // Give every table a place at the front of the other arena.

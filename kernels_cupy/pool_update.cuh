@@ -69,7 +69,7 @@ DEVICE void share(const Pool& pool, int size, int change) {
     for (i64 i = lane_id(); i < blocks || i < pruned; i += WARP) {
       int kept = i < blocks ? pool.tables[from + i] : NONE;
       int lost = i < pruned ? pool.tables[old + i] : NONE;
-      if (kept != NONE) pool.tables[to + i] = kept;
+      if (i < blocks) pool.tables[to + i] = kept;
       if (i >= full) kept = NONE;
       if (kept == lost) continue;  // beams share most of their blocks, and this one lives on
       if (kept != NONE) atomicAdd(refs + kept, change);

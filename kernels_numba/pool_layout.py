@@ -20,14 +20,15 @@ COUNTERS = 18
 REFS, HOLDS, KEYED, PLACE, STACK, TAKEN, SOURCES = range(7)
 BLOCK_ROWS = 7
 
-# Rows of `seqs`. A CAPACITY of 0 marks a closed sequence. Only the host has STORED and SALT.
-START, CAPACITY, LENGTH, STORED, SALT = range(5)
-SEQ_FIELDS = 5
-LISTED, HEIR, DUE = 5, 6, 7  # scratch of one call
-SEQ_ROWS = 8
+# Rows of `seqs`. A CAPACITY of 0 marks a closed sequence. Only the host has those from STORED on.
+# A sequence with a WINDOW has in CHAIN the hash of its STORED tokens.
+START, CAPACITY, LENGTH, STORED, SALT, WINDOW, CHAIN = range(7)
+SEQ_FIELDS = 7
+LISTED, HEIR, DUE = 7, 8, 9  # scratch of one call
+SEQ_ROWS = 10
 GPU_SEQ_ROWS = 15  # START, CAPACITY, LENGTH and scratch
 
-NONE = -1  # no block, no sequence, no table; in the queue, a gap
+NONE = -1  # no block, no sequence, no table; in the queue, a gap; in a table, a null block
 SMALLEST_TABLE = 4
 
 # A kernel that reports one of these has changed nothing, and leaves a number in DETAIL.
@@ -44,10 +45,11 @@ NOT_HELD = -10  # the block
 FREE_BLOCK = -11  # the block
 NO_ROOM = -12  # the sequence whose tokens would pass its length
 WRONG_SHAPE = -13  # the size that was expected
+CANNOT_TRUNCATE = -14  # the sequence
 
 # A GPU runs a list of int32 commands: (operation, count, payload words), then lists, then numbers.
 COMMAND_HEADER = 3
 END, ATTACH, EXTEND, KEY, ALLOCATE, HOLD, RELEASE_BLOCKS, EVICT = range(8)
 PLAN_UPDATE, SHARE, COUNT_DYING, JUDGE_UPDATE, SETTLE, COPY_TAILS = range(8, 14)
-PLAN_REPACK, MOVE_TABLES = 14, 15
+PLAN_REPACK, MOVE_TABLES, TRUNCATE, SLIDE = range(14, 18)
 WIDE = (SHARE, COUNT_DYING, SETTLE, MOVE_TABLES)  # these may run on many thread blocks

@@ -4,7 +4,7 @@ import numpy as np
 
 from kernels_numba.cpu.pool_blocks import check_room, drop, peek, reference, take
 from kernels_numba.cpu.pool_state import Array, State, fail, helper, kernel, state_of
-from kernels_numba.cpu.prefix import is_open
+from kernels_numba.cpu.prefix import growth, is_open
 from kernels_numba.pool_layout import (
     ALREADY_OPEN,
     ARENA_TOP,
@@ -37,7 +37,7 @@ from kernels_numba.pool_layout import (
 
 
 @helper
-def _blocks_for(tokens: int, size: int) -> int:
+def blocks_for(tokens: int, size: int) -> int:
     # A 32-bit division is several times faster on many processors.
     if tokens + size < 2**32:
         return np.int64(np.uint32(tokens + size - 1) // np.uint32(size))  # type: ignore[return-value]
@@ -53,7 +53,7 @@ def _extent(blocks: int) -> int:
 @helper
 def _entries(seqs: Array, seq: int, size: int) -> slice:
     """Where a sequence's table lies in the arena."""
-    return slice(seqs[START, seq], seqs[START, seq] + _blocks_for(seqs[LENGTH, seq], size))
+    return slice(seqs[START, seq], seqs[START, seq] + blocks_for(seqs[LENGTH, seq], size))
 
 
 @helper
@@ -82,19 +82,29 @@ def _check_rows(counters: Array, seqs: Array, rows: Array) -> int:
     return 0
 
 
+@helper
+def check_open_rows(counters: Array, seqs: Array, rows: Array, values: int) -> int:
+    if values != len(rows):
+        return fail(counters, WRONG_SHAPE, len(rows))
+    for seq in rows:
+        if not is_open(seqs, seq):
+            return fail(counters, NOT_OPEN, seq)
+    return _check_rows(counters, seqs, rows)
+
+
 @kernel
-def attach(handle: Array, seq: int, hits: int, length: int, salt: int, spare: int) -> int:
-    """Open a sequence on the `hits` blocks that `lookup` left in TAKEN, if `length` tokens fit."""
+def attach(handle: Array, seq: int, found: Array, length: int, salt: int, spare: int) -> int:
+    """Open a sequence on the blocks of its hits, if `length` tokens fit."""
     pool = state_of(handle)
-    counters, seqs, found = pool.counters, pool.seqs, pool.blocks[TAKEN, :hits]
+    counters, seqs, hits = pool.counters, pool.seqs, len(found)
     if seq < 0 or seq >= seqs.shape[1]:
         return fail(counters, NEGATIVE if seq < 0 else NEEDS_SEQS, seq)
     if seqs[CAPACITY, seq]:
         return fail(counters, ALREADY_OPEN, seq)
-    blocks = _blocks_for(length, counters[BLOCK_SIZE])
+    blocks = blocks_for(length, counters[BLOCK_SIZE])
     short = blocks + spare - counters[BLANKS] - counters[CACHED]
     for block in found:
-        short -= pool.blocks[REFS, block] != 0
+        short -= block == NONE or pool.blocks[REFS, block] != 0
     if short > 0:
         return fail(counters, SHORT, short)
     capacity = _extent(blocks)
@@ -108,8 +118,18 @@ def attach(handle: Array, seq: int, hits: int, length: int, salt: int, spare: in
 
 
 @helper
+def _step_of(grown: Array, row: int, tokens: int, earliest: int) -> int:
+    """The step by which a row has grown by `tokens` since its first; past the last if none."""
+    if not len(grown):
+        return max(tokens, 0)
+    while earliest < len(grown) and grown[earliest, row] < tokens:
+        earliest += 1
+    return earliest
+
+
+@helper
 def _count_steps(
-    counters: Array, seqs: Array, rows: Array, counts: Array, steps: int, needs: Array
+    counters: Array, seqs: Array, rows: Array, counts: Array, grown: Array, steps: int, needs: Array
 ) -> int:
     """Put the blocks needed up to each step in `needs[:, 0]`; return how many steps fit."""
     size = counters[BLOCK_SIZE]
@@ -119,12 +139,13 @@ def _count_steps(
         if counts[row] < 0:
             return fail(counters, NEGATIVE, counts[row])
         length = seqs[LENGTH, seq] + counts[row]
-        blocks = _blocks_for(length, size)
-        needs[0, 0] += blocks - _blocks_for(seqs[LENGTH, seq], size)
-        step = blocks * size - length + 1
+        blocks = blocks_for(length, size)
+        needs[0, 0] += blocks - blocks_for(seqs[LENGTH, seq], size)
+        step = _step_of(grown, row, blocks * size - length + 1, np.int64(0))
         while step < steps:
             needs[step, 0] += 1
-            step += size
+            blocks += 1
+            step = _step_of(grown, row, blocks * size - length + 1, step)
     if needs[0, 0] > counters[BLANKS] + counters[CACHED]:
         return check_room(counters, needs[0, 0])
     # A policy's later choices could depend on the earlier steps, so only the first step may evict.
@@ -140,29 +161,30 @@ def _count_steps(
 
 @kernel
 def extend(
-    handle: Array, rows: Array, counts: Array, steps: int, usage: Array, commit: bool
+    handle: Array, rows: Array, counts: Array, grown: Array, steps: int, usage: Array, commit: bool
 ) -> int:
     """Add `counts`, then a token a row in each further step that fits; return the steps done.
 
+    If `grown` has any rows, row i has `grown[s, i]` more tokens after step s than after the first.
     Without `commit` it only writes the blocks that it would take past the ends of the tables.
     """
     pool = state_of(handle)
     counters, seqs, tables, size = pool.counters, pool.seqs, pool.tables, pool.counters[BLOCK_SIZE]
     if len(counts) != len(rows):
         return fail(counters, WRONG_SHAPE, len(rows))
-    if not 1 <= steps <= len(usage) or usage.shape[1] != 3:
+    if not 1 <= steps <= len(usage) or usage.shape[1] != 3 or 0 < len(grown) < steps:
         return fail(counters, WRONG_SHAPE, steps)
     status = _check_rows(counters, seqs, rows)
     if status:
         return status
-    steps = _count_steps(counters, seqs, rows, counts, steps, usage)
+    steps = _count_steps(counters, seqs, rows, counts, grown, steps, usage)
     if steps < 0:
         return steps
     wanted = 0
     for row, seq in enumerate(rows):
-        length = seqs[LENGTH, seq] + counts[row] + steps - 1
+        length = seqs[LENGTH, seq] + counts[row] + growth(grown, steps - 1, row)
         if max(length, 1) > seqs[CAPACITY, seq] * size:
-            wanted += _extent(_blocks_for(length, size))
+            wanted += _extent(blocks_for(length, size))
     if counters[ARENA_TOP] + wanted > len(tables):
         return fail(counters, NEEDS_ARENA, wanted)
     status = check_room(counters, usage[steps - 1, 0])
@@ -178,15 +200,15 @@ def extend(
         usage[step, 1] = usage[step - 1, 0] if step else 0
     for row, seq in enumerate(rows):
         table, length = tables[_entries(seqs, seq, size)], seqs[LENGTH, seq] + counts[row]
-        end = length + steps - 1
+        end = length + growth(grown, steps - 1, row)
         if commit:
             seqs[LENGTH, seq] = end
         if max(end, 1) > seqs[CAPACITY, seq] * size:
-            seqs[CAPACITY, seq] = _extent(_blocks_for(end, size))
+            seqs[CAPACITY, seq] = _extent(blocks_for(end, size))
             seqs[START, seq] = _place(counters, tables, table, seqs[CAPACITY, seq])
-        start, i = seqs[START, seq], len(table)
+        start, i, step = seqs[START, seq], len(table), np.int64(0)
         while i * size < end:
-            step = max(0, i * size - length + 1)
+            step = _step_of(grown, row, i * size - length + 1, step)
             tables[start + i] = taken[usage[step, 1]]
             usage[step, 1] += 1
             i += 1
@@ -201,10 +223,7 @@ def extend(
 def release(handle: Array, rows: Array) -> int:
     pool = state_of(handle)
     counters, seqs = pool.counters, pool.seqs
-    for seq in rows:
-        if not is_open(seqs, seq):
-            return fail(counters, NOT_OPEN, seq)
-    status = _check_rows(counters, seqs, rows)
+    status = check_open_rows(counters, seqs, rows, len(rows))
     if status:
         return status
     for seq in rows:
@@ -240,6 +259,8 @@ def _share(pool: State, rows: Array, parents: Array, change: int) -> None:
             start = seqs[START, parent]
             for i in range(start, start + seqs[LENGTH, parent] // pool.counters[BLOCK_SIZE]):
                 block = np.uint32(pool.tables[i])
+                if np.int32(block) == NONE:
+                    continue
                 shared += 2 * refs[block] + change == 3  # between one reference and two
                 refs[block] += change
     pool.counters[SHARED] += change * shared
@@ -253,8 +274,9 @@ def _count_dying(pool: State, rows: Array) -> int:
         for seq in rows:
             if pool.seqs[HEIR, seq] == NONE:
                 for block in pool.tables[_entries(pool.seqs, seq, pool.counters[BLOCK_SIZE])]:
-                    refs[block] += change
-                    dying += refs[block] == 0
+                    if block != NONE:
+                        refs[block] += change
+                        dying += refs[block] == 0
     return dying
 
 
@@ -275,7 +297,7 @@ def relink(handle: Array, rows: Array, parents: Array, work: Array) -> int:
     copies = wanted = 0
     for row, parent in enumerate(parents):
         if parent != NONE and seqs[HEIR, parent] != rows[row]:
-            wanted += _extent(_blocks_for(seqs[LENGTH, parent], size))
+            wanted += _extent(blocks_for(seqs[LENGTH, parent], size))
             if seqs[LENGTH, parent] % size:
                 work[SEQ_FIELDS, copies] = rows[row]
                 copies += 1

@@ -75,6 +75,8 @@ def reference(pool: State, blocks: Array) -> None:
     """Add a reference to each block, which is in use or cached."""
     refs = pool.blocks[REFS]
     for block in blocks:
+        if block == NONE:
+            continue
         if refs[block] == 0:
             pool.queue[pool.blocks[PLACE, block]] = NONE
             pool.counters[CACHED] -= 1
@@ -103,6 +105,8 @@ def drop(pool: State, blocks: Array) -> None:
     tail, unshared = counters[QUEUE_TAIL], 0
     for i in range(len(blocks)):
         block = np.uint32(blocks[np.uint64(len(blocks) - 1 - i)])
+        if np.int32(block) == NONE:
+            continue
         refs[block] -= 1
         if refs[block] == 0:
             if keyed[block]:

@@ -6,6 +6,9 @@ A bucket is a ring, oldest first, and keeps every block of a key.
 
 Most prefixes go on in only one way. So the first block after a node is filed under that node, not
 under a hash: it needs no search for a twin, and a long prompt fills buckets that lie side by side.
+
+A window's block must hit when the blocks before it are long gone. So in place of its parent's node
+it has a 64-bit hash of its whole prefix, which no `hash_bits` weakens.
 """
 
 import numpy as np
@@ -14,6 +17,7 @@ from kernels_numba.cpu.pool_state import Array, State, fail, helper, kernel, sta
 from kernels_numba.pool_layout import (
     BLOCK_SIZE,
     CAPACITY,
+    CHAIN,
     DUE,
     KEYED,
     LENGTH,
@@ -26,6 +30,7 @@ from kernels_numba.pool_layout import (
     START,
     STORED,
     TAKEN,
+    WINDOW,
     WRONG_SHAPE,
 )
 
@@ -34,6 +39,7 @@ ONLY_LEAF = 6  # no other block has had this node, and none has followed it
 ENTRY_FIELDS = 7
 # The last row of `entries` is no block's: its NODE is the newest node, and its HASH masks hashes.
 HEADER = -1
+_SALT_STEP = 0x2545F4914F6CDD1D
 
 
 @helper
@@ -85,10 +91,10 @@ def forget(entries: Array, buckets: Array, block: int) -> None:
 
 @helper
 def _remember(
-    entries: Array, buckets: Array, tokens: Array, block: int, before: int, salt: int
+    entries: Array, buckets: Array, tokens: Array, block: int, before: int, root: int
 ) -> None:
-    """File a full block that follows the block `before`, or NONE."""
-    parent = -salt if before == NONE else entries[before, NODE]
+    """File a full block that follows the block `before`, or with NONE the prefix `root`."""
+    parent = root if before == NONE else entries[before, NODE]
     if before != NONE and entries[before, ONLY_LEAF]:
         entries[before, ONLY_LEAF] = 0
         twin, key = NONE, parent & entries[HEADER, HASH]
@@ -138,6 +144,44 @@ def lookup(handle: Array, tokens: Array, salt: int) -> int:
 
 
 @helper
+def _chain(tokens: Array, position: int) -> int:
+    """What `tokens` at `position` add to the hash of a prefix."""
+    total = np.uint64(0)
+    for i in range(len(tokens)):
+        h = (np.uint64(position + i) << np.uint64(32)) + np.uint64(np.uint32(tokens[i]))
+        h = (h + np.uint64(0x9E3779B97F4A7C15)) * np.uint64(0xBF58476D1CE4E5B9)
+        h = (h ^ (h >> np.uint64(31))) * np.uint64(0x94D049BB133111EB)
+        total += h ^ (h >> np.uint64(29))
+    return np.int64(total)  # type: ignore[return-value]
+
+
+@kernel
+def lookup_window(
+    handle: Array, tokens: Array, salt: int, window: int, found: Array
+) -> tuple[int, int]:
+    """The longest hit that has the blocks in its next token's window, and the hash of its prefix.
+
+    `found` gets its table, in which the blocks before those are null.
+    """
+    pool = state_of(handle)
+    entries, buckets, stored = pool.entries, pool.buckets, pool.tokens
+    probe, size = len(stored) - 1, stored.shape[1]
+    hits = i = max(len(tokens) - 1, 0) // size if size else 0
+    chain = whole = np.int64(salt * _SALT_STEP) + _chain(tokens[: hits * size], np.int64(0))
+    # A window of 1 needs no block. As in vLLM, it is given a hit only where it has one cached.
+    while i and (hits - i) * size < max(window - 1, 1):
+        i -= 1
+        _copy(stored[probe], tokens[i * size :], size)
+        found[i] = _find(entries, buckets, stored, probe, chain)[0]
+        chain -= _chain(tokens[i * size : (i + 1) * size], i * size)
+        if found[i] == NONE:
+            hits, whole = i, chain
+    for i in range(max(hits * size + 1 - window, 0) // max(size, 1)):
+        found[i] = NONE
+    return hits, whole
+
+
+@helper
 def _store(pool: State, seq: int, tokens: Array) -> None:
     """Write the next tokens of a sequence into its blocks, and key and list those that fill."""
     entries, buckets, stored, keyed = pool.entries, pool.buckets, pool.tokens, pool.blocks[KEYED]
@@ -146,10 +190,14 @@ def _store(pool: State, seq: int, tokens: Array) -> None:
     before, done = np.int64(table[depth - 1]) if depth else NONE, 0
     while done < len(tokens):
         block, count = np.int64(table[depth]), min(size - offset, len(tokens) - done)
-        if not keyed[block]:  # else a fork that shares the block came first
+        root = -pool.seqs[SALT, seq]
+        if pool.seqs[WINDOW, seq]:
+            pool.seqs[CHAIN, seq] += _chain(tokens[done : done + count], depth * size + offset)
+            before, root = NONE, pool.seqs[CHAIN, seq]
+        if block != NONE and not keyed[block]:  # else a fork that shares the block came first
             _copy(stored[block, offset:], tokens[done:], count)
             if offset + count == size:
-                _remember(entries, buckets, stored, block, before, pool.seqs[SALT, seq])
+                _remember(entries, buckets, stored, block, before, root)
                 entries[block, DEPTH], keyed[block] = depth, 1
                 pool.blocks[TAKEN, pool.counters[LISTED_BLOCKS]] = block
                 pool.counters[LISTED_BLOCKS] += 1
@@ -188,8 +236,22 @@ def insert(handle: Array, rows: Array, counts: Array, tokens: Array) -> int:
     return 0
 
 
+@helper
+def growth(grown: Array, step: int, row: int) -> int:
+    """The tokens that a row gains after the first step of a span, up to `step`."""
+    return np.int64(grown[step, row]) if len(grown) else step
+
+
 @kernel
-def insert_span(handle: Array, rows: Array, tokens: Array, starts: Array, steps: int) -> int:
+def insert_span(
+    handle: Array,
+    rows: Array,
+    tokens: Array,
+    starts: Array,
+    limits: Array,
+    grown: Array,
+    steps: int,
+) -> int:
     """Key the full blocks of `tokens[starts[seq]:]`, as inserts after single steps would have."""
     pool = state_of(handle)
     seqs, size = pool.seqs, pool.counters[BLOCK_SIZE]
@@ -197,19 +259,22 @@ def insert_span(handle: Array, rows: Array, tokens: Array, starts: Array, steps:
     for seq in rows:
         if not is_open(seqs, seq):
             return fail(pool.counters, NOT_OPEN, seq)
-        if seq >= len(starts) or starts[seq] + seqs[LENGTH, seq] > len(tokens):
+        if seq >= min(len(starts), len(limits)):
+            return fail(pool.counters, WRONG_SHAPE, seq + 1)
+        if starts[seq] + min(seqs[LENGTH, seq], limits[seq]) > len(tokens):
             return fail(pool.counters, WRONG_SHAPE, seqs[LENGTH, seq])
     if pool.tokens.shape[1] == 0:
         return 0
-    for seq in rows:  # the length at which the row next fills a block
-        seqs[DUE, seq] = (seqs[STORED, seq] // size + 1) * size
-    for steps_left in range(steps - 1, -1, -1):
-        for seq in rows:
-            length = seqs[LENGTH, seq] - steps_left
-            if length >= seqs[DUE, seq]:
-                full = length - length % size
+    for row, seq in enumerate(rows):  # the growth at which the row next fills a block
+        first = min(seqs[LENGTH, seq], limits[seq]) - growth(grown, steps - 1, row)
+        seqs[DUE, seq] = (seqs[STORED, seq] // size + 1) * size - first
+    for step in range(steps):
+        for row, seq in enumerate(rows):
+            if growth(grown, step, row) >= seqs[DUE, seq]:
+                blocks = (growth(grown, step, row) - seqs[DUE, seq]) // size + 1
+                full = (seqs[STORED, seq] // size + blocks) * size
                 _store(pool, np.int64(seq), tokens[starts[seq] :][seqs[STORED, seq] : full])
-                seqs[DUE, seq] = full + size
+                seqs[DUE, seq] += blocks * size
     return 0
 
 

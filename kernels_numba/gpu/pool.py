@@ -6,7 +6,7 @@ import numpy as np
 
 from kernels_numba import pool_layout as at
 from kernels_numba.gpu.pool_blocks import Pool, allocate, evict, hold, key, release_blocks
-from kernels_numba.gpu.pool_tables import attach, extend, move_tables, plan_repack
+from kernels_numba.gpu.pool_tables import attach, extend, move_tables, plan_repack, slide, truncate
 from kernels_numba.gpu.pool_update import (
     copy_tails,
     count_dying,
@@ -36,7 +36,12 @@ def run_commands(pool: Pool, command: int) -> None:
         if operation == at.ATTACH:
             attach(pool, words, size, second[0], np.int64(second[1]), second[2])
         elif operation == at.EXTEND:
-            extend(pool, words, second, size, words[2 * size], words[2 * size + 1] != 0)
+            span = view(command + 4 * (at.COMMAND_HEADER + 2 * size), np.int32)
+            extend(pool, words, second, size, span)
+        elif operation == at.TRUNCATE:
+            truncate(pool, words, second, size)
+        elif operation == at.SLIDE:
+            slide(pool, words, second, size)
         elif operation == at.KEY:
             key(pool, words, size)
         elif operation == at.ALLOCATE:

@@ -75,7 +75,7 @@ def keyed_part(tallies: int) -> int:
 
 
 @device
-def _report(pool: Pool, status: int, detail: int) -> bool:
+def report(pool: Pool, status: int, detail: int) -> bool:
     """Record the verdict, on which all threads agree. It is a barrier, and true if all is well."""
     counters = view(pool.counters, int64)
     cuda.syncthreads()
@@ -92,7 +92,7 @@ def check_room(pool: Pool, blocks: int, table_entries: int) -> bool:
     missing = blocks - counters[at.BLANKS] - counters[at.CACHED]
     cramped = counters[at.ARENA_TOP] + table_entries > counters[at.ARENA_END]
     status = at.SHORT if missing > 0 else at.NEEDS_ARENA if cramped else 0
-    return _report(pool, status, missing if missing > 0 else table_entries)
+    return report(pool, status, missing if missing > 0 else table_entries)
 
 
 @device
@@ -134,7 +134,7 @@ def reference(pool: Pool, blocks: Array, count: int) -> None:
     revived = 0
     i = cuda.threadIdx.x
     while i < count:
-        if cuda.atomic.add(view(pool.refs, int32), blocks[i], 1) == 0:
+        if blocks[i] != at.NONE and cuda.atomic.add(view(pool.refs, int32), blocks[i], 1) == 0:
             view(pool.queue, int32)[view(pool.places, int32)[blocks[i]]] = at.NONE
             revived += 1
         i += cuda.blockDim.x
@@ -170,6 +170,8 @@ def reserve_free_order(pool: Pool, dying: int) -> None:
 @device
 def dies(pool: Pool, block: int, mine: int) -> int:
     """For one thread: a block's tally, if the release with this ticket is the one that frees it."""
+    if block == at.NONE:
+        return 0
     last = (view(pool.refs, int32)[block] == 0) & (view(pool.tickets, int64)[block] == mine)
     tally = 1 << 32 if view(pool.keyed, int32)[block] else 1
     return tally if last else 0
@@ -217,7 +219,7 @@ def hold(pool: Pool, blocks: Array, count: int) -> None:
             bad = blocks[i]
         i += cuda.blockDim.x
     bad = block_max(bad)
-    if _report(pool, 0 if bad == at.NONE else at.FREE_BLOCK, bad):
+    if report(pool, 0 if bad == at.NONE else at.FREE_BLOCK, bad):
         reference(pool, blocks, count)
         i = cuda.threadIdx.x
         while i < count:
@@ -226,27 +228,18 @@ def hold(pool: Pool, blocks: Array, count: int) -> None:
 
 
 @device
-def release_blocks(pool: Pool, blocks: Array, count: int) -> None:
-    counters, holds, bad = view(pool.counters, int64), view(pool.holds, int32), at.NONE
+def drop(pool: Pool, blocks: Array, count: int) -> None:
+    """Take a reference from each block that is not null, the last first."""
+    counters = view(pool.counters, int64)
     stamp, thread, threads = counters[at.STAMP] + 1, cuda.threadIdx.x, cuda.blockDim.x
-    i = thread
-    while i < count:
-        if cuda.atomic.add(holds, blocks[i], -1) <= 0:
-            bad = max(bad, blocks[i])
-        i += threads
-    bad = block_max(bad)
-    if not _report(pool, 0 if bad == at.NONE else at.NOT_HELD, bad):
-        i = thread
-        while i < count:
-            cuda.atomic.add(holds, blocks[i], 1)
-            i += threads
-        return
+    cuda.syncthreads()
     if thread == 0:
         counters[at.STAMP] = stamp
     i = thread
     while i < count:  # i counts from the tail
-        cuda.atomic.add(view(pool.refs, int32), blocks[count - 1 - i], -1)
-        cuda.atomic.max(view(pool.tickets, int64), blocks[count - 1 - i], ticket(stamp, i))
+        if blocks[count - 1 - i] != at.NONE:
+            cuda.atomic.add(view(pool.refs, int32), blocks[count - 1 - i], -1)
+            cuda.atomic.max(view(pool.tickets, int64), blocks[count - 1 - i], ticket(stamp, i))
         i += threads
     cuda.syncthreads()
     dying = done = 0
@@ -265,6 +258,25 @@ def release_blocks(pool: Pool, blocks: Array, count: int) -> None:
             put_back(pool, blocks[count - 1 - i], 0, dying, done + before)
         done += found
         first += threads
+
+
+@device
+def release_blocks(pool: Pool, blocks: Array, count: int) -> None:
+    holds, bad = view(pool.holds, int32), at.NONE
+    thread, threads = cuda.threadIdx.x, cuda.blockDim.x
+    i = thread
+    while i < count:
+        if cuda.atomic.add(holds, blocks[i], -1) <= 0:
+            bad = max(bad, blocks[i])
+        i += threads
+    bad = block_max(bad)
+    if not report(pool, 0 if bad == at.NONE else at.NOT_HELD, bad):
+        i = thread
+        while i < count:
+            cuda.atomic.add(holds, blocks[i], 1)
+            i += threads
+        return
+    drop(pool, blocks, count)
 
 
 @device

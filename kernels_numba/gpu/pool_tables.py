@@ -18,11 +18,16 @@ from kernels_numba.gpu.pool_blocks import (
     Array,
     Pool,
     check_room,
+    drop,
     reference,
+    report,
     take,
 )
 from kernels_numba.gpu.primitives import bit_length, view, warp_ballot, warp_broadcast
 from kernels_numba.gpu.runtime import cuda, device
+
+# A span is its steps, whether to commit, whether rows grow unevenly, and then by how much.
+STEPS, COMMIT, UNEVEN, GROWN = range(4)
 
 
 @device
@@ -74,7 +79,7 @@ def attach(pool: Pool, hits: Array, count: int, seq: int, blocks: int, spare: in
     counters, in_use = view(pool.counters, int64), 0
     i = cuda.threadIdx.x
     while i < count:
-        in_use += view(pool.refs, int32)[hits[i]] != 0
+        in_use += 1 if hits[i] == at.NONE or view(pool.refs, int32)[hits[i]] != 0 else 0
         i += cuda.blockDim.x
     start = counters[at.ARENA_TOP]
     if not check_room(pool, blocks + spare - block_sum(in_use), extent(blocks)):
@@ -98,7 +103,13 @@ def _outgrown(pool: Pool, seq: int, blocks: int) -> int:
 
 
 @device
-def _relocate(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> None:
+def _gain(counts: Array, size: int, span: Array, step: int, row: int) -> Any:
+    """The tokens that a row gains up to `step`."""
+    return counts[row] + (int64(span[GROWN + step * size + row]) if span[UNEVEN] else int64(step))
+
+
+@device
+def _relocate(pool: Pool, rows: Array, counts: Array, size: int, span: Array) -> None:
     counters, tables = view(pool.counters, int64), view(pool.tables, int32)
     top = counters[at.ARENA_TOP]
     first = 0
@@ -108,7 +119,8 @@ def _relocate(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> 
         if row < size:
             seq = rows[row]
             length, start = view(pool.lengths, int64)[seq], view(pool.starts, int64)[seq]
-            wanted = _outgrown(pool, seq, blocks_for(pool, length + counts[row] + steps - 1))
+            end = length + _gain(counts, size, span, span[STEPS] - 1, row)
+            wanted = _outgrown(pool, seq, blocks_for(pool, end))
         before, total = block_exclusive_sum(wanted)
         _copy_each(tables, top + before, tables, start, blocks_for(pool, length) if wanted else 0)
         if wanted:
@@ -120,17 +132,17 @@ def _relocate(pool: Pool, rows: Array, counts: Array, size: int, steps: int) -> 
 
 
 @device
-def extend(pool: Pool, rows: Array, counts: Array, size: int, steps: int, commit: bool) -> None:
+def extend(pool: Pool, rows: Array, counts: Array, size: int, span: Array) -> None:
     """Add `counts`, then a token a row in each further step. Blocks go out in (step, row) order.
 
     Without `commit` they are only written past the ends of the tables.
     """
-    lengths = view(pool.lengths, int64)
+    lengths, steps, commit = view(pool.lengths, int64), int64(span[STEPS]), span[COMMIT] != 0
     needed = wanted = done = first = 0
     row = cuda.threadIdx.x
     while row < size:
         length = lengths[rows[row]]
-        blocks = blocks_for(pool, length + counts[row] + steps - 1)
+        blocks = blocks_for(pool, length + _gain(counts, size, span, steps - 1, row))
         needed += blocks - blocks_for(pool, length)
         wanted += _outgrown(pool, rows[row], blocks)
         row += cuda.blockDim.x
@@ -138,7 +150,7 @@ def extend(pool: Pool, rows: Array, counts: Array, size: int, steps: int, commit
     if not check_room(pool, needed, wanted):
         return
     if wanted:
-        _relocate(pool, rows, counts, size, steps)
+        _relocate(pool, rows, counts, size, span)
     take(pool, needed, commit)
     while done < needed:
         step = (first + cuda.threadIdx.x) // size
@@ -146,8 +158,10 @@ def extend(pool: Pool, rows: Array, counts: Array, size: int, steps: int, commit
         had = count = 0
         if step < steps:
             length = lengths[rows[row]]
-            after = length + counts[row] + step
-            had = blocks_for(pool, after - 1 if step else length)
+            after = length + _gain(counts, size, span, step, row)
+            if step:
+                length += _gain(counts, size, span, step - 1, row)
+            had = blocks_for(pool, length)
             count = blocks_for(pool, after) - had
         to = view(pool.starts, int64)[rows[row]] + had
         before, total = block_exclusive_sum(count)
@@ -155,8 +169,42 @@ def extend(pool: Pool, rows: Array, counts: Array, size: int, steps: int, commit
         done, first = done + total, first + cuda.blockDim.x
     row = cuda.threadIdx.x
     while row < size and commit:
-        lengths[rows[row]] += counts[row] + steps - 1
+        lengths[rows[row]] += _gain(counts, size, span, steps - 1, row)
         row += cuda.blockDim.x
+
+
+@device
+def truncate(pool: Pool, rows: Array, lengths: Array, size: int) -> None:
+    """Few rows lose a block, so they take turns. The host has checked the lengths."""
+    row = 0
+    while row < size:
+        had = blocks_for(pool, view(pool.lengths, int64)[rows[row]])
+        kept = blocks_for(pool, int64(lengths[row]))
+        if kept < had:
+            first = view(pool.starts, int64)[rows[row]] + kept
+            drop(pool, view(pool.tables + 4 * first, int32), had - kept)
+        row += 1
+    report(pool, 0, 0)
+    row = cuda.threadIdx.x
+    while row < size:
+        view(pool.lengths, int64)[rows[row]] = lengths[row]
+        row += cuda.blockDim.x
+
+
+@device
+def slide(pool: Pool, rows: Array, behind: Array, size: int) -> None:
+    """Make the first `behind[row]` blocks of each row null, in turn."""
+    row = 0
+    while row < size:
+        table = view(pool.tables + 4 * view(pool.starts, int64)[rows[row]], int32)
+        drop(pool, table, int64(behind[row]))
+        cuda.syncthreads()
+        i = cuda.threadIdx.x
+        while i < behind[row]:
+            table[i] = at.NONE
+            i += cuda.blockDim.x
+        row += 1
+    report(pool, 0, 0)
 
 
 @device

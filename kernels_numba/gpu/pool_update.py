@@ -97,7 +97,7 @@ def share(pool: Pool, size: int, change: int) -> None:
         while i < end:
             kept = tables[source + i] if i < blocks else at.NONE
             lost = tables[old + i] if i < pruned else at.NONE
-            if kept != at.NONE:
+            if i < blocks:
                 tables[start + i] = kept
             if i >= full:
                 kept = at.NONE

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from kernels_numba import pool_layout as layout
-from kernels_numba.cpu import pool, pool_blocks, prefix
+from kernels_numba.cpu import pool, pool_blocks, pool_trim, prefix
 from kernels_numba.cpu.pool_state import State, handle_of
 from testbed.backends import pool_host
-from testbed.core.pool import Int32s, Int64s, PoolSnapshot
+from testbed.core.pool import ONE_A_STEP, Int32s, Int64s, PoolSnapshot
 
 
 class CpuPool:
@@ -27,16 +27,33 @@ class CpuPool:
         self._salts = pool_host.Salts()
         self._seq, self._count = np.zeros(1, np.int32), np.zeros(1, np.int32)
         self._usage = np.zeros((1, 3), np.int64)
+        self._slid = np.empty((2, 0), np.int32)
         self._work = np.zeros((layout.SEQ_FIELDS + 1, 0), np.int64)
 
     def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
         return prefix.lookup(self._handle, tokens, self._salts[salt]) * self.block_size
 
+    def lookup_window(self, tokens: Int32s, salt: str | None, window: int) -> int:
+        return len(self._hits(tokens, salt, window)[0]) * self.block_size
+
+    def hits_in_use(self, tokens: Int32s, salt: str | None, window: int) -> int:
+        hits = self._hits(tokens, salt, window)[0]
+        return int(np.count_nonzero(self.refcounts[hits[hits != layout.NONE]]))
+
     def match(self, seq: int, tokens: Int32s, salt: str | None = None, spare: int = 0) -> int:
-        number = self._salts[salt]
-        hits = prefix.lookup(self._handle, tokens, number)
-        self._call(pool.attach, seq, hits, len(tokens), number, spare)
-        return hits * self.block_size
+        hits = self._hits(tokens, salt, 0)[0]
+        self.attach(seq, hits, len(tokens), salt, spare)
+        return len(hits) * self.block_size
+
+    def match_window(self, seq: int, tokens: Int32s, salt: str | None, window: int) -> int:
+        hits, chain = self._hits(tokens, salt, window)
+        self.attach(seq, hits, len(hits) * self.block_size, salt, 0)
+        self.state.seqs[layout.WINDOW : layout.CHAIN + 1, seq] = window, chain
+        return len(hits) * self.block_size
+
+    def attach(self, seq: int, hits: Int32s, length: int, salt: str | None, spare: int) -> None:
+        """Open `seq` on these blocks, if `length` tokens and `spare` more blocks would fit."""
+        self._call(pool.attach, seq, hits, length, self._salts[salt], spare)
 
     def admit(self, seq: int, tokens: Int32s, salt: str | None, budget: int, spare: int = 0) -> int:
         hit = self.match(seq, tokens, salt, spare)
@@ -49,27 +66,59 @@ class CpuPool:
     def extend(self, seqs: Int32s, counts: Int32s) -> None:
         self.extend_span(seqs, counts, 1, self._usage)
 
-    def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
-        while (done := pool.extend(self._handle, seqs, counts, steps, usage, True)) < 0:
+    def extend_span(
+        self,
+        seqs: Int32s,
+        counts: Int32s,
+        steps: int,
+        usage: Int64s,
+        grown: Int32s = ONE_A_STEP,
+        commit: bool = True,
+    ) -> int:
+        while (done := pool.extend(self._handle, seqs, counts, grown, steps, usage, commit)) < 0:
             self._recover(done)
         return done
 
-    def reserve(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
-        while (done := pool.extend(self._handle, seqs, counts, steps, usage, False)) < 0:
-            self._recover(done)
-        return done
+    def reserve(
+        self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s, grown: Int32s = ONE_A_STEP
+    ) -> int:
+        return self.extend_span(seqs, counts, steps, usage, grown, commit=False)
+
+    def truncate(self, seqs: Int32s, lengths: Int32s) -> None:
+        self._call(pool_trim.truncate, seqs, lengths)
+
+    def slide(self, seqs: Int32s, positions: Int32s) -> None:
+        self.slide_span(seqs, positions, 1, self._usage)
+
+    def slide_span(self, seqs: Int32s, positions: Int32s, steps: int, usage: Int64s) -> Any:
+        """Returns the sequences that freed any blocks, in turn, and how many each has behind it."""
+        if len(seqs) * steps > self._slid.shape[1]:
+            self._slid = np.empty((2, 2 * len(seqs) * steps), np.int32)
+        return self._slid[
+            :, : self._call(pool_trim.slide, seqs, positions, steps, usage, self._slid)
+        ]
+
+    def steps_while_shared(self, seqs: Int32s, positions: Int32s, steps: int) -> int:
+        return pool_trim.steps_while_shared(self._handle, seqs, positions, steps)
 
     def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
         if status := prefix.insert(self._handle, seqs, counts, tokens):
             self._recover(status)
 
     def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
-        self.insert_tokens(
-            seqs, tokens.reshape(-1), np.arange(len(tokens)) * tokens.shape[1], steps
-        )
+        starts = np.arange(len(tokens)) * tokens.shape[1]
+        self.insert_tokens(seqs, tokens.reshape(-1), starts, steps, np.full_like(starts, 2**31))
 
-    def insert_tokens(self, seqs: Int32s, tokens: Int32s, starts: Int64s, steps: int = 1) -> None:
-        if status := prefix.insert_span(self._handle, seqs, tokens, starts, steps):
+    def insert_tokens(
+        self,
+        seqs: Int32s,
+        tokens: Int32s,
+        starts: Int64s,
+        steps: int,
+        limits: Int64s,
+        grown: Int32s = ONE_A_STEP,
+    ) -> None:
+        if status := prefix.insert_span(self._handle, seqs, tokens, starts, limits, grown, steps):
             self._recover(status)
 
     def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
@@ -118,6 +167,9 @@ class CpuPool:
 
     def snapshot(self) -> PoolSnapshot:
         return pool_host.snapshot_of(self.state)
+
+    def _hits(self, tokens: Int32s, salt: str | None, window: int) -> tuple[Int32s, int]:
+        return pool_host.hits_of(self.state, self._handle, tokens, self._salts[salt], window)
 
     def _call(self, kernel: Callable[..., int], *arguments: Any) -> int:
         while (result := kernel(self._handle, *arguments)) < 0:

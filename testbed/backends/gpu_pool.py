@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernels_numba import pool_layout as layout
-from kernels_numba.cpu import prefix
+from kernels_numba.cpu import pool_trim, prefix
 from kernels_numba.cpu.pool_state import handle_of
 from testbed.backends import pool_host
 from testbed.backends.gpu import Gpu
@@ -38,15 +38,35 @@ class GpuPool:
     def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
         return prefix.lookup(handle_of(self._host), tokens, self._salts[salt]) * self.block_size
 
+    def lookup_window(self, tokens: Int32s, salt: str | None, window: int) -> int:
+        return len(self._hits(tokens, salt, window)[0]) * self.block_size
+
     def match(self, seq: int, tokens: Int32s, salt: str | None = None) -> int:
+        return self.match_window(seq, tokens, salt, 0)
+
+    def match_window(self, seq: int, tokens: Int32s, salt: str | None, window: int) -> int:
         self._admit_rows(np.array([seq], np.int32))
         if self._host.seqs[layout.CAPACITY, seq]:
             raise pool_host.error_for(layout.ALREADY_OPEN, seq)
-        hit = self.lookup(tokens, salt)
-        hits = self._host.blocks[layout.TAKEN, : hit // self.block_size]
-        self._run(self.device.attach, seq, hits, -(-len(tokens) // self.block_size), 0)
-        self._host.seqs[[layout.STORED, layout.SALT], seq] = hit, self._salts[salt]
+        hits, chain = self._hits(tokens, salt, window)
+        hit, blocks = len(hits) * self.block_size, -(-len(tokens) // self.block_size)
+        self._run(self.device.attach, seq, hits, len(hits) if window else blocks, 0)
+        self._host.seqs[layout.STORED : layout.SEQ_FIELDS, seq] = (
+            hit,
+            self._salts[salt],
+            window,
+            chain,
+        )
         return hit
+
+    def truncate(self, seqs: Int32s, lengths: Int32s) -> None:
+        self._try_on_host(pool_trim.truncate, seqs, lengths)
+        self._run(self.device.on_rows, layout.TRUNCATE, seqs, lengths)
+
+    def slide(self, seqs: Int32s, positions: Int32s) -> None:
+        slid, usage = np.empty((2, len(seqs)), np.int32), np.empty((1, 3), np.int64)
+        count = self._try_on_host(pool_trim.slide, seqs, positions, 1, usage, slid)
+        self._run(self.device.on_rows, layout.SLIDE, *slid[:, :count])
 
     def extend(self, seqs: Int32s, counts: Int32s) -> None:
         self._admit_rows(seqs, counts)
@@ -70,7 +90,7 @@ class GpuPool:
 
         targets = self._taken(self._run(update))
         sources = self.device.read_list(layout.SOURCES, len(targets))
-        for field in self._host.seqs[layout.STORED : layout.SALT + 1]:
+        for field in self._host.seqs[layout.STORED : layout.SEQ_FIELDS]:
             field[seqs] = np.where(parents == PRUNE, 0, field[parents])
         if self._host.tokens.size:
             self._host.tokens[targets] = self._host.tokens[sources]
@@ -99,6 +119,19 @@ class GpuPool:
 
     def snapshot(self) -> PoolSnapshot:
         return pool_host.snapshot_of(self.device.read_state(self._host))
+
+    def _hits(self, tokens: Int32s, salt: str | None, window: int) -> tuple[Int32s, int]:
+        return pool_host.hits_of(
+            self._host, handle_of(self._host), tokens, self._salts[salt], window
+        )
+
+    def _try_on_host(self, kernel: Callable[..., int], *arguments: Any) -> int:
+        """Find a misuse on a copy of the state: the device's kernels for these refuse nothing."""
+        copy = self.device.read_state(self._host)._replace(seqs=self._host.seqs.copy())
+        copy.seqs[layout.LISTED] = -1
+        if (result := kernel(handle_of(copy), *arguments)) < 0:
+            raise pool_host.error_for(result, int(copy.counters[layout.DETAIL]))
+        return result
 
     def _run(self, enqueue: Callable[..., None], *arguments: Any) -> int:
         """Carry out an update, or raise its refusal. Returns the length of the list TAKEN."""

@@ -13,7 +13,7 @@ from testbed.backends.gpu import Gpu
 from testbed.backends.policy_pool import PolicyPool
 from testbed.backends.pool_device import DevicePool
 from testbed.core.errors import InvariantError
-from testbed.core.pool import PRUNE, Int32s, Int64s, PoolSnapshot
+from testbed.core.pool import ONE_A_STEP, PRUNE, Int32s, Int64s, PoolSnapshot
 
 
 class MirroredPool(CpuPool):
@@ -23,28 +23,38 @@ class MirroredPool(CpuPool):
         super().__init__(*arguments, **options)
         self.device = DevicePool(gpu, self.state)
 
-    def match(self, seq: int, tokens: Int32s, salt: str | None = None, spare: int = 0) -> int:
-        hit = super().match(seq, tokens, salt, spare)
-        hits = self.state.blocks[layout.TAKEN, : hit // self.block_size]
-        self.device.attach(seq, hits, -(-len(tokens) // self.block_size), spare)
-        return hit
+    def attach(self, seq: int, hits: Int32s, length: int, salt: str | None, spare: int) -> None:
+        super().attach(seq, hits, length, salt, spare)
+        self.device.attach(seq, hits, -(-length // self.block_size), spare)
 
-    def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
-        done = super().extend_span(seqs, counts, steps, usage)
-        self.device.extend(seqs, counts, done)
+    def extend_span(
+        self,
+        seqs: Int32s,
+        counts: Int32s,
+        steps: int,
+        usage: Int64s,
+        grown: Int32s = ONE_A_STEP,
+        commit: bool = True,
+    ) -> int:
+        done = super().extend_span(seqs, counts, steps, usage, grown, commit)
+        self.device.extend(seqs, counts, done, grown, commit)
         return done
 
-    def reserve(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
-        done = super().reserve(seqs, counts, steps, usage)
-        self.device.extend(seqs, counts, done, commit=False)
-        return done
+    def truncate(self, seqs: Int32s, lengths: Int32s) -> None:
+        super().truncate(seqs, lengths)
+        self.device.on_rows(layout.TRUNCATE, seqs, lengths)
+
+    def slide_span(self, seqs: Int32s, positions: Int32s, steps: int, usage: Int64s) -> None:
+        slid = super().slide_span(seqs, positions, steps, usage)
+        if slid.size:
+            self.device.on_rows(layout.SLIDE, *slid)
 
     def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
         super().insert(seqs, counts, tokens)
         self._send_keys()
 
-    def insert_tokens(self, seqs: Int32s, tokens: Int32s, starts: Int64s, steps: int = 1) -> None:
-        super().insert_tokens(seqs, tokens, starts, steps)
+    def insert_tokens(self, *arguments: Any, **options: Any) -> None:
+        super().insert_tokens(*arguments, **options)
         self._send_keys()
 
     def relink(self, seqs: Int32s, parents: Int32s) -> int:

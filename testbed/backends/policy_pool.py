@@ -10,7 +10,7 @@ from kernels_numba import pool_layout as layout
 from kernels_numba.cpu import pool_blocks, prefix
 from testbed.backends.cpu_pool import CpuPool
 from testbed.core.errors import InvariantError
-from testbed.core.pool import EvictionPolicy, Int32s
+from testbed.core.pool import EvictionPolicy, Int32s, Int64s
 
 
 class PolicyPool(CpuPool):
@@ -20,16 +20,23 @@ class PolicyPool(CpuPool):
         super().__init__(*arguments, **options)
         self.state.counters[layout.NAMED_VICTIMS] = 1
         self._policy = policy
-        self._hits = np.zeros(self.num_blocks, np.int64)
+        self._hit_counts = np.zeros(self.num_blocks, np.int64)
         self._evictable: set[int] = set()
 
-    def match(self, seq: int, tokens: Int32s, salt: str | None = None, spare: int = 0) -> int:
-        hit = super().match(seq, tokens, salt, spare)
-        if hit:
-            blocks = self.table(seq)
-            self._hits[blocks] += 1
-            self._withdraw(blocks)
-        return hit
+    def attach(self, seq: int, hits: Int32s, length: int, salt: str | None, spare: int) -> None:
+        super().attach(seq, hits, length, salt, spare)
+        blocks = hits[hits != layout.NONE]
+        self._hit_counts[blocks] += 1
+        self._withdraw(blocks)
+
+    def truncate(self, seqs: Int32s, lengths: Int32s) -> None:
+        super().truncate(seqs, lengths)
+        self._offer_released()
+
+    def slide_span(self, seqs: Int32s, positions: Int32s, steps: int, usage: Int64s) -> Any:
+        slid = super().slide_span(seqs, positions, steps, usage)
+        self._offer_released()
+        return slid
 
     def hold(self, blocks: Int32s) -> None:
         super().hold(blocks)
@@ -58,7 +65,7 @@ class PolicyPool(CpuPool):
         if count := self._counters[layout.CACHED] - len(self._evictable):
             tail = self._counters[layout.QUEUE_TAIL]
             blocks = self.state.queue[tail - count : tail]
-            hits, depths = self._hits[blocks], self.state.entries[blocks, prefix.DEPTH]
+            hits, depths = self._hit_counts[blocks], self.state.entries[blocks, prefix.DEPTH]
             self._evictable.update(blocks.tolist())
             for entry in zip(blocks.tolist(), hits.tolist(), depths.tolist(), strict=True):
                 self._policy.add(*entry)
@@ -87,4 +94,4 @@ class PolicyPool(CpuPool):
 
     def _evict(self, victims: Int32s) -> None:
         pool_blocks.evict(self._handle, victims)
-        self._hits[victims] = 0
+        self._hit_counts[victims] = 0

@@ -10,7 +10,7 @@ import numpy as np
 from kernels_numba import pool_layout as layout
 from kernels_numba.cpu.pool_state import State
 from testbed.backends.gpu import DeviceArray, Gpu
-from testbed.core.pool import Int32s, Int64s
+from testbed.core.pool import ONE_A_STEP, Int32s, Int64s
 
 _QUEUE_WORDS = 1 << 18  # the queue is flushed when it is this long
 _WIDE_ROWS = 128  # from here on, a launch for each phase beats one thread block for all
@@ -60,8 +60,20 @@ class DevicePool:
     def attach(self, seq: int, hits: Int32s, blocks: int, spare: int) -> None:
         self._queue_command(layout.ATTACH, len(hits), (seq, blocks, spare), hits)
 
-    def extend(self, seqs: Int32s, counts: Int32s, steps: int, commit: bool = True) -> None:
-        self._queue_command(layout.EXTEND, len(seqs), (steps, commit), seqs, counts)
+    def extend(
+        self,
+        seqs: Int32s,
+        counts: Int32s,
+        steps: int,
+        grown: Int32s = ONE_A_STEP,
+        commit: bool = True,
+    ) -> None:
+        numbers = steps, commit, len(grown) > 0, *grown[:steps].reshape(-1).tolist()
+        self._queue_command(layout.EXTEND, len(seqs), numbers, seqs, counts)
+
+    def on_rows(self, operation: int, seqs: Int32s, values: Int32s) -> None:
+        """TRUNCATE to lengths, or SLIDE past so many blocks. For the latter a row may repeat."""
+        self._queue_command(operation, len(seqs), (), seqs, values)
 
     def relink(self, seqs: Int32s, parents: Int32s) -> None:
         self._queue_command(layout.PLAN_UPDATE, len(seqs), (), seqs, parents)

@@ -7,7 +7,7 @@ import numpy as np
 from kernels_numba import pool_layout as layout
 from kernels_numba.cpu import prefix
 from kernels_numba.cpu.pool_state import State
-from testbed.core.pool import Int32s, OutOfBlocks, PoolSnapshot
+from testbed.core.pool import Int32s, Int64s, OutOfBlocks, PoolSnapshot
 
 FIRST_SEQS = 64
 FIRST_ARENA = 4096
@@ -21,6 +21,10 @@ _MISUSES = {
     layout.NOT_HELD: "block {} is released more often than it is held",
     layout.FREE_BLOCK: "block {} is free and not cached, so it cannot be held",
     layout.NO_ROOM: "sequence {} has no room for these tokens: extend it first",
+    layout.CANNOT_TRUNCATE: (
+        "sequence {} cannot be truncated there: the length must lie between its named tokens and "
+        "its present length, and not in a block that is null, cached or shared"
+    ),
     layout.WRONG_SHAPE: "an array has the wrong size: expected {}",
 }
 
@@ -61,6 +65,17 @@ def arena_size(state: State, size: int, wanted: int) -> int:
     """The arena to repack into: the same, or one at least twice as large if that would be tight."""
     needed = int(state.seqs[layout.CAPACITY].sum()) + wanted
     return size if 4 * needed <= size else max(2 * size, 4 * needed)
+
+
+def hits_of(
+    state: State, handle: Int64s, tokens: Int32s, salt: int, window: int
+) -> tuple[Int32s, int]:
+    """The table that a match would open, until the next call, and a window's hash of its prefix."""
+    if not window:
+        return state.blocks[layout.TAKEN, : prefix.lookup(handle, tokens, salt)], 0
+    found = np.empty(len(tokens) // state.counters.item(layout.BLOCK_SIZE), np.int32)
+    hits, chain = prefix.lookup_window(handle, tokens, salt, window, found)
+    return found[:hits], chain
 
 
 def table_of(state: State, seq: int) -> Int32s:

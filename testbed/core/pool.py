@@ -19,6 +19,9 @@ Int64s = NDArray[np.int64]
 PRUNE: Final = -1
 """The parent of a sequence that `reparent` is to release."""
 
+ONE_A_STEP: Final = np.zeros((0, 0), np.int32)
+"""In place of how much each row of a span grows."""
+
 
 def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
@@ -118,7 +121,38 @@ class Pool(Protocol):
         """A copy of the whole state."""
 
 
-class SpanPool(Pool, Protocol):
+class TruncatingPool(Protocol):
+    """What speculative decoding needs of a `Pool` besides."""
+
+    def truncate(self, seqs: Int32s, lengths: Int32s) -> None:
+        """Shorten each sequence, and release the blocks past its new end, the last first.
+
+        It cannot lose tokens that `match` or `insert` has named, or end in a partial block that
+        is null, has a key or is in another table.
+        """
+
+
+class WindowPool(Protocol):
+    """What KV groups need of a `Pool` besides, with `lookup`.
+
+    A query at position p reads positions `p - window + 1` to `p`. Blocks before those are null,
+    which a table shows as -1. Sequences with a window hit only on each other's blocks.
+    """
+
+    def lookup_window(self, tokens: Int32s, salt: str | None, window: int) -> int:
+        """How many tokens `match_window` would find. Changes nothing."""
+
+    def match_window(self, seq: int, tokens: Int32s, salt: str | None, window: int) -> int:
+        """Open `seq` on the longest prefix that has its next token's window cached.
+
+        It takes only the blocks of that window, and is never refused. Returns the prefix's length.
+        """
+
+    def slide(self, seqs: Int32s, positions: Int32s) -> None:
+        """Release what lies before the window of each sequence's query at `positions[i]`."""
+
+
+class SpanPool(Pool, TruncatingPool, WindowPool, Protocol):
     """What the engine and the models use. `testbed.pool.create_pool` makes one from any `Pool`.
 
     Token `position` of `seq` lies in block `tables[starts[seq] + position // block_size]`.
@@ -137,28 +171,53 @@ class SpanPool(Pool, Protocol):
         Refused unless all of `tokens` and `spare` more blocks would fit.
         """
 
-    def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
+    def extend_span(
+        self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s, grown: Int32s = ONE_A_STEP
+    ) -> int:
         """`extend`, then add a token to every row in each further step; return the steps done.
 
         It does at least one of `steps`, or is refused because the first does not fit. Row s of
-        `usage`, shape [at least steps, 3], gets `usage()` as it was after step s.
+        `usage`, shape [at least steps, 3], gets `usage()` as it was after step s. With drafts,
+        `grown[s, i]` says how many tokens row i has gained by step s, after the first.
         """
 
-    def reserve(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
+    def reserve(
+        self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s, grown: Int32s = ONE_A_STEP
+    ) -> int:
         """Like `extend_span`, but the blocks are only written past the ends of the tables.
 
         They stay free and keep their keys. The next update must be an `extend_span` of the same
         rows for as many steps as ran, which takes the very same blocks.
         """
 
-    def insert_tokens(self, seqs: Int32s, tokens: Int32s, starts: Int64s, steps: int = 1) -> None:
-        """`insert_span`, where a sequence's tokens begin at `tokens[starts[seq]]`."""
-
-    def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
+    def insert_tokens(
+        self,
+        seqs: Int32s,
+        tokens: Int32s,
+        starts: Int64s,
+        steps: int,
+        limits: Int64s,
+        grown: Int32s = ONE_A_STEP,
+    ) -> None:
         """Key every block that the last `steps` steps filled, in the order that they filled.
 
-        `tokens[seq, position]` must be known up to the length of each sequence.
+        A sequence's tokens begin at `tokens[starts[seq]]`, and `limits[seq]` of them are known.
         """
+
+    def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
+        """`insert_tokens` from `tokens[seq, position]`."""
+
+    def slide_span(self, seqs: Int32s, positions: Int32s, steps: int, usage: Int64s) -> None:
+        """`slide` before each step of a span but the first, up to `positions` before the last.
+
+        The span has been extended and keyed, and `usage` is corrected for what each step frees.
+        """
+
+    def steps_while_shared(self, seqs: Int32s, positions: Int32s, steps: int) -> int:
+        """How many of `steps` from `positions` on keep every shared block in their windows."""
+
+    def hits_in_use(self, tokens: Int32s, salt: str | None, window: int) -> int:
+        """How many of the blocks that a match would take have references already."""
 
     def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
         """How many tokens `match` would find. Changes nothing."""

@@ -11,7 +11,7 @@ from kernels_numba.cpu.jit import jit
 
 Ints = NDArray[np.int32]
 
-_START, _LENGTH, _CAPACITY = range(3)
+START, LENGTH, CAPACITY = range(3)  # the rows of `extents`
 _SPARE = 64  # items; with them, a list that grows by one at a time seldom moves
 
 
@@ -85,15 +85,15 @@ class TokenStore:
 def _append_lines(data: Any, extents: Any, width: int, slots: Any, tokens: Any, words: Any) -> bool:
     """False, with nothing changed, if a list may lack the room."""
     for slot in slots:
-        if extents[_LENGTH, slot] + len(tokens) > extents[_CAPACITY, slot]:
+        if extents[LENGTH, slot] + len(tokens) > extents[CAPACITY, slot]:
             return False
     for column, slot in enumerate(slots):
-        end = extents[_START, slot] + width * extents[_LENGTH, slot]
+        end = extents[START, slot] + width * extents[LENGTH, slot]
         for line in range(len(tokens)):
             if tokens[line, column] >= 0:
                 first = (line * tokens.shape[1] + column) * width
                 for word in range(width):
                     data[end + word] = words[first + word]
                 end += width
-                extents[_LENGTH, slot] += 1
+                extents[LENGTH, slot] += 1
     return True

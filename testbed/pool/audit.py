@@ -8,13 +8,14 @@ import numpy as np
 
 from testbed.core.errors import InvariantError
 from testbed.core.pool import PoolSnapshot, blocks_for
+from testbed.core.step import NULL_BLOCK
 
 
 def audit(snapshot: PoolSnapshot, block_size: int) -> None:
     """Raise `InvariantError` unless refcounts, tables, holds and the free order agree."""
     refcounts, holds = np.asarray(snapshot.refcounts), np.asarray(snapshot.holds)
     listed = np.fromiter(chain.from_iterable(snapshot.tables.values()), np.int64)
-    in_tables = _occurrences(listed, len(refcounts), "a table")
+    in_tables = _occurrences(listed[listed != NULL_BLOCK], len(refcounts), "a table")
     for block in np.flatnonzero((refcounts != in_tables + holds) | (holds < 0))[:1].tolist():
         raise InvariantError(
             "refcounts",

@@ -81,6 +81,25 @@ class BlockPool:
         with self._opening(self._new([_name(seq)])) as slots:
             return self._pool.match(int(slots[0]), _integers("tokens", tokens), _salt(salt))
 
+    def lookup_window(self, tokens: ArrayLike, salt: str | None, window: int) -> int:
+        """How many of `tokens` a `match_window` would find. Changes nothing."""
+        return self._pool.lookup_window(_integers("tokens", tokens), _salt(salt), _window(window))
+
+    def match_window(self, seq: Name, tokens: ArrayLike, salt: str | None, window: int) -> int:
+        """Open a sequence with a sliding window, on the longest prefix whose window is cached."""
+        arguments = _integers("tokens", tokens), _salt(salt), _window(window)
+        with self._opening(self._new([_name(seq)])) as slots:
+            return self._pool.match_window(int(slots[0]), *arguments)
+
+    def slide(self, seqs: Any, positions: ArrayLike) -> None:
+        """Release what lies before each sequence's window at a position. Its table shows -1."""
+        self._on_rows(self._pool.slide, seqs, positions, "a position is past its sequence's end")
+
+    def truncate(self, seqs: Any, lengths: ArrayLike) -> None:
+        """Give back slots whose tokens have not been named, such as those of rejected drafts."""
+        problem = "a length must lie between the named tokens and the end, and in no shared block"
+        self._on_rows(self._pool.truncate, seqs, lengths, problem)
+
     def extend(self, seqs: Any, counts: ArrayLike) -> None:
         """Give each sequence room for more tokens, and open those that are new."""
         names = _names(seqs)
@@ -171,6 +190,14 @@ class BlockPool:
         """Raise `InvariantError` unless refcounts, tables, holds and the free order agree."""
         audit(self.snapshot(), self.block_size)
 
+    def _on_rows(self, update: Any, seqs: Any, values: ArrayLike, problem: str) -> None:
+        names = _names(seqs)
+        arguments = self._open(names), _counts(values, len(names))
+        try:
+            update(*arguments)
+        except ValueError:  # all else has been checked, and the pool does not know the names
+            raise ValueError(f"in {seqs!r}, {problem}") from None
+
     def _open(self, names: list[Name]) -> Int32s:
         try:
             return np.array([self._slots[name] for name in names], np.int32)
@@ -226,6 +253,10 @@ def _counts(counts: Any, rows: int) -> Int32s:
     if (values < 0).any():
         raise ValueError(f"counts cannot be negative, got {values.min()}")
     return values
+
+
+def _window(window: Any) -> int:
+    return bounded_int("window", window, 1, _INT32_MAX)
 
 
 def _salt(salt: Any) -> str | None:

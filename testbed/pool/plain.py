@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from testbed.core.pool import PRUNE, Int32s, OutOfBlocks, PoolSnapshot
+from testbed.core.step import NULL_BLOCK
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class _Sequence:
     length: int = 0
     salt: str | None = None
     tokens: tuple[int, ...] = ()
+    window: int = 0
 
 
 class PlainBlocks:
@@ -111,6 +113,41 @@ class PlainPool:
         self.seqs[seq] = _Sequence(tuple(hits), length, salt, tuple(tokens[:length].tolist()))
         return length
 
+    def lookup_window(self, tokens: Int32s, salt: str | None, window: int) -> int:
+        return len(self._window_hits(tokens.tolist(), salt, window)) * self.block_size
+
+    def match_window(self, seq: int, tokens: Int32s, salt: str | None, window: int) -> int:
+        if seq in self.seqs:
+            raise ValueError(f"sequence {seq} is already open")
+        hits = self._window_hits(tokens.tolist(), salt, window)
+        self.blocks.reference(_real(hits))
+        named = tuple(tokens[: len(hits) * self.block_size].tolist())
+        self.seqs[seq] = _Sequence(tuple(hits), len(named), _window_salt(salt), named, window)
+        return len(named)
+
+    def slide(self, seqs: Int32s, positions: Int32s) -> None:
+        rows = _rows(seqs, positions)
+        if not all(0 <= position <= self._open(seq).length for seq, position in rows.items()):
+            raise ValueError("a position lies outside its sequence")
+        for seq, position in rows.items():
+            old = self.seqs[seq]
+            behind = max(position + 1 - old.window, 0) // self.block_size if old.window else 0
+            self.blocks.drop(_real(old.table[:behind]))
+            self.seqs[seq] = replace(old, table=(NULL_BLOCK,) * behind + old.table[behind:])
+
+    def truncate(self, seqs: Int32s, lengths: Int32s) -> None:
+        rows = _rows(seqs, lengths)
+        for seq, length in rows.items():
+            old, (full, rest) = self._open(seq), divmod(length, self.block_size)
+            if not len(old.tokens) <= length <= old.length or (
+                rest and not self._is_private(old.table[full])
+            ):
+                raise ValueError(f"sequence {seq} cannot be truncated to {length}")
+        for seq, length in rows.items():
+            old, kept = self.seqs[seq], self._blocks_for(length)
+            self.blocks.drop(_real(old.table[kept:]))
+            self.seqs[seq] = replace(old, table=old.table[:kept], length=length)
+
     def extend(self, seqs: Int32s, counts: Int32s) -> None:
         rows = _rows(seqs, counts)
         old = {seq: self.seqs.get(seq, _Sequence()) for seq in rows}
@@ -128,7 +165,7 @@ class PlainPool:
             self.seqs[seq], done = replace(old, tokens=known), done + count
             if len(known) // size > len(old.tokens) // size:
                 for block, key in zip(old.table, self.blocks.keys(known, old.salt), strict=False):
-                    if not self.blocks.has_key(block):
+                    if block != NULL_BLOCK and not self.blocks.has_key(block):
                         self.blocks.set_key(block, key)
 
     def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
@@ -144,15 +181,17 @@ class PlainPool:
             if heirs.setdefault(rows[seq], seq) != seq and child.length % self.block_size
         ]
         gained = [
-            b for s, child in new.items() for b in child.table[: -1 if s in copying else None]
+            b
+            for s, child in new.items()
+            for b in _real(child.table[: -1 if s in copying else None])
         ]
         change = Counter(gained)
-        change.subtract(block for before in old.values() for block in before.table)
+        change.subtract(block for before in old.values() for block in _real(before.table))
         dying = sum(self.blocks.refcount(block) + count == 0 for block, count in change.items())
         self._require(len(copying) - dying)
         self.blocks.reference(gained)
         for seq in old:
-            self.blocks.drop(self.seqs.pop(seq).table)
+            self.blocks.drop(_real(self.seqs.pop(seq).table))
         copies = []
         for seq, target in zip(copying, self.blocks.take(len(copying)), strict=True):
             copies.append((new[seq].table[-1], target))
@@ -215,6 +254,26 @@ class PlainPool:
     def _hits(self, tokens: list[int], salt: str | None) -> list[int]:
         found = map(self.blocks.find, self.blocks.keys(tokens[:-1], salt))
         return list(takewhile(lambda block: block is not None, found))
+
+    def _window_hits(self, tokens: list[int], salt: str | None, window: int) -> list[int]:
+        found = [self.blocks.find(key) for key in self.blocks.keys(tokens[:-1], _window_salt(salt))]
+        for end in range(len(found), 0, -1):
+            behind = max(end * self.block_size + 1 - window, 0) // self.block_size
+            if None not in found[min(behind, end - 1) : end]:
+                return [NULL_BLOCK] * behind + found[behind:end]
+        return []
+
+    def _is_private(self, block: int) -> bool:
+        real = block != NULL_BLOCK and not self.blocks.has_key(block)
+        return real and self.blocks.refcount(block) == 1 + self.holds[block]
+
+
+def _real(table: Sequence[int]) -> list[int]:
+    return [block for block in table if block != NULL_BLOCK]
+
+
+def _window_salt(salt: str | None) -> str:
+    return f"\0window {salt!r}"
 
 
 def _rows(seqs: Int32s, values: Int32s) -> dict[int, int]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from testbed.core.errors import InputError
 from testbed.core.pool import PRUNE, Int32s, Int64s, OutOfBlocks, Pool, PoolSnapshot, blocks_for
+from testbed.core.step import NULL_BLOCK
 from testbed.pool.audit import require_fitting_table, require_known_blocks
 
 _METHODS = [name for name in vars(Pool) if not name.startswith("_")]
@@ -39,10 +41,11 @@ class PluginPool:
         prefix_cache: bool,
     ) -> None:
         self.num_blocks, self.block_size, self._prefix_cache = num_blocks, block_size, prefix_cache
-        self._pool = require_pool(factory, num_blocks, block_size)
+        self._pool: Any = require_pool(factory, num_blocks, block_size)
         self._tables: dict[int, Int32s] = {}
         self._lengths: dict[int, int] = {}
         self._inserted: dict[int, int] = {}
+        self._has_windows = False
         self._reserved = False  # the next `extend_span` has been carried out already
         self._flat: tuple[Int32s, Int64s] | None = None
         self._snapshot: PoolSnapshot | None = None  # kept while it gives the right counts
@@ -88,13 +91,17 @@ class PluginPool:
             if table is None or len(table) != blocks_for(self._lengths[seq], self.block_size):
                 self._changed([seq])
 
-    def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
+    def extend_span(
+        self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s, grown: Any = None
+    ) -> int:
         if not self._reserved:
             self.extend(seqs, counts)
         usage[0], self._reserved = self.usage(), False
         return 1
 
-    def reserve(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
+    def reserve(
+        self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s, grown: Any = None
+    ) -> int:
         """A `Pool` cannot look ahead. But the first step always runs, so it is taken at once."""
         self.extend_span(seqs, counts, 1, usage)
         self._reserved = True
@@ -107,12 +114,58 @@ class PluginPool:
             self._inserted[seq] += count
 
     def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
-        self.insert_tokens(seqs, tokens.reshape(-1), np.arange(len(tokens)) * tokens.shape[1])
+        starts = np.arange(len(tokens)) * tokens.shape[1]
+        self.insert_tokens(seqs, tokens.reshape(-1), starts, steps, np.full_like(starts, 2**31))
 
-    def insert_tokens(self, seqs: Int32s, tokens: Int32s, starts: Int64s, steps: int = 1) -> None:
-        rows = [tokens[starts[s] :][self._inserted[s] : self._lengths[s]] for s in seqs.tolist()]
-        if rows:
+    def insert_tokens(
+        self,
+        seqs: Int32s,
+        tokens: Int32s,
+        starts: Int64s,
+        steps: int,
+        limits: Int64s,
+        grown: Any = None,
+    ) -> None:
+        ends = {seq: min(self._lengths[seq], limits[seq]) for seq in seqs.tolist()}
+        if rows := [tokens[starts[seq] :][self._inserted[seq] : end] for seq, end in ends.items()]:
             self.insert(seqs, np.array([len(row) for row in rows], np.int32), np.concatenate(rows))
+
+    def require(self, feature: str, *methods: str) -> None:
+        """Refuse a feature that needs optional methods which the pool lacks."""
+        if missing := [method for method in methods if not hasattr(self._pool, method)]:
+            name = type(self._pool).__name__
+            raise InputError(
+                f"{feature} needs a pool with {', '.join(missing)}, which {name} lacks"
+            )
+
+    def truncate(self, seqs: Int32s, lengths: Int32s) -> None:
+        self._pool.truncate(seqs, lengths)
+        self._lengths.update(zip(seqs.tolist(), lengths.tolist(), strict=True))
+        self._changed(seqs.tolist())
+
+    def lookup_window(self, tokens: Int32s, salt: str | None, window: int) -> int:
+        return int(self._pool.lookup_window(tokens, salt, window))
+
+    def match_window(self, seq: int, tokens: Int32s, salt: str | None, window: int) -> int:
+        hit = int(self._pool.match_window(seq, tokens, salt, window))
+        self._lengths[seq] = self._inserted[seq] = hit
+        self._has_windows = True
+        self._changed([seq])
+        return hit
+
+    def slide(self, seqs: Int32s, positions: Int32s) -> None:
+        self._pool.slide(seqs, positions)
+        self._changed(seqs.tolist())
+
+    def slide_span(self, seqs: Int32s, positions: Int32s, steps: int, usage: Int64s) -> None:
+        self.slide(seqs, positions)
+
+    def steps_while_shared(self, seqs: Int32s, positions: Int32s, steps: int) -> int:
+        return 1
+
+    def hits_in_use(self, tokens: Int32s, salt: str | None, window: int) -> int:
+        """A `Pool` does not say, so admission errs on the side of waiting."""
+        return 0
 
     def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
         copies = np.array(self._pool.reparent(seqs, parents), np.int32).reshape(-1, 2)
@@ -163,7 +216,8 @@ class PluginPool:
         self._flat = self._snapshot = None
         for seq in seqs:
             self._tables[seq] = table = self.table(seq)
-            require_known_blocks(table, self.num_blocks, f"table({seq})")
+            real = table[table != NULL_BLOCK] if self._has_windows else table
+            require_known_blocks(real, self.num_blocks, f"table({seq})")
             require_fitting_table(seq, len(table), self._lengths[seq], self.block_size)
 
     def _flatten(self) -> tuple[Int32s, Int64s]:

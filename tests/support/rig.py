@@ -71,7 +71,8 @@ class Rig:
         output = self.runner.execute(plan)
         self.pool.extend_span(plan.slots, plan.counts, output.steps, usage)
         self.take(plan, output)
-        self.pool.insert_tokens(plan.slots, self.history.data, self.history.starts, output.steps)
+        known = self.history
+        self.pool.insert_tokens(plan.slots, known.data, known.starts, output.steps, known.lengths)
         return output
 
     def take(self, plan, output):
