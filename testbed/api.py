@@ -63,8 +63,8 @@ def sweep(
     that address. With `out`, a second call runs only what the first did not finish. A run that
     fails is counted in `failed` and explained in `error`.
 
-    `search="rate"` finds the highest request rate, and `search="pool"` the smallest pool, that
-    keeps within `limits`, such as `{"ttft_ms.p99": 200}`.
+    `search="rate"` finds the highest request rate, `"pool"` the smallest pool, and `"replicas"`
+    the fewest replicas that keep within `limits`, such as `{"ttft_ms.p99": 200}`.
     """
     from testbed.tools.sweep import Sweep
 

@@ -30,7 +30,7 @@ def simulate(
 ) -> Run:
     """Tables stream to `out`. Without it they stay in memory, if `keep_tables` asks for them."""
     tables: dict[str, list[Any]] = defaultdict(list)
-    kept = {"requests", "steps", "chunks"} if keep_tables and out is None else set()
+    kept = {"requests", "steps", "chunks", "transfers"} if keep_tables and out is None else set()
     if scenario.expect and scenario.expect.requests:
         kept.add("requests")
     with ExitStack() as stack:

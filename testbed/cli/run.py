@@ -10,7 +10,7 @@ import typer
 
 from testbed.cli import options
 from testbed.cli.terminal import aligned, complain, progress_bar, say
-from testbed.results.display import figure
+from testbed.results.display import figure, setup
 from testbed.results.summary import LATENCY_NAMES
 
 
@@ -50,12 +50,15 @@ def describe(summary: dict[str, Any]) -> list[str]:
     outcomes = ", ".join(
         f"{count:,} {name}" for name, count in summary["outcomes"].items() if count
     )
+    simulated = setup(summary)
     facts = {
+        **{name: simulated[name] for name in ("model", "GPUs") if name in simulated},
         "outcomes": outcomes or "none",
         "tokens": f"{shown['prompt_tokens']} prompt, {shown['cached_tokens']} of them cached "
         f"({summary['cache_hit_share'] or 0:.1%}); {shown['output_tokens']} output "
         f"({shown['output_tokens_per_s']} a second)",
-        "pool": f"{shown['peak_blocks']} blocks at the peak, {shown['preemptions']} preemptions",
+        "pool": f"{shown['peak_blocks']} of {simulated['blocks of a replica']} blocks at the peak, "
+        f"{shown['preemptions']} preemptions",
         "audit": f"{shown['leaked_blocks']} leaked blocks, {shown['open_requests']} open requests",
     }
     if goodput := summary.get("goodput"):

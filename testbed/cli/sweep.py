@@ -10,9 +10,9 @@ from testbed.cli import options
 from testbed.cli.terminal import aligned, complain, progress_bar, say
 from testbed.results.display import estimate
 
+_SEARCHED = ("max_rate", "min_blocks", "min_replicas")
 _SHOWN = (
-    "max_rate",
-    "min_blocks",
+    *_SEARCHED,
     "completed_share",
     "ttft_ms.p99",
     "tpot_ms.mean",
@@ -34,7 +34,10 @@ def command(
         Path | None, Option(metavar="DIR", help="Save here, and resume from here.")
     ] = None,
     search: Annotated[
-        str | None, Option(metavar="rate|pool", help="Find the highest rate or the smallest pool.")
+        str | None,
+        Option(
+            metavar="rate|pool|replicas", help="Find the highest rate, or the least of the others."
+        ),
     ] = None,
     limit: Annotated[
         list[str] | None, Option(metavar="ttft_ms.p99=200", help="What a search must keep within.")
@@ -63,14 +66,14 @@ def command(
         between=options.numbers("--between", between, float),
         allow_plugins=allow_plugins,
     )
-    with progress_bar("runs", plain_lines=True) as progress:
+    with progress_bar("runs", plain_lines=sweep.runs > 1) as progress:
         table = sweep.run(out, workers, scheduler, progress)
     if sweep.resumed:
         complain(f"{sweep.resumed:,} runs were already finished")
     rows, keys = table.to_dict("records"), list(sweep.axes)
     if as_json:
         print(table.to_json(orient="records", indent=2, double_precision=15))
-    else:
+    elif table["seeds"].any():
         metrics = [name for name in _SHOWN if name in table]
         cells = [
             [*(f"{row[key]!s:.40}" for key in keys), str(row["seeds"])]
@@ -87,11 +90,12 @@ def command(
     for row in rows:
         if row["failed"]:
             point = "".join(f" {key}={row[key]}" for key in keys)
-            complain(f"{row['failed']} failed{point and ' at'}{point}: {row['error']}")
+            which = f"{row['failed']} failed{point and ' at'}{point}: " if sweep.runs > 1 else ""
+            complain(f"{which}{row['error']}")
     if table["failed"].any():
         raise typer.Exit(1)
 
 
 def _estimate(row: dict[Any, Any], name: str) -> str:
-    bound = "*" if name in _SHOWN[:2] and row["at_bound"] else ""
+    bound = "*" if name in _SEARCHED and row["at_bound"] else ""
     return estimate(row[name], row[f"{name}_ci_high"], "+-") + bound

@@ -6,9 +6,20 @@ its global settings are left alone.
 """
 
 from testbed.figures.distributions import latency
-from testbed.figures.over_time import pool, throughput
+from testbed.figures.over_time import pool, throughput, tiers
 from testbed.figures.requests import timelines
 from testbed.figures.sampler_speed import samplers
 from testbed.figures.summaries import side_by_side, sweep
+from testbed.figures.waits import first_token
 
-__all__ = ["latency", "pool", "samplers", "side_by_side", "sweep", "throughput", "timelines"]
+__all__ = [
+    "first_token",
+    "latency",
+    "pool",
+    "samplers",
+    "side_by_side",
+    "sweep",
+    "throughput",
+    "tiers",
+    "timelines",
+]

@@ -22,6 +22,7 @@ def latency(runs: Runs) -> Figure:
     picture, panels = style.canvas(5.2, 2, 3, sharex="col", sharey="row")
     lines = [line for _, line in zip(by_name, style.line_styles(), strict=False)]
     times = [_sorted_latencies(run) for run in by_name.values()]
+    limit_entry: list[tuple[Any, str]] = []
     for at, (key, heading) in enumerate(style.LATENCY_TITLES.items()):
         whole, tail = panels[at], panels[at + 3]
         for each, line in zip(times, lines, strict=True):
@@ -32,6 +33,11 @@ def latency(runs: Runs) -> Figure:
         if not len(values):
             style.nothing(whole, "no completed sequence has it")
             continue
+        limits = {style.goodput_limits(run).get(key) for run in by_name.values()}
+        for limit in filter(None, limits):
+            whole.axvline(limit, **style.LIMIT)
+            limit_entry = [(tail.axvline(limit, **style.LIMIT), "goodput limit")]
+            values = np.append(values, limit)
         tail.locator_params("x", nbins=4)
         style.logarithmic_if_wide(tail, "x", values.min(), values.max())
         if tail.get_xscale() == "linear":
@@ -52,7 +58,7 @@ def latency(runs: Runs) -> Figure:
         counts = f"{len(each['e2e_ms']):,} of {len(run.requests):,} sequences completed"
         label = f"{style.literal(name)}: {counts}" if len(by_name) > 1 else counts
         entries.append((Line2D([], [], **line), label))
-    style.legend(picture, entries)
+    style.legend(picture, [*entries, *limit_entry])
     return picture
 
 

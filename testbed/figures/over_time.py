@@ -105,6 +105,49 @@ def pool(run: OneRun, *, replica: int | None = None) -> Figure:
     return picture
 
 
+def tiers(run: OneRun) -> Figure:
+    """Each KV tier over time: the blocks that it holds, and those stored to it and loaded from it.
+
+    Replicas are added up.
+    """
+    run = as_run(run)
+    sections = run.scenario.get("pool", {}).get("tiers")
+    if not sections:
+        raise InputError("the run has no pool.tiers")
+    intervals = _intervals(run, None, duration_ms(run))
+    edges = intervals.edges / style.time_unit(intervals.edges[-1])[0]
+    picture, panels = style.canvas(0.5 + 2.1 * len(sections), len(sections), 2, sharex=True)
+    entries = {}
+    for section, held, moved in zip(sections, panels[::2], panels[1::2], strict=True):
+        transfers = run.transfers
+        own = None if transfers is None else transfers[transfers["tier"] == section["name"]]
+        name = style.literal(section["name"])
+        size = section["num_blocks"] * run.scenario["replicas"]["count"]
+        if own is None or own.empty:
+            style.nothing(held, "nothing was stored")
+            style.nothing(moved, "no transfers")
+        else:
+            new = np.histogram(own["end_ms"], intervals.edges, weights=own["new_blocks"])[0]
+            entries["held"] = held.stairs(new.cumsum(), edges, fill=True, color="#9fd8c4")
+            kinds = {
+                "stored": (own["ok"] & (own["direction"] == "store"), style.BLUE),
+                "loaded": (own["ok"] & (own["direction"] == "load"), style.ORANGE),
+                "failed": (~own["ok"], style.RED),
+            }
+            for label, (rows, colour) in kinds.items():
+                if rows.any():
+                    ends, counts = own["end_ms"][rows], own["blocks"][rows]
+                    blocks = np.histogram(ends, intervals.edges, weights=counts)[0]
+                    rate = blocks * 1e3 / intervals.width_ms
+                    entries[label] = moved.stairs(rate, edges, baseline=None, color=colour)
+        _label(held, f"{name}: held, of {size:,} blocks", "blocks")
+        _label(moved, f"{name}: transfers", "blocks / s")
+    for panel in panels[-2:]:
+        _label_time(panel, intervals)
+    style.legend(picture, [(drawn, label) for label, drawn in entries.items()])
+    return picture
+
+
 def _cached_when_idle(steps: pd.DataFrame) -> pd.Series:
     """Only steps are recorded. After one, sequences leave all but their last blocks cached."""
     return steps["cached_blocks"] + (steps["used_blocks"] - steps["running"]).clip(lower=0)

@@ -82,10 +82,14 @@ def _bars(panel: Axes, chosen: pd.DataFrame) -> Entries:
     arrival, first_token, finish = times.T / scale
     first_token = np.where(np.isnan(first_token), finish, first_token)
     rows = np.arange(len(chosen))
-    phases = {
-        "until the first token": (arrival, first_token, style.ORANGE),
-        "until the end": (first_token, finish, style.BLUE),
-    }
+    phases = {"until the first token": (arrival, first_token, style.ORANGE)}
+    if "admitted_ms" in chosen and chosen["admitted_ms"].notna().any():
+        admitted = np.fmin(chosen["admitted_ms"].to_numpy() / scale, first_token)
+        phases = {
+            "queueing": (arrival, admitted, style.PINK),
+            "prefill, until the first token": (admitted, first_token, style.ORANGE),
+        }
+    phases["until the end"] = (first_token, finish, style.BLUE)
     for start, end, colour in phases.values():
         panel.hlines(rows, start, end, colour, linewidth=7)
     failed = ~chosen["outcome"].isin(COMPLETED).to_numpy()

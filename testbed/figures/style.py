@@ -14,6 +14,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
 from testbed.results.display import printable, shortened
+from testbed.results.run import Run
 
 WIDTH = 10.5  # inches
 
@@ -23,6 +24,8 @@ PINK, SKY, INK, GREY, PALE = "#cc79a7", "#56b4e9", "#222222", "#888888", "#ecece
 COLOURS = (BLUE, ORANGE, GREEN, RED, PINK, SKY, INK, GREY)
 _DASHES = ("-", "--", ":")
 DISTINCT_LINES = len(COLOURS) * len(_DASHES)
+
+LIMIT: dict[str, Any] = {"color": RED, "linewidth": 1.2, "linestyle": (0, (4, 2))}
 
 LATENCY_TITLES = {
     "ttft_ms": "First token (TTFT)",
@@ -95,6 +98,10 @@ def legend(picture: Figure, entries: Sequence[tuple[Artist, str]], heading: str 
     )
     for text, label in zip(box.get_texts(), labels, strict=True):
         text.set_text(label)  # given at once, a label that starts with "_" may be dropped
+
+
+def goodput_limits(run: Run) -> dict[str, float]:
+    return dict(run.summary.get("goodput", {}).get("limits", {}))
 
 
 def nothing(panel: Axes, why: str) -> None:

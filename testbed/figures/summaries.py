@@ -20,6 +20,7 @@ from testbed.results.summary import STATISTICS, flatten
 METRICS = {
     "max_rate": ("Highest rate", "requests / s"),
     "min_blocks": ("Smallest pool", "blocks"),
+    "min_replicas": ("Fewest replicas", "replicas"),
     **{
         f"{key}.{statistic}": (f"{name}, {statistic}", "ms")
         for key, name in {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "e2e_ms": "End to end"}.items()
@@ -32,8 +33,10 @@ METRICS = {
     "preemptions": ("Preemptions", "count"),
     "peak_blocks": ("Peak in use", "blocks"),
 }
+SEARCHED = ("max_rate", "min_blocks", "min_replicas")
 HEADLINE = (
-    *("max_rate", "min_blocks", "ttft_ms.p50", "ttft_ms.p99", "tpot_ms.mean", "e2e_ms.p99"),
+    *SEARCHED,
+    *("ttft_ms.p50", "ttft_ms.p99", "tpot_ms.mean", "e2e_ms.p99"),
     *("output_tokens_per_s", "completed_share", "goodput.share", "cache_hit_share", "preemptions"),
 )
 _MOST_TICKS = 12

@@ -12,15 +12,16 @@ from matplotlib.figure import Figure
 from testbed import figures
 from testbed.core.overwriting import Made, checked_target
 from testbed.figures import style
-from testbed.figures.summaries import HEADLINE, METRICS
+from testbed.figures.summaries import HEADLINE, METRICS, SEARCHED
+from testbed.figures.waits import waits
 from testbed.results import sources
 from testbed.results.atomic import write_file
 from testbed.results.diff import settings
-from testbed.results.display import estimate, figure, sequence_name, shortened
+from testbed.results.display import estimate, figure, sequence_name, setup, shortened
 from testbed.results.markup import Html, preformatted, table, tag
 from testbed.results.run import Run
-from testbed.results.summary import COMPLETED
-from testbed.results.summary_html import summaries_html, summary_html
+from testbed.results.summary import COMPLETED, statistics
+from testbed.results.summary_html import differences_html, setups_html, summaries_html, summary_html
 from testbed.scenario.yaml_io import dump_yaml
 
 # The page runs no script and fetches nothing, whatever is in it.
@@ -33,11 +34,13 @@ _MOST_LISTED = 50
 
 _CAPTIONS = {
     "Latency": "Completed sequences only. The lower row stretches the tail; a dot is the slowest.",
+    "The first token": "Queueing lasts until a request is first scheduled, and prefill from then "
+    "to its first token.",
+    "KV tiers": "Summed over replicas. A transfer counts as it ends.",
     "Throughput, queue and batch size": "Summed over replicas; work in a step is one replica's.",
     "The pool": "Means over each interval. Shared blocks have several references; cached ones have "
     "none, but can be hit. While a replica is idle, they are estimated from its last step.",
-    "Request timelines": "The wait for the first token covers the queue and the prompt. Numbers "
-    "in brackets are a request's further samples.",
+    "Request timelines": "Numbers in brackets are a request's further samples.",
     "Headline figures": "Latencies are those of the completed sequences.",
     "Along the sweep": "Means over seeds. With several seeds, bars are 95% confidence intervals.",
 }
@@ -57,7 +60,7 @@ def report(results: Any, out: str | os.PathLike[str]) -> Path:
     sections = [(f"{len(runs)} runs side by side", _comparison(runs))] if len(runs) > 1 else []
     in_full = list(runs.items())[:_MOST_RUNS_IN_FULL]
     sections += [(f"Run: {name}", _run(run)) for name, run in in_full]
-    sections += [(f"Sweep: {name}", _sweep(*sweep)) for name, sweep in sweeps.items()]
+    sections += [(f"Sweep: {name}", _sweep(*sweep, given[name])) for name, sweep in sweeps.items()]
     links = [tag("a", heading, href=f"#part-{at}") for at, (heading, _) in enumerate(sections)]
     head = tag(
         "head",
@@ -85,10 +88,18 @@ def _run(run: Run) -> Iterator[Html]:
         yield tag("p", str(description))
     if trace := run.scenario.get("workload", {}).get("trace"):
         yield tag("p", f"Trace: {Path(_abridged(trace['path'])).name}")
-    yield summary_html(run.summary)
+    parts = waits(run).filter(["queueing", "prefill"])
+    rows = [
+        [f"of which {name}", *map(figure, statistics(parts[name].to_numpy()).values())]
+        for name in parts
+    ]
+    yield summary_html(run.summary, rows)
     yield _picture("Latency", figures.latency(run))
+    yield _picture("The first token", figures.first_token(run))
     yield _picture("Throughput, queue and batch size", figures.throughput(run))
     yield _picture("The pool", figures.pool(run))
+    if run.scenario.get("pool", {}).get("tiers"):
+        yield _picture("KV tiers", figures.tiers(run))
     yield _picture("Request timelines", figures.timelines(run))
     yield from _replicas(run)
     yield from _notable_requests(run.requests)
@@ -97,6 +108,7 @@ def _run(run: Run) -> Iterator[Html]:
 
 
 def _comparison(runs: Mapping[str, Run]) -> Iterator[Html]:
+    yield setups_html({name: setup(run.summary) for name, run in runs.items()})
     yield tag("h3", "What differs in their scenarios")
     each = [settings(run) for run in runs.values()]
     keys = dict.fromkeys(key for one in each for key in one)
@@ -107,8 +119,12 @@ def _comparison(runs: Mapping[str, Run]) -> Iterator[Html]:
     ]
     yield table(["key", *runs], rows) if rows else tag("p", "Nothing.")
     yield from _left_out(len(differing) - len(rows), "more keys differ")
+    summaries = {name: run.summary for name, run in runs.items()}
+    names = {key: METRICS[key][0] + (" (ms)" if "_ms" in key else "") for key in HEADLINE}
+    yield tag("h3", "Differences from the first run")
+    yield differences_html(summaries, names)
     yield tag("h3", "Summaries")
-    yield summaries_html({name: run.summary for name, run in runs.items()})
+    yield summaries_html(summaries)
     yield _picture("Headline figures", figures.side_by_side(runs))
     drawn = dict(list(runs.items())[:_MOST_RUNS_IN_FULL])
     yield from _left_out(len(runs) - len(drawn), "runs are in none of the figures below")
@@ -123,7 +139,10 @@ def _all_equal(values: list[Any]) -> bool:
     return all(value == first for value in values)
 
 
-def _sweep(points: pd.DataFrame, varied: list[str]) -> Iterator[Html]:
+def _sweep(points: pd.DataFrame, varied: list[str], source: sources.Sweep) -> Iterator[Html]:
+    if setups := [setup(summary) for summary in sources.sweep_deployments(source)]:
+        alike = {key: x for key, x in setups[0].items() if all(s.get(key) == x for s in setups)}
+        yield setups_html({"": alike})
     failed = points[points["failed"] > 0]
     counts = f"{points['seeds'].sum():,} runs finished and {points['failed'].sum():,} failed"
     yield tag("p", f"{len(points):,} points over {', '.join(varied) or 'seeds'}: {counts}.")
@@ -156,7 +175,7 @@ def _sweep(points: pd.DataFrame, varied: list[str]) -> Iterator[Html]:
 def _estimate(row: Mapping[Any, Any], key: str) -> str:
     scale = 100.0 if "%" in METRICS[key][1] else 1.0
     shown = estimate(scale * row[key], scale * row.get(f"{key}_ci_high", row[key]), "±")
-    at_bound = key in ("max_rate", "min_blocks") and row.get("at_bound")
+    at_bound = key in SEARCHED and row.get("at_bound")
     return f"{shown}*" if at_bound else shown
 
 

@@ -1,5 +1,6 @@
 """Numbers and users' text as people read them, in the terminal, figures, HTML and CSV."""
 
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -27,6 +28,27 @@ def estimate(mean: float, high: float, sign: str) -> str:
 def shortened(text: str, most: int) -> str:
     """Keeps both ends, as names often differ only in their last characters."""
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - (most + 1) // 2 :]}"
+
+
+def setup(summary: Mapping[str, Any]) -> dict[str, str]:
+    """What was simulated, as far as the summary says; those of early runs do not."""
+    engine, deployment = summary.get("engine"), summary.get("deployment", {})
+    words = {"engine": f"{engine.get('kind')} {engine.get('version', '')}"} if engine else {}
+    if "model" in deployment:
+        words["model"] = deployment["model"]
+    if total := deployment.get("parameters"):
+        active = deployment["active_parameters"]
+        sizes = f"{total / 1e9:.3g}B" + (f", {active / 1e9:.3g}B active" if active < total else "")
+        words["model"] += f" ({sizes}; {deployment['weights']} weights, {deployment['kv']} KV)"
+    if gpus := deployment.get("tensor_parallel"):
+        words["GPUs"] = f"{gpus} x {deployment.get('gpu', 'the profiled GPU')} in each replica"
+    if deployment:
+        prefill = deployment.get("prefill_replicas")
+        words["replicas"] = figure(deployment["replicas"])
+        words["replicas"] += f", and {prefill} for prefill" if prefill else ""
+        words["blocks of a replica"] = figure(deployment["num_blocks"])
+        words["step times"] = deployment["cost"]
+    return words
 
 
 def sequence_name(row: Any) -> str:

@@ -92,6 +92,8 @@ class RunFolder:
         ours = set(RUN_FILES)
         if Made.CHUNK_TABLE.recognises(self.path / "chunks.parquet"):
             ours.add("chunks.parquet")
+        if Made.TRANSFER_TABLE.recognises(self.path / "transfers.parquet"):
+            ours.add("transfers.parquet")
         if f"path: {_TRACE}".encode() in (self.path / "scenario.yaml").read_bytes():
             ours.add(_TRACE)
         return ours

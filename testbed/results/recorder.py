@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from testbed.core.outputs import Transfer
 from testbed.core.records import STEP_COLUMNS, ChunkRecord, SequenceRecord
 from testbed.results.balance import Balance
 from testbed.results.digests import Digests
 from testbed.results.summary import Tally
+from testbed.results.transfers import TransferRows, transfers_table
 
 Rows = Callable[[], Any]  # makes an Arrow table, so that rows that nobody reads cost less
 Sink = Callable[[str, Rows], None]  # takes a table's name and its next rows
@@ -31,6 +33,7 @@ class RunRecorder:
         self._steps: Counter[int] = Counter()
         self._sequences: list[SequenceRecord] = []
         self._chunks: list[ChunkRecord] = []
+        self._transfers = TransferRows()
         self._tokens = 0
 
     def add_steps(self, replica: int, steps: NDArray[np.int64], /) -> None:
@@ -53,7 +56,16 @@ class RunRecorder:
         if len(self._chunks) >= _BATCH_ROWS:
             self._flush_chunks()
 
+    def add_transfer(
+        self, replica: int, transfer: Transfer, start_ns: int, end_ns: int, ok: bool, /
+    ) -> None:
+        if self._sink:
+            self._transfers.add(replica, transfer, start_ns, end_ns, ok)
+            if len(self._transfers.pending) >= _BATCH_ROWS:
+                self._flush_transfers()
+
     def finish(self) -> None:
+        self._flush_transfers()
         self._flush_sequences()
         self._flush_chunks()
         if not self._steps:  # the table exists even if every request was rejected
@@ -74,6 +86,11 @@ class RunRecorder:
 
             self._sink("requests", partial(requests_table, self._sequences))
         self._sequences, self._tokens = [], 0
+
+    def _flush_transfers(self) -> None:
+        rows, self._transfers.pending = self._transfers.pending, []
+        if self._sink and rows:
+            self._sink("transfers", partial(transfers_table, rows))
 
     def _flush_chunks(self) -> None:
         if self._sink and self._chunks:

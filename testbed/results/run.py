@@ -28,6 +28,7 @@ _ORDER = {
     "requests": ["arrival_ms", "id", "submission", "sample"],
     "steps": ["time_ms", "replica", "step"],
     "chunks": ["id", "submission", "sample"],
+    "transfers": ["end_ms", "replica"],
 }
 _COLUMNS = {  # what every folder has, besides the columns that it is ordered by
     "requests": (
@@ -38,6 +39,7 @@ _COLUMNS = {  # what every folder has, besides the columns that it is ordered by
         *("duration_ms", "batch_tokens", "sampled_tokens", "running", "waiting", "preemptions"),
         *("used_blocks", "shared_blocks", "cached_blocks", "free_blocks"),
     ),
+    "transfers": ("tier", "direction", "blocks", "new_blocks", "ok"),
 }
 
 
@@ -79,12 +81,12 @@ class Run:
     @cached_property
     def chunks(self) -> pd.DataFrame | None:
         """A row for each message to a client, if the scenario saved them."""
-        saved = (
-            (self.path / "chunks.parquet").exists()
-            if self.path
-            else "chunks" in (self._tables or {})
-        )
-        return self._frame("chunks") if saved else None
+        return self._frame_if_saved("chunks")
+
+    @cached_property
+    def transfers(self) -> pd.DataFrame | None:
+        """A row for each copy of KV to or from a tier or a prefill replica, if there were any."""
+        return self._frame_if_saved("transfers")
 
     @cached_property
     def scenario(self) -> dict[str, Any]:
@@ -100,6 +102,12 @@ class Run:
         from testbed.results.measured import compare
 
         return compare(self.summary, measured)
+
+    def _frame_if_saved(self, name: str) -> pd.DataFrame | None:
+        saved = (
+            (self.path / f"{name}.parquet").exists() if self.path else name in (self._tables or {})
+        )
+        return self._frame(name) if saved else None
 
     def _frame(self, name: str) -> pd.DataFrame:
         import pyarrow as pa

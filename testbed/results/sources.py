@@ -45,6 +45,21 @@ def as_sweep(sweep: Sweep) -> tuple[pd.DataFrame, list[str]]:
     return table, list(table.columns[: list(table.columns).index("seeds")])
 
 
+def sweep_deployments(sweep: Sweep) -> list[dict[str, Any]]:
+    """The different `engine` and `deployment` entries of its runs, which only a folder has."""
+    if isinstance(sweep, pd.DataFrame) or not Path(sweep, "runs.parquet").expanduser().exists():
+        return []
+    runs = _read_parquet(Path(sweep, "runs.parquet").expanduser())
+    runs = runs[runs["error"].isna()].filter(regex=r"^(engine|deployment)\.[a-z_]+$")
+    found: list[dict[str, Any]] = []
+    for _, row in runs.drop_duplicates().convert_dtypes().iterrows():
+        found.append({})
+        for column, value in row.dropna().items():
+            section, key = str(column).split(".")
+            found[-1].setdefault(section, {})[key] = value
+    return found
+
+
 def named(sources: Any) -> dict[str, Any]:
     """A folder goes by its own name, with as many of its parents as tell it from the others."""
     if isinstance(sources, Mapping):
@@ -82,7 +97,10 @@ def _read_sweep(folder: Path) -> pd.DataFrame:
         raise InputError(f"{folder}: {'not a' if folder.exists() else 'no such'} sweep folder")
     if not (folder / "sweep.json").exists():
         raise InputError(f"{folder}: the sweep has not finished; run it again to resume it")
-    path = folder / "sweep.parquet"
+    return _read_parquet(folder / "sweep.parquet")
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
     try:
         with reading(path):
             return pd.read_parquet(path)

@@ -54,8 +54,15 @@ def page(crowded, hostile, swept, folder):
 
 
 def test_the_page_needs_no_other_file(page):
-    assert len(page.pictures) == 3 + 2 * 4 + 1
+    assert len(page.pictures) == 3 + 2 * 5 + 1
     assert all(address.startswith(("data:image/", "#")) for address in page.addresses)
+
+
+def test_the_page_names_the_deployment_and_gives_the_differences(page, crowded, hostile):
+    assert ["replicas", "2", "1"] in page.rows[:8]
+    assert page.rows.count(["GPUs", "1 x h100 in each replica"]) == 3  # each run, and the sweep
+    fewer = crowded.summary["preemptions"] - hostile.summary["preemptions"]
+    assert ["Preemptions", str(crowded.summary["preemptions"]), f"-{fewer} (-100.0%)"] in page.rows
 
 
 def test_the_page_has_what_differs_and_what_failed(page, crowded):
@@ -112,7 +119,7 @@ def test_a_run_without_a_step_has_a_page_and_a_trace(tmp_path):
     run = testbed.run({"pool": {"num_blocks": 1}, "workload": {"requests": [request]}}, "cpu")
     shown = Page(testbed.report(run, tmp_path / "page.html").read_text("utf-8"))
     assert "0 of 1 sequences completed" in shown.pictures[0]
-    assert "no step ran" in shown.pictures[2]
+    assert "no step ran" in shown.pictures[3]
     assert [event["name"] for event in slices(trace(run, tmp_path))] == ["long"]
 
 

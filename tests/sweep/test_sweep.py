@@ -1,6 +1,7 @@
 """Sweeps. Most run in this process; `test_executor.py` covers the workers."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,12 @@ from scipy import stats
 
 import testbed
 from testbed.core.errors import InputError
+from testbed.scenario.cost_schema import Tables
+from testbed.sim.cost.profile import Profile
 from testbed.tools import executor
 from testbed.tools.executor.attempt import attempt
 from testbed.tools.sweep import grid, table
+from testbed.tools.sweep.shipping import Luggage, unpacked
 from tests.support.loopback import loopback_cluster
 
 SCENARIO = {
@@ -111,6 +115,43 @@ def test_a_search_says_when_it_found_no_edge(started):
         "even at rate 1, ttft_ms.p50 is"
         in sweep(search="rate", limits="ttft_ms.p50=1", between=(1, 99)).error[0]
     )
+
+
+def test_the_fewest_replicas_keep_up_with_the_load(started):
+    """Each serves one sequence at a time for 100 ms, and one arrives every 22 ms."""
+    overrides = {
+        "scheduler.max_num_seqs": 1,
+        "workload.streams.0": {"arrival": "constant", "rate": 45},
+    }
+    result = sweep(overrides=overrides, search="replicas", limits=["ttft_ms.p99<=10"])
+    assert (result.min_replicas[0], result.at_bound[0]) == (5, False)
+
+
+@pytest.mark.parametrize(
+    ("search", "limit", "overrides", "reason"),
+    [
+        (
+            "replicas",
+            "ttft_ms.p99=5",
+            [],
+            r"even with 256, .* a prompt of \d+ tokens takes 10 ms alone",
+        ),
+        ("rate", "goodput.share>=0.5", ["goodput.tpot_ms=5"], "each token after .* 10 ms alone"),
+        ("rate", "ttft_ms.p99=99", ["pool={num_blocks: 1, block_size: 1}"], "ended as rejected"),
+    ],
+)
+def test_a_limit_that_no_value_meets_gets_its_reason(started, search, limit, overrides, reason):
+    (error,) = sweep(overrides=overrides, search=search, limits=limit).error
+    assert re.fullmatch(f"no .* meets the limit [^{{}}]*{reason}.*", error)
+
+
+def test_tables_travel_with_the_meta_yaml_above_them(data):
+    luggage = Luggage(travels=True)
+    cost = {"kind": "tables", "path": str(data / "vllm-rtxpro6000/tp1"), "layers": 32}
+    travelling = {"cost": cost}
+    luggage.pack(travelling)
+    with unpacked(travelling, luggage.contents):
+        assert Profile.of(Tables(**cost)).skew() == 0.0543
 
 
 @pytest.mark.parametrize(

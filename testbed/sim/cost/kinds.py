@@ -59,4 +59,6 @@ def _tables(section: Tables, sampler: Curve | None, version: int) -> Kernels:
         )
         by_tokens = add_curves(by_tokens, communication)
     skew = (version > 1 and profile.skew()) or 0.0
-    return Kernels(by_tokens, by_sequences, attention=attention, skew=skew)
+    return Kernels(
+        by_tokens, by_sequences, attention=attention, skew=skew, chunks_apart=version > 1
+    )

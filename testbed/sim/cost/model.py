@@ -15,9 +15,9 @@ from kernels_numba.cpu.jit import jit
 from testbed.sim.cost.curves import Curve, Floats, Grid
 
 # Slots at the head of the packed array. From `_TOKENS` on, each is a counted list's offset.
-_SKEW, _HOST_NS, _HOST_HIDES, _DRAFTS, _DRAFTER_SHARE = range(5)
-_TOKENS, _SEQUENCES, _LAYERS, _AXES, _GRID = 5, 7, 9, 10, 14
-_HEAD = 15
+_SKEW, _CHUNKS_APART, _HOST_NS, _HOST_HIDES, _DRAFTS, _DRAFTER_SHARE = range(6)
+_TOKENS, _SEQUENCES, _LAYERS, _AXES, _GRID = 6, 8, 10, 11, 15
+_HEAD = 16
 _LONGEST_STEP_NS = 1e14
 NO_WINDOW = 2**40
 
@@ -41,6 +41,7 @@ class Kernels(NamedTuple):
     layers: Sequence[AttentionLayers] = ()
     attention: Grid | None = None
     skew: float = 0.0  # how far uneven decodes move from their mean context's time to the longest's
+    chunks_apart: bool = False  # or else a step's prefill chunks are priced as one
 
 
 class Cost:
@@ -68,7 +69,7 @@ class Cost:
         lists = [np.ravel(np.asarray(part, np.float64)) for part in parts]
         offsets = _HEAD + np.cumsum([0] + [len(values) + 1 for values in lists[:-1]])
         counted = [np.concatenate([[len(values)], values]) for values in lists]
-        numbers = [kernels.skew, host_ns, host_hides, drafts, drafter_share]
+        numbers = [kernels.skew, kernels.chunks_apart, host_ns, host_hides, drafts, drafter_share]
         self.packed = np.concatenate([numbers, offsets, *counted])
         self.time_span = partial(time_span, self.packed)
 
@@ -148,7 +149,7 @@ def _add_roofline_attention(
 
 @jit
 def _measured_attention(packed: Floats, starts: Ints, counts: Ints, size: int, step: int) -> float:
-    decodes = decode_context = longest = tokens = context = 0
+    decodes = decode_context = longest = tokens = context = pairs = 0
     for row in range(size):
         start, count = _row(starts, counts, row, step)
         if count <= 1 + packed[_DRAFTS]:
@@ -158,12 +159,17 @@ def _measured_attention(packed: Floats, starts: Ints, counts: Ints, size: int, s
         else:
             tokens += count
             context += start
-    sizes = float(tokens), float(context), float(decodes)
-    even = _on_grid(packed, (sizes[0], sizes[1], sizes[2], decode_context / max(decodes, 1)))
+            pairs += count * (2 * start + count)  # of a query and a key, doubled
+    chunk, before, saved = float(tokens), float(context), 0.0
+    if tokens and packed[_CHUNKS_APART]:
+        # The grid has one chunk a step, but the chunks of several prompts do not see each other.
+        before = max((pairs / chunk - chunk) / 2, 0.0)
+        saved = max(1 - pairs / (chunk * chunk), 0.0) * _on_grid(packed, (chunk, 0.0, 0.0, 0.0))
+    even = _on_grid(packed, (chunk, before, float(decodes), decode_context / max(decodes, 1)))
     if packed[_SKEW] and decodes > 1:
-        all_longest = _on_grid(packed, (sizes[0], sizes[1], sizes[2], float(longest)))
-        return even + packed[_SKEW] * max(all_longest - even, 0.0)
-    return even
+        all_longest = _on_grid(packed, (chunk, before, float(decodes), float(longest)))
+        even += packed[_SKEW] * max(all_longest - even, 0.0)
+    return max(even - saved, 0.0)
 
 
 @jit

@@ -10,6 +10,13 @@ from testbed.scenario.cost_schema import Tables
 from testbed.scenario.yaml_io import parse_yaml
 from testbed.traces.text import read_text
 
+_FOR_GPUS = re.compile(r"tp([1-9][0-9]{0,3})")
+
+
+def meta_path(folder: Path) -> Path:
+    above = _FOR_GPUS.fullmatch(folder.name) and not (folder / "meta.yaml").exists()
+    return (folder.parent if above else folder) / "meta.yaml"
+
 
 class Profile(NamedTuple):
     folder: Path  # of the tables
@@ -20,7 +27,7 @@ class Profile(NamedTuple):
         folder, gpus = Path(section.path), section.tensor_parallel
         if not (folder / "dense.csv").exists() and any(folder.glob("tp[0-9]*")):
             folder /= f"tp{gpus or 1}"
-        named = re.fullmatch(r"tp([1-9][0-9]{0,3})", folder.name)
+        named = _FOR_GPUS.fullmatch(folder.name)
         if named and gpus not in (None, int(named[1])):
             raise InputError(
                 f"cost.tensor_parallel is {gpus}, but the tables are those of {folder}"
@@ -28,10 +35,8 @@ class Profile(NamedTuple):
         return cls(folder, gpus or (int(named[1]) if named else 1))
 
     def meta(self) -> tuple[Path, dict[str, Any]]:
-        """The file beside the tables or above a `tpN`, and what it holds; nothing without one."""
-        path = self.folder / "meta.yaml"
-        if not path.exists() and self.folder.name == f"tp{self.gpus}":
-            path = self.folder.parent / "meta.yaml"
+        """`meta.yaml` and what it holds, which is nothing if there is no such file."""
+        path = meta_path(self.folder)
         if not path.exists():
             return path, {}
         data = parse_yaml(read_text(path, limits.SCENARIO_BYTES), str(path)).data

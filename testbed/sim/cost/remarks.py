@@ -20,6 +20,7 @@ def describe_deployment(scenario: Scenario, longest: int) -> tuple[dict[str, Any
     cost, replicas = scenario.cost, scenario.replicas
     facts: dict[str, Any] = {"cost": cost.kind, "replicas": replicas.count}
     facts |= {"prefill_replicas": replicas.prefill} if replicas.prefill else {}
+    facts["num_blocks"] = scenario.pool.num_blocks
     notes = list(_unpriced(scenario))
     name = cost.model if isinstance(cost, Roofline) else scenario.pool.model
     if isinstance(cost, Roofline):

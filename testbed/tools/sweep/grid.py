@@ -14,9 +14,11 @@ import pandas as pd
 from testbed.core.errors import InputError
 from testbed.results.summary import flatten
 from testbed.scenario import limits as bounds
+from testbed.scenario.cost_schema import Tables
 from testbed.scenario.overrides import split_assignment
 from testbed.scenario.read import Draft, scenario_data
 from testbed.scenario.yaml_io import parse_yaml
+from testbed.sim.cost.profile import Profile
 from testbed.tools.executor import Failure, run_tasks
 from testbed.tools.sweep.search import Search
 from testbed.tools.sweep.shipping import Luggage
@@ -48,9 +50,9 @@ class Sweep:
         if "seed" in self.axes and seeds is not None:
             raise InputError("give the seeds either as `seeds` or as a varied key, not both")
         self._seeds = _seeds(self.axes.pop("seed", seeds), draft.data.get("seed") or 0)
-        total = len(self._seeds) * math.prod(map(len, self.axes.values()))
-        if total > bounds.SWEEP_POINTS:
-            raise InputError(f"{total:,} runs are over the limit of {bounds.SWEEP_POINTS:,}")
+        self.runs = len(self._seeds) * math.prod(map(len, self.axes.values()))
+        if self.runs > bounds.SWEEP_POINTS:
+            raise InputError(f"{self.runs:,} runs are over the limit of {bounds.SWEEP_POINTS:,}")
         self.resumed = 0  # runs that an earlier call had finished
 
     def run(
@@ -107,6 +109,9 @@ class Sweep:
             scenario = draft.validate(self._allow_plugins)
             data = scenario_data(scenario)
             data.pop("expect", None)  # it spoke of the scenario as written
+            if isinstance(scenario.cost, Tables):  # a worker will not know the folder's name
+                folder, gpus = Profile.of(scenario.cost)
+                data["cost"] |= {"path": str(folder), "tensor_parallel": gpus}
             return Task(_key(data, luggage, self._search, luggage.code(scenario)), data)
         except InputError as error:
             return Failure(str(error), bad_input=True)

@@ -13,11 +13,15 @@ from typing import Any
 from testbed.core.errors import InputError
 from testbed.scenario.read import named_paths, plain_copy
 from testbed.scenario.schema import Scenario
+from testbed.sim.cost.profile import meta_path
 from testbed.tools.sweep.code import code_fingerprint
 from testbed.traces.tables import frame_to_arrow
 from testbed.traces.text import reading
 
-_READ_FROM_FOLDERS = ("dense.csv", "per_sequence.csv", "attention.csv", "moe.csv", "config.json")
+_READ_FROM_FOLDERS = (
+    *("dense.csv", "per_sequence.csv", "attention.csv", "moe.csv", "skew_fit.csv", "meta.yaml"),
+    *("config.json", "hf_quant_config.json"),
+)
 
 Contents = dict[str, bytes]  # a file's bytes under "", or a folder's by name
 
@@ -56,15 +60,13 @@ class Luggage:
     def _take(self, source: Any) -> str:
         digest, contents = hashlib.sha256(), {}
         if isinstance(source, str):
-            path = Path(source)
-            inside = [name for name in _READ_FROM_FOLDERS if os.path.exists(path / name)]
-            for name in inside or [""]:
-                with reading(path / name), (path / name).open("rb") as file:
-                    if not (path / name).is_file():
-                        raise InputError(f"{path / name}: a sweep needs a file, not a stream")
+            for name, path in _files(Path(source)).items():
+                with reading(path), path.open("rb") as file:
+                    if not path.is_file():
+                        raise InputError(f"{path}: a sweep needs a file, not a stream")
                     digest.update(hashlib.file_digest(file, "sha256").digest())
                     if self._travels:
-                        contents[name] = (path / name).read_bytes()
+                        contents[name] = path.read_bytes()
         else:
             import pyarrow.parquet as pq
 
@@ -75,6 +77,16 @@ class Luggage:
         if contents:
             self.contents[digest.hexdigest()] = contents
         return digest.hexdigest()
+
+
+def _files(path: Path) -> dict[str, Path]:
+    """What is read for a path, by the name that it has on a worker."""
+    if path.name == "config.json" and path.with_name("hf_quant_config.json").exists():
+        path = path.parent
+    inside = {name: path / name for name in _READ_FROM_FOLDERS if os.path.exists(path / name)}
+    if "dense.csv" in inside and (meta := meta_path(path)).exists():
+        inside["meta.yaml"] = meta
+    return inside or {"": path}
 
 
 @contextmanager

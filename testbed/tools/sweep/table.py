@@ -13,6 +13,7 @@ from testbed.results.summary import LATENCIES, STATISTICS
 METRICS = (
     "max_rate",
     "min_blocks",
+    "min_replicas",
     "completed_share",
     *(f"{latency}.{statistic}" for latency in LATENCIES for statistic in STATISTICS),
     "output_tokens_per_s",

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from testbed.core.errors import InvariantError
+from testbed.results.run import Run
 from testbed.scenario.read import Draft
 from testbed.tools.executor import Failure
 from testbed.tools.sweep.search import NothingMeetsLimitsError, Search
@@ -20,15 +21,15 @@ def run_task(
 ) -> dict[str, Any] | Failure:
     from testbed.simulate import simulate
 
-    def summary_with(overrides: dict[str, Any]) -> dict[str, Any]:
+    def run_with(overrides: dict[str, Any], keep_tables: bool = False) -> Run:
         # The caller has already had to allow any plug-ins.
         scenario = Draft(task.data).changed(overrides).validate(allow_plugins=True)
-        return simulate(scenario, backend, keep_tables=False).summary
+        return simulate(scenario, backend, keep_tables=keep_tables)
 
     with unpacked(task.data, luggage):
         try:
             if search is None:
-                return summary_with({})
-            return search.run(Draft(task.data).validate(allow_plugins=True), summary_with)
+                return run_with({}).summary
+            return search.run(Draft(task.data).validate(allow_plugins=True), run_with)
         except (InvariantError, NothingMeetsLimitsError) as error:
             return Failure(str(error))
