@@ -110,6 +110,14 @@ def requests_table(records: Sequence[SequenceRecord]) -> pa.Table:
     return pa.table(columns)
 
 
+def with_all_columns(requests: pa.Table) -> pa.Table:
+    """A stored table, with nulls in the columns that later versions have added."""
+    for field in requests_table([]).schema:
+        if field.name not in requests.column_names:
+            requests = requests.append_column(field, pa.nulls(len(requests), field.type))
+    return requests
+
+
 def chunks_table(chunks: Sequence[ChunkRecord]) -> pa.Table:
     columns = {}
     for at, name in enumerate(ChunkRecord._fields):

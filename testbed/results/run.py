@@ -113,6 +113,8 @@ class Run:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
+        from testbed.results.arrow import with_all_columns
+
         if self.path is None:
             parts = (self._tables or {})[name]
             table = pa.concat_tables(part() if callable(part) else part for part in parts)
@@ -127,6 +129,8 @@ class Run:
                 raise InputError(f"{self.path}: another run has replaced this one; load it again")
             if missing := {*_ORDER[name], *_COLUMNS.get(name, ())} - set(table.column_names):
                 raise InputError(f"{path}: has no column {min(missing)}")
+            if name == "requests":
+                table = with_all_columns(table)
         return table.to_pandas().sort_values(_ORDER[name], kind="stable", ignore_index=True)
 
 

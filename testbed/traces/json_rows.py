@@ -29,7 +29,7 @@ class JsonRows:
                 return enumerate(self._document(lines), 1)
             if start.startswith("{"):
                 self.ignored_lines += skipped
-                if start == "{":
+                if not line.rstrip().rstrip(",\x1a").endswith("}"):  # one object, over many lines
                     return self._unpacked(iter([(1, self._document(lines))]))
                 return self._unpacked(self._lines(enumerate(lines, skipped + 1)))
         return None

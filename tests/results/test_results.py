@@ -217,6 +217,7 @@ def test_a_stored_run_of_format_1_still_loads_and_replays(tmp_path):
     stored = testbed.load(shutil.copytree(STORED, tmp_path / "moved"))
     again = testbed.run(stored.path / "scenario.yaml", "cpu")
     assert differences(stored, again) == []
+    assert stored.requests[["admitted_ms", "session", "turn", "tenant"]].isna().all(axis=None)
     assert stored.summary.keys() <= again.summary.keys()
     for table in ("requests", "steps", "chunks"):
         assert set(getattr(stored, table)) <= set(getattr(again, table))
