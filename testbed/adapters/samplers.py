@@ -20,22 +20,46 @@ from testbed.sampling.outside import OutsideSampler, declare
 from testbed.sampling.validation import DEFAULTS, DTYPES
 
 # Room in FlashInfer's generator for what one step consumes.
-_OFFSETS_A_STEP = 1024
+OFFSETS_A_STEP = 1024
 
 
-def _is_tensor(value: PerRow) -> bool:
+def is_tensor(value: PerRow) -> bool:
     return not isinstance(value, int | float)
 
 
-def _is_on(value: PerRow, off: float) -> bool:
-    return _is_tensor(value) or value != off
+def is_on(value: PerRow, off: float) -> bool:
+    return is_tensor(value) or value != off
 
 
 def _column(value: PerRow) -> PerRow:
-    return value[:, None] if _is_tensor(value) else value
+    return value[:, None] if is_tensor(value) else value
 
 
-def _without_greedy(temperature: PerRow, top_k: PerRow, vocab: int) -> tuple[PerRow, PerRow]:
+# Engines keep these tensors from step to step, so making them is no part of a call.
+@functools.lru_cache(64)
+def _constant(value: float | None, rows: int, dtype: Any, device: Any) -> Array:
+    torch = importlib.import_module("torch")
+    if value is None:
+        return torch.arange(rows, dtype=dtype, device=device)
+    return torch.full((rows,), value, dtype=dtype, device=device)
+
+
+@functools.lru_cache(8)
+def row_seeds(seed: int, rows: int, device: Any) -> Array:
+    seeds = np.random.default_rng(seed).integers(1 << 63, size=rows)
+    return importlib.import_module("torch").tensor(seeds, device=device)
+
+
+def each_row(value: PerRow, logits: Array, dtype: Any) -> Array:
+    return value if is_tensor(value) else _constant(value, len(logits), dtype, logits.device)
+
+
+def scaled(logits: Array, temperature: PerRow) -> Array:
+    """A float32 copy over the temperature, in one kernel."""
+    return logits / each_row(temperature, logits, importlib.import_module("torch").float32)[:, None]
+
+
+def without_greedy(temperature: PerRow, top_k: PerRow, vocab: int) -> tuple[PerRow, PerRow]:
     """Temperature 0 as top-1, and "no top-k" as the vocabulary size: how engines call kernels."""
     if isinstance(top_k, int):
         top_k = top_k if 0 < top_k < vocab else vocab
@@ -83,19 +107,21 @@ def _torch(arrays: str) -> Callable[..., Any]:
         logits: Array, temperature: PerRow = 1.0, top_k: PerRow = 0, top_p: PerRow = 1.0
     ) -> Array:
         """`topk` or `sort`, `cumsum`, and the exponential race that `multinomial` runs."""
+        if not is_on(temperature, 0):
+            return logits.argmax(-1)
         vocab, tokens = logits.shape[1], None
-        temperature, top_k = _without_greedy(temperature, top_k, vocab)
-        scores = logits.float() / _column(temperature)
+        temperature, top_k = without_greedy(temperature, top_k, vocab)
+        scores = scaled(logits, temperature)
         if not isinstance(top_k, int):
             scores, tokens = scores.sort(descending=True)
             ranks = torch.arange(vocab, device=logits.device)
             scores = scores.masked_fill(ranks >= top_k[:, None], -torch.inf)
         elif top_k < vocab:
             scores, tokens = scores.topk(top_k)
-        elif _is_on(top_p, 1):
+        elif is_on(top_p, 1):
             scores, tokens = scores.sort(descending=True)
         probs = scores.softmax(-1)
-        if _is_on(top_p, 1):
+        if is_on(top_p, 1):
             probs = probs * (probs.cumsum(-1) - probs < _column(top_p))
         winners = (probs / torch.empty_like(probs).exponential_()).argmax(-1, keepdim=True)
         return winners if tokens is None else tokens.gather(1, winners)
@@ -124,21 +150,21 @@ def _flashinfer(route: str) -> Callable[..., Any]:
         seed: PerRow = None,
         position: int = 0,
     ) -> Array:
-        vocab, offset = logits.shape[1], None if seed is None else position * _OFFSETS_A_STEP
+        vocab, offset = logits.shape[1], None if seed is None else position * OFFSETS_A_STEP
         if isinstance(seed, torch.Tensor):
             offset = torch.full_like(seed, offset)
         random = {"seed": seed, "offset": offset}
-        temperature, top_k = _without_greedy(temperature, top_k, vocab)
-        use_k, use_p = _is_on(top_k, vocab), _is_on(top_p, 1)
+        temperature, top_k = without_greedy(temperature, top_k, vocab)
+        use_k, use_p = is_on(top_k, vocab), is_on(top_p, 1)
         if route == "logits" and (use_k or not use_p):
-            scores = logits.float() / _column(temperature)
-            if use_k:
+            if use_k:  # this one takes 16-bit logits as they are
+                scores = logits / _column(temperature)
                 return fi.top_k_top_p_sampling_from_logits(scores, top_k, top_p, **random)
-            return fi.sampling_from_logits(scores, **random)
+            return fi.sampling_from_logits(scaled(logits, temperature), **random)
         probs = fi.softmax(logits, temperature)
         if use_k and route == "cake":
             return cake.top_k_top_p_sampling_from_probs(
-                probs, top_k, top_p, top_k_max=vocab if _is_tensor(top_k) else None,
+                probs, top_k, top_p, top_k_max=vocab if is_tensor(top_k) else None,
                 philox_seed=seed, philox_offset=offset,
             )  # fmt: skip
         if use_k and use_p:
@@ -155,18 +181,8 @@ def _flashinfer(route: str) -> Callable[..., Any]:
 def _vllm() -> Callable[..., Any]:
     import torch
     from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
+    from vllm.v1.worker.gpu.sample.greedy_argmax import greedy_argmax
     from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
-
-    # vLLM keeps these tensors from step to step, so making them is no part of a call.
-    @functools.lru_cache(64)
-    def constant(value: float | None, rows: int, dtype: Any) -> Array:
-        if value is None:
-            return torch.arange(rows, dtype=dtype, device="cuda")
-        return torch.full((rows,), value, dtype=dtype, device="cuda")
-
-    @functools.lru_cache(8)
-    def seeds(seed: int, rows: int) -> Array:
-        return torch.tensor(np.random.default_rng(seed).integers(1 << 63, size=rows), device="cuda")
 
     @declare(dtypes=DTYPES, arrays="torch-cuda")
     def sample(
@@ -177,26 +193,24 @@ def _vllm() -> Callable[..., Any]:
         seed: PerRow = 0,
         position: PerRow = 0,
     ) -> Array:
-        def each(value: PerRow, dtype: Any) -> Array:
-            return value if _is_tensor(value) else constant(value, len(logits), dtype)
-
-        vocab, temperatures = logits.shape[1], each(temperature, torch.float32)
-        top_k = _without_greedy(1.0, top_k, vocab)[1]
-        use_k, use_p = _is_on(top_k, vocab), _is_on(top_p, 1)
+        if not is_on(temperature, 0):
+            return greedy_argmax(logits)
+        vocab, temperatures = logits.shape[1], each_row(temperature, logits, torch.float32)
+        top_k = without_greedy(1.0, top_k, vocab)[1]
+        use_k, use_p = is_on(top_k, vocab), is_on(top_p, 1)
         if use_k or use_p:
-            divisor = each(_without_greedy(temperature, 0, vocab)[0], torch.float32)
             logits = apply_top_k_top_p_triton(
-                logits / divisor[:, None],
-                each(top_k, torch.int32) if use_k else None,
-                each(top_p, torch.float32) if use_p else None,
-                has_topp_only_rows=_is_tensor(top_k) or not use_k,
+                scaled(logits, without_greedy(temperature, 0, vocab)[0]),
+                each_row(top_k, logits, torch.int32) if use_k else None,
+                each_row(top_p, logits, torch.float32) if use_p else None,
+                has_topp_only_rows=is_tensor(top_k) or not use_k,
             )
         return gumbel_sample(
             logits.contiguous(),
-            constant(None, len(logits), torch.int32),
+            _constant(None, len(logits), torch.int32, logits.device),
             temperatures,
-            seed if _is_tensor(seed) else seeds(seed, len(logits)),
-            each(position, torch.int64),
+            seed if is_tensor(seed) else row_seeds(seed, len(logits), logits.device),
+            each_row(position, logits, torch.int64),
             not (use_k or use_p),
             False,
         )
@@ -228,15 +242,28 @@ ADAPTERS: dict[str, tuple[str, Callable[[], Callable[..., Any]]]] = {
 }
 
 
-def adapter(name: str) -> OutsideSampler:
-    """One of ADAPTERS. A `BackendError` says what it lacks here."""
-    distribution, make = ADAPTERS[name]
+def is_redundant(name: str, temperature: float, top_k: int, top_p: float) -> bool:
+    """Whether, on such rows, an adapter takes another one's route or a slower one than that."""
+    if not name.startswith("flashinfer"):
+        return False
+    takes_part = {
+        "flashinfer": not (top_k and top_p < 1),
+        "flashinfer-logits": top_k or top_p == 1,
+        "flashinfer-cake": top_k,
+    }
+    return not (temperature and takes_part.get(name, True))
+
+
+def adapter(name: str, make: Callable[[], Callable[..., Any]] | None = None) -> OutsideSampler:
+    """One of ADAPTERS, or what `make` gives in its name. A `BackendError` says what it lacks."""
+    distribution, usual = ADAPTERS[name]
     try:
-        return OutsideSampler(make(), name)
+        return OutsideSampler((make or usual)(), name)
     except ImportError as error:
         raise BackendError(f"the {name} adapter needs {distribution} installed: {error}") from None
 
 
+@functools.cache
 def version_of(name: str) -> str:
     """The installed version of what an adapter calls, or "" if that is not known."""
     try:

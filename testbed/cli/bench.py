@@ -21,6 +21,8 @@ def sampler(
         str | None, typer.Argument(metavar="[MODULE:NAME]", help="A sampler of your own.")
     ] = None,
     device: Annotated[str, typer.Option(help="cpu, gpu, or auto: a GPU if there is one.")] = "auto",
+    suite: Annotated[str, typer.Option(help="Of step, variants, grid, standard.")] = "",
+    case: Annotated[str, typer.Option(help="Only these of a suite's cases or filters.")] = "",
     rows: Annotated[str, typer.Option(help="Batch sizes, such as 1,64,1024.")] = "",
     vocab: Annotated[str, typer.Option(help="Vocabulary sizes.")] = "",
     dtype: Annotated[str, typer.Option(help="Of float32, float16, bfloat16.")] = "",
@@ -32,51 +34,79 @@ def sampler(
         str, typer.Option("--filter", help="Of k50_p90, k1000, p95, plain, greedy, mixed, parts.")
     ] = "",
     peers: Annotated[bool, typer.Option(help="Time the peers that are installed.")] = True,
+    peer: Annotated[str, typer.Option(help="Only these peers, such as vllm,flashinfer.")] = "",
+    backend: Annotated[str, typer.Option(help="Only these of our back ends.")] = "",
+    benchmark_out: Annotated[
+        Path | None, typer.Option(help="Save the results as pytest --benchmark does.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="Save the results as CSV.")] = None,
 ) -> None:
     """Time our sampler, yours and the peers against one read of the logits.
 
-    Outputs are checked before they are timed. With none of --rows, --vocab, --dtype, --shape,
-    --logits and --filter, it runs a standard set; with any, every combination of their values.
+    Outputs are checked before they are timed. By default it runs the suites step and standard.
+    Without --suite, any of --rows, --vocab, --dtype, --shape, --logits and --filter asks for
+    every combination of their values instead.
     """
-    import pandas as pd
-
     from testbed.adapters.samplers import find_sampler
-    from testbed.tools.bench import cells
+    from testbed.results.benchmarks import save_benchmarks
+    from testbed.tools.bench import cells, entries
     from testbed.tools.bench import sampler as bench
+    from testbed.tools.bench.context import context
 
     user = find_sampler(name) if name else None
-    on_gpu = _on_gpu(device, user)
+    on_gpu = _on_gpu("cpu" if (device, backend) == ("auto", "cpu") else device, user)
     if out and (out.is_dir() or not out.parent.is_dir()):
         raise InputError(f"--out must name a file in a folder that exists, not {out}")
-    if out:
-        checked_target(out, Made.SAMPLER_TABLE)
+    out = out and checked_target(out, Made.SAMPLER_TABLE)
+    benchmark_out = benchmark_out and checked_target(benchmark_out, Made.BENCHMARK_TABLE)
+    if out and benchmark_out and out.resolve() == benchmark_out.resolve():
+        raise InputError("--out and --benchmark-out must name two files")
     if others := [str(path) for path in logits or () if path.suffix != ".npy"]:
         raise InputError(f"--logits takes .npy files, not {others[0]}")
-    if rows or vocab or dtype or shape or logits or filters:
-        chosen = cells.grid(
-            options.numbers("--vocab", vocab or None) or [128_256],
-            _words(dtype or _usual_dtype(on_gpu, user)),
-            options.numbers("--rows", rows or None) or [64],
-            [*_words(shape), *map(str, logits or ())] or ["zipf"],
-            _words(filters or "k50_p90,p95"),
-        )
+    batches = options.numbers("--rows", rows or None) or []
+    vocabs = options.numbers("--vocab", vocab or None) or []
+    dtypes = _words(dtype) or [_usual_dtype(on_gpu, user)]
+    if (suite or case) and (shape or logits or filters):
+        raise InputError("a suite has its own --shape, --logits and --filter; --case picks from it")
+    if suite or case or not (rows or vocab or dtype or shape or logits or filters):
+        suites = _words(suite or ("step,variants" if case else "step,standard"))
+        sizes = dtypes if dtype or user else [], batches, vocabs
+        chosen = [x for each in dict.fromkeys(suites) for x in bench.suite(each, on_gpu, *sizes)]
+        chosen = _only(chosen, _words(case))
     else:
-        chosen = cells.standard(on_gpu, _usual_dtype(on_gpu, user))
+        shapes = [*_words(shape), *map(str, logits or ())] or ["zipf"]
+        filter_names = _words(filters or "k50_p90,p95")
+        chosen = cells.grid(vocabs or [128_256], dtypes, batches or [64], shapes, filter_names)
 
     records: list[dict[str, Any]] = []
-    for found in bench.measure(chosen, bench.entries(on_gpu, user, peers)):
+    figures: list[dict[str, Any]] = []
+    contestants = entries.entries(on_gpu, user, peers, _words(backend), _words(peer), say)
+    for found in bench.measure(chosen, contestants):
         say(*([] if records else [found[0]["device"]]), "", *_table(found))
         records += found
-    results = pd.DataFrame(records)
-    if out:
-        write_file(out, to_csv(results, float_format="%.2f"), Made.SAMPLER_TABLE)
-    for each, mean, worst, count in bench.speedups(results).itertuples():
-        say("", f"{each}: {mean:.3g}x the fastest peer in {count} cells, and {worst:.3g}x at worst")
-    if user and not (results.role == bench.USER).any():
+        figures += [each.row() for each in bench.figures_of(found)]
+        if out:  # after every cell, so that a run that is cut short keeps what it has
+            write_file(
+                out, to_csv(bench.table_of(records), float_format="%.2f"), Made.SAMPLER_TABLE
+            )
+        if benchmark_out and figures:
+            machine = context()
+            save_benchmarks((row | machine for row in figures), benchmark_out)
+    results = bench.table_of(records)
+    for (part, each), mean, worst, count in bench.speedups(results).itertuples():
+        lead = f"{mean:.3g}x the fastest peer in {count} cells, and {worst:.3g}x at worst"
+        say("", f"{each}, {part} suite: {lead}")
+    if user and not (results.role == entries.USER).any():
         raise InputError(f"{name} supports none of these cells: choose --filter and --dtype")
-    if not results.ok[results.role != bench.PEER].all():
+    if not results.ok[results.role != entries.PEER].all():
         raise typer.Exit(1)
+
+
+def _only(chosen: list[Any], cases: list[str]) -> list[Any]:
+    known = dict.fromkeys(cell.filter for cell in chosen)
+    if unknown := [case for case in cases if case not in known]:
+        raise InputError(f"--case takes {', '.join(known)}, not {unknown[0]!r}")
+    return [cell for cell in chosen if not cases or cell.filter in cases]
 
 
 def _on_gpu(device: str, user: Any) -> bool:

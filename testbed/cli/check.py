@@ -20,6 +20,14 @@ def sampler(
             "flashinfer, flashinfer-logits, flashinfer-cake, vllm.",
         ),
     ],
+    verifier: Annotated[
+        bool,
+        typer.Option(
+            "--verifier",
+            help="Test the verifier of drafts of cpu, numba-cuda, cupy, flashinfer or vllm. "
+            "Yours is known by its parameter draft_tokens.",
+        ),
+    ] = False,
     draws: Annotated[
         int, typer.Option(min=1000, max=10**9, help="More draws find a smaller bias.")
     ] = 200_000,
@@ -33,9 +41,10 @@ def sampler(
 ) -> None:
     """Test a sampler from its tokens, and show the smallest input on which it is wrong."""
     from testbed.adapters.samplers import find_sampler, version_of
+    from testbed.adapters.verifiers import find_verifier
     from testbed.checks.sampler import FALSE_ALARM, check_sampler
 
-    outside = find_sampler(name)
+    outside = find_verifier(name) if verifier else find_sampler(name)
     say(f"{name} {version_of(name)}".strip())
     found = check_sampler(
         outside,

@@ -35,14 +35,17 @@ def rows_of(entry: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """An entry's median time and its other figures, without their context."""
     extra, stats = entry.get("extra_info") or {}, entry["stats"]
     if time := extra.get("time", _described(entry)):
-        median = stats["median"]
-        # Unlike the standard deviation, neither of these grows with one stalled round.
-        spread = max(stats["iqr"], median - stats["min"])
-        noise = {"noise": round(spread / median, 3)} if stats["rounds"] > 1 and median > 0 else {}
-        yield (
-            time | {"value": float(f"{median / _SECONDS[time['unit'].split('/')[0]]:.5g}")} | noise
-        )
+        yield time | summed_up(stats, _SECONDS[time["unit"].split("/")[0]])
     yield from extra.get("figures", ())
+
+
+def summed_up(stats: Mapping[str, Any], unit: float = 1.0) -> dict[str, float]:
+    """The `value` and `noise` of some rounds, from their median, min, iqr and number."""
+    median = stats["median"]
+    # Unlike the standard deviation, neither of these grows with one stalled round.
+    spread = max(stats["iqr"], median - stats["min"])
+    noise = {"noise": round(spread / median, 3)} if stats["rounds"] > 1 and median > 0 else {}
+    return {"value": float(f"{median / unit:.5g}")} | noise
 
 
 def _described(entry: Mapping[str, Any]) -> dict[str, Any]:

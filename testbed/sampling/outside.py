@@ -26,6 +26,8 @@ PLACES = {
     "cupy": ("cupy", 0),
 }
 FILTER_ORDERS = ("top_k_first", "joint", "min_p_first", "temperature_last")
+DRAFT_PARAMETERS = ("draft_tokens", "draft_logits", "draft_len")
+_PARAMETERS = (*DEFAULTS, *DRAFT_PARAMETERS)
 # What a function that takes **kwargs, and declares nothing, is assumed to honour.
 _ASSUMED = ("temperature", "top_k", "top_p", "min_p", "seed", "position")
 
@@ -37,7 +39,7 @@ class Declaration:
     arrays: str = "numpy"
     ties: str | None = None
     filter_order: str | None = None
-    per_row: frozenset[str] = frozenset(DEFAULTS)
+    per_row: frozenset[str] = frozenset(_PARAMETERS)
     bad_rows: str | None = None
     batch_invariant: bool = True
 
@@ -56,6 +58,7 @@ def declare(
     """A decorator that says what a sampler supports, for checks, benchmarks and scenarios.
 
     The sampler is called as `testbed.sample` is, and returns tokens or an object with `.tokens`.
+    One that takes `draft_tokens` is a verifier, and is called as `testbed.verify` is.
     A convention left at None may be any of those listed, and a check reports which it saw.
 
     Args:
@@ -71,13 +74,15 @@ def declare(
         batch_invariant: Whether a row with its own seed draws the same token in any batch.
     """
     declared = Declaration(
-        frozenset(one_of("parameters", name, *DEFAULTS) for name in parameters or ()),
+        frozenset(one_of("parameters", name, *_PARAMETERS) for name in parameters or ()),
         tuple(one_of("dtypes", dtype, *DTYPES) for dtype in dtypes),
         one_of("arrays", arrays, *PLACES),
         one_of("ties", ties, None, "lowest_id", "keep_all", "any"),
         one_of("filter_order", filter_order, None, *FILTER_ORDERS),
         frozenset(
-            DEFAULTS if per_row is None else (one_of("per_row", n, *DEFAULTS) for n in per_row)
+            _PARAMETERS
+            if per_row is None
+            else (one_of("per_row", n, *_PARAMETERS) for n in per_row)
         ),
         one_of("bad_rows", bad_rows, None, "flagged", "isolated", "unsupported"),
         batch_invariant,
@@ -99,7 +104,7 @@ def _named_parameters(sampler: Callable[..., Any]) -> frozenset[str]:
     except ValueError:  # a compiled function may have no signature
         return frozenset(_ASSUMED)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in listed)
-    named = {each.name for each in listed if each.name in DEFAULTS}
+    named = {each.name for each in listed if each.name in _PARAMETERS}
     return frozenset(named.union(_ASSUMED if takes_any else ()))
 
 
@@ -118,6 +123,7 @@ class OutsideSampler:
             _named_parameters(function)
         )
         self.library, self.device = PLACES[self.declared.arrays]
+        self.verifies = self.takes("draft_tokens")
         _require_library(self.name, self.library, self.device)
 
     def takes(self, *names: str) -> bool:
@@ -125,6 +131,9 @@ class OutsideSampler:
 
     def takes_per_row(self, *names: str) -> bool:
         return self.takes(*names) and self.declared.per_row.issuperset(names)
+
+    def requires(self, name: str) -> bool:
+        return name in self._required
 
     def convert(self, value: Any, dtype: str = "") -> Any:
         """An argument as the sampler takes it. Integers are int64, and floats keep their type."""
@@ -147,8 +156,8 @@ class OutsideSampler:
         except ValueError:
             return {}
         return {
-            name: DEFAULTS[name]
-            for name in DEFAULTS
+            name: DEFAULTS.get(name)
+            for name in _PARAMETERS
             if name in listed and listed[name].default is inspect.Parameter.empty
         }
 
@@ -159,9 +168,7 @@ class OutsideSampler:
             fields["tokens"] = returned
         for name, value in fields.items():
             if value is not None:
-                fields[name] = (
-                    to_numbers(value) if library_of(value.__class__) else np.asarray(value)
-                )
+                fields[name] = _numbers(value)
         tokens = np.asarray(fields["tokens"])
         if tokens.dtype.kind not in "iu" or tokens.size != rows:
             raise InputError(
@@ -171,6 +178,20 @@ class OutsideSampler:
         tokens = tokens.reshape(rows).astype(np.int64)
         ok = tokens >= 0 if fields["ok"] is None else np.reshape(fields["ok"], rows).astype(bool)
         return SampleResult(**fields | {"tokens": tokens, "ok": ok})
+
+    def verified(self, returned: Any, rows: int, places: int) -> np.ndarray:
+        """A verifier's [rows, places] tokens, with -1 past its `count` if it gives one."""
+        tokens = _numbers(getattr(returned, "tokens", returned))
+        if tokens.dtype.kind not in "iu" or tokens.size != rows * places:
+            raise InputError(
+                f"{self.name} must return integer tokens of shape {(rows, places)}, "
+                f"but it returned {tokens.dtype} of shape {tokens.shape}"
+            )
+        tokens = tokens.reshape(rows, places).astype(np.int64)
+        count = getattr(returned, "count", None)
+        if count is not None and not callable(count):  # as a list's is
+            tokens[np.arange(places) >= _numbers(count).reshape(rows, 1)] = -1
+        return tokens
 
     def sample(self, call: SampleCall) -> SampleResult:
         logits, arguments = call.logits, arguments_of(call)
@@ -225,6 +246,10 @@ class OutsideSampler:
 
     def probs(self, call: SampleCall) -> np.ndarray:
         raise InputError(f"the sampler {self.name} cannot report its probabilities")
+
+
+def _numbers(value: Any) -> np.ndarray:
+    return to_numbers(value) if library_of(value.__class__) else np.asarray(value)
 
 
 def _is_per_row(value: Any) -> bool:

@@ -3,7 +3,6 @@
 It shares no arithmetic with them. Its functions take the parameters of `testbed.sample`.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -152,10 +151,10 @@ def edit(logits: np.ndarray, edits: Edits, row: int, drafts: Sequence[int] = ())
         _flush(_at(penalty, row))
         for penalty in (edits.repetition_penalty, edits.frequency_penalty, edits.presence_penalty)
     )
-    for token in set(history):
-        x[token] = _flush(x[token] / repetition if x[token] > 0 else x[token] * repetition)
-    for token, times in Counter(generated).items():
-        x[token] = _flush(x[token] - frequency * np.float32(times)) - presence
+    seen = np.unique(np.array(history, int))
+    x[seen] = _flush(np.where(x[seen] > 0, x[seen] / repetition, x[seen] * repetition))
+    seen, times = np.unique(np.array(generated, int), return_counts=True)
+    x[seen] = _flush(x[seen] - frequency * times.astype(np.float32)) - presence
     if n := _at(edits.no_repeat_ngram_size, row):
         grams = [history[start : start + n] for start in range(length - n + 1)]
         banned += [gram[-1] for gram in grams if gram[:-1] == history[length - n + 1 :]]
@@ -167,7 +166,7 @@ def edit(logits: np.ndarray, edits: Edits, row: int, drafts: Sequence[int] = ())
                 banned.append(last)
     if edits.allowed_bitmask is not None:
         tokens, words = np.arange(len(x)), np.atleast_2d(edits.allowed_bitmask[row])[len(drafts)]
-        banned += list(tokens[words[tokens // 32] >> tokens % 32 & 1 == 0])
+        x[words[tokens // 32] >> tokens % 32 & 1 == 0] -= np.inf
     x[banned] -= np.inf
     return x
 

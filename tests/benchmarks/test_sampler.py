@@ -7,33 +7,28 @@ import pytest
 import testbed
 from testbed.tools.bench import cells
 from testbed.tools.bench import sampler as bench
+from testbed.tools.bench.entries import PEER, entries
 
 DEVICES = [pytest.param(False, id="cpu"), pytest.param(True, id="gpu", marks=pytest.mark.gpu)]
 
 
 def measure(record, chosen, on_gpu):
-    for found in bench.measure(chosen, bench.entries(on_gpu)):
-        case = {name: found[0][name] for name in cells.Cell._fields}
-        case["device"] = "gpu" if on_gpu else "cpu"
-        record("sampler", "floor", found[0]["floor_us"], "us", **case)
-        for each in found:
-            assert each["ok"] or each["role"] == bench.PEER, each
-            if each["ok"]:
-                record(
-                    "sampler",
-                    each["sampler"],
-                    each["us"],
-                    "us",
-                    clock="device" if on_gpu else "wall",
-                    **case,
-                )
-            if each["ok"] and on_gpu:
-                record("sampler.host", each["sampler"], each["host_us"], "us", **case)
+    records = []
+    for found in bench.measure(chosen, entries(on_gpu)):
+        records += found
+        for name, subject, values, unit, clock, case in bench.figures_of(found):
+            record(name, subject, values, unit, clock=clock, **case)
+    assert not [each for each in records if not each["ok"] and each["role"] != PEER]
+    return bench.table_of(records)
 
 
+@pytest.mark.parametrize("suite", bench.SUITES)
 @pytest.mark.parametrize("on_gpu", DEVICES)
-def test_standard_cells(record, on_gpu):
-    measure(record, cells.standard(on_gpu, "bfloat16" if on_gpu else "float32"), on_gpu)
+def test_suite(record, on_gpu, suite):
+    results = measure(record, bench.suite(suite, on_gpu), on_gpu)
+    for (_, subject), mean, _, count in bench.speedups(results).itertuples():
+        case = {"suite": suite, "cells": count, "device": "gpu" if on_gpu else "cpu"}
+        record("sampler.mean_speedup", subject, mean, "x", **case)
 
 
 @pytest.mark.parametrize("on_gpu", DEVICES)

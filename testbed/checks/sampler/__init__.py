@@ -1,9 +1,9 @@
-"""Checks of anyone's sampler, from its tokens alone: `testbed check sampler`."""
+"""Checks of anyone's sampler or verifier, from its tokens alone: `testbed check sampler`."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from testbed.checks.sampler import batches, draws
+from testbed.checks.sampler import batches, draws, verifying
 from testbed.checks.sampler.probe import (
     CONVENTION,
     FAILED,
@@ -36,6 +36,13 @@ _CHECKS: dict[str, Callable[[Probe], Outcome]] = {
     "strides": batches.strides,
     "NaN isolation": batches.bad_rows,
 }
+_VERIFIER_CHECKS: dict[str, Callable[[Probe], Outcome]] = {
+    "with draft logits": verifying.with_draft_logits,
+    "without draft logits": verifying.without_draft_logits,
+    "acceptance": verifying.acceptance,
+    "greedy": verifying.greedy,
+    "grown history": verifying.grown_history,
+}
 
 
 class Finding(NamedTuple):
@@ -62,16 +69,17 @@ def check_sampler(
 ) -> list[Finding]:
     """One finding for each check, or for those in `only`. More `draws` find a smaller bias.
 
-    `report` hears each finding as it is made.
+    A function that takes `draft_tokens` gets the checks of a verifier. `report` hears each
+    finding as it is made.
     """
     outside = sampler if isinstance(sampler, OutsideSampler) else OutsideSampler(sampler)
     probe = Probe(outside, bounded_int("draws", draws, 1000, 10**9), seed)
-    only, found = list(only), []
-    if unknown := [name for name in only if name not in _CHECKS]:
-        raise InputError(f"there is no check {unknown[0]!r}; there are: {', '.join(_CHECKS)}")
-    for name in only or _CHECKS:
+    only, found, checks = list(only), [], _VERIFIER_CHECKS if outside.verifies else _CHECKS
+    if unknown := [name for name in only if name not in checks]:
+        raise InputError(f"there is no check {unknown[0]!r}; there are: {', '.join(checks)}")
+    for name in only or checks:
         try:
-            found.append(Finding(name, *_CHECKS[name](probe)))
+            found.append(Finding(name, *checks[name](probe)))
         except Wrong as wrong:
             found.append(Finding(name, FAILED, str(wrong), wrong.example))
         report(found[-1])

@@ -223,6 +223,7 @@ def edits(probe: Probe) -> Outcome:
         {**history, "presence_penalty": 1.0, "prompt_len": 4},
         {**history, "no_repeat_ngram_size": 1},
         {**history, "no_repeat_ngram_size": 2},
+        {**history, "bad_words": [[14, 7, 2], [2, 7, 11], [6]]},
         {**history, "min_tokens": 9, "end_tokens": [7]},
         {**history, "min_tokens": 8, "end_tokens": [7]},
     ]

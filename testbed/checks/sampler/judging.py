@@ -29,16 +29,11 @@ def expected(example: Example, order: str, nudge: float = 0.0) -> np.ndarray:
         value = np.asarray(given.get(name, off), float)
         given[name] = np.where(value == off, off, np.clip(value + nudge, 1e-9, 1))
     order = given.pop("filter_order", order)
-    if order == "min_p_first":
-        first = reference.probs(logits, **given | {"top_k": 0, "top_p": 1})
-        logits, given["min_p"] = np.where(first > 0, logits, np.float32(-np.inf)), 0
-    elif order == "temperature_last":
+    if order == "temperature_last":
         first = reference.probs(logits, **given | {"temperature": 1})
         logits = np.where(first > 0, logits, np.float32(-np.inf))
-        given |= {"top_k": 0, "top_p": 1, "min_p": 0}
-    return reference.probs(
-        logits, **given, filter_order="joint" if order == "joint" else "top_k_first"
-    )
+        given, order = given | {"top_k": 0, "top_p": 1, "min_p": 0}, "top_k_first"
+    return reference.probs(logits, **given, filter_order=order)
 
 
 def _mismatch(tokens: np.ndarray, probs: np.ndarray, test: Test) -> Mismatch | None:
@@ -72,15 +67,17 @@ def judge(probe: Probe, example: Example, test: Test, draws: int) -> bool:
     try:
         tokens = probe.draw(example, draws)
     except Raised as raised:
-        raise _shrink(raised, lambda smaller: _try(probe, smaller, None, draws)) from raised
+        raise shrink(raised, lambda smaller: _try(probe, smaller, None, draws), _fair) from raised
     orders, rounded = _explain(example, tokens, probe.orders, test)
     if orders:
         probe.orders = orders
         return rounded
     found = _mismatch(tokens, expected(example, probe.orders[0]), test)
     assert found is not None
-    wrong = _shrink(
-        Wrong(found.message, example), lambda smaller: _try(probe, smaller, test, found.draws)
+    wrong = shrink(
+        Wrong(found.message, example),
+        lambda smaller: _try(probe, smaller, test, found.draws),
+        _fair,
     )
     others, _ = _explain(example, tokens, list(FILTER_ORDERS), test)
     if len(others) == 1:
@@ -100,17 +97,25 @@ def _try(probe: Probe, example: Example, test: Test | None, draws: int) -> Wrong
     return Wrong(found.message, example) if found else None
 
 
-def _shrink(wrong: Wrong, attempt: Callable[[Example], Wrong | None]) -> Wrong:
+def shrink(
+    wrong: Wrong,
+    attempt: Callable[[Example], Wrong | None],
+    candidates: Callable[[Example], Iterator[Example]],
+) -> Wrong:
     deadline = time.monotonic() + _SHRINK_S
     while True:
-        for smaller in _smaller(wrong.example):
+        for smaller in candidates(wrong.example):
             if time.monotonic() > deadline:
                 return wrong
-            if _is_fair(smaller, wrong.example) and (found := attempt(smaller)):
+            if found := attempt(smaller):
                 wrong = found
                 break
         else:
             return wrong
+
+
+def _fair(example: Example) -> Iterator[Example]:
+    return (smaller for smaller in _smaller(example) if _is_fair(smaller, example))
 
 
 def _is_fair(smaller: Example, original: Example) -> bool:
@@ -133,7 +138,7 @@ def _smaller(example: Example) -> Iterator[Example]:
     def changed(**changes: Any) -> Example:
         return dataclasses.replace(example, **changes)
 
-    for rows in _subsets(len(logits)):
+    for rows in subsets(len(logits)):
         own = {name: x[rows] if isinstance(x, np.ndarray) else x for name, x in parameters.items()}
         yield changed(logits=logits[rows], parameters=own)
     for dropped in parameters:
@@ -143,14 +148,14 @@ def _smaller(example: Example) -> Iterator[Example]:
             yield changed(parameters=parameters | {"top_k": less})
     if isinstance(p := parameters.get("top_p"), float) and p < 0.8:
         yield changed(parameters=parameters | {"top_p": 0.8})  # a larger share needs fewer tokens
-    for tokens in _subsets(logits.shape[1]):
+    for tokens in subsets(logits.shape[1]):
         yield changed(logits=logits[:, tokens])
     for digits in 0, 1:
         if (logits.round(digits) != logits).any():
             yield changed(logits=logits.round(digits))
 
 
-def _subsets(size: int) -> Iterator[np.ndarray]:
+def subsets(size: int) -> Iterator[np.ndarray]:
     """All of `size` items but a half, then but a quarter, and so on."""
     span = size // 2
     while span >= max(1, size // 32):

@@ -1,7 +1,9 @@
 """Putting inputs to a sampler under test, and the forms in which findings are told."""
 
+import contextlib
 import copy
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ PASSED, CONVENTION, ROUNDING, SKIPPED, FAILED = (
     "skipped",
     "FAILED",
 )
-_LOGITS_A_CALL, _ROWS_A_CALL = 1 << 22, 1 << 14
+LOGITS_A_CALL, ROWS_A_CALL = 1 << 22, 1 << 14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,10 +99,15 @@ class Probe:
 
     def call(self, example: Example, logits: Any, arguments: dict[str, Any]) -> SampleResult:
         rows = len(arguments.get("indices", logits))
+        with self.reporting(example):
+            self.returned = self.sampler.call(logits, arguments)
+            return self.sampler.result_of(self.returned, rows)
+
+    @contextlib.contextmanager
+    def reporting(self, example: Example) -> Iterator[None]:
         try:
             with np.errstate(all="ignore"):
-                self.returned = self.sampler.call(logits, arguments)
-            return self.sampler.result_of(self.returned, rows)
+                yield
         except Exception as error:  # whatever goes wrong in there is a finding
             message = f"it raised {type(error).__name__}: {error}"
             if not hasattr(self.sampler.function, "declaration"):
@@ -113,7 +120,7 @@ class Probe:
     def draw(self, example: Example, draws: int) -> np.ndarray:
         """[rows, draws] tokens, from batches that repeat the example. -1 marks a failed row."""
         rows, vocab = example.logits.shape
-        most = max(1, min(_LOGITS_A_CALL // vocab, _ROWS_A_CALL) // rows)
+        most = max(1, min(LOGITS_A_CALL // vocab, ROWS_A_CALL) // rows)
         calls = -(-draws // most)
         copies = -(-draws // calls)
         batch = Example(

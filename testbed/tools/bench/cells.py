@@ -16,6 +16,7 @@ from testbed.sampling.validation import DTYPES
 DISTINCT_ROWS = 64  # a larger batch repeats them
 SHAPES = ("zipf", "flat", "equal", "sorted", "masked")
 USUAL_FILTERS, AWKWARD_BATCHES = ("k50_p90", "p95"), (3, 256)
+_ROUNDING = {"float32": 0, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _WARM = {"temperature": 0.8, "top_k": 0, "top_p": 1.0}
 _K50_P90, _P95 = _WARM | {"top_k": 50, "top_p": 0.9}, _WARM | {"top_p": 0.95}
 _MIX = [_WARM | {"temperature": 0.0}, _K50_P90, _P95]
@@ -36,7 +37,8 @@ class Cell(NamedTuple):
     dtype: str
     rows: int
     shape: str  # one of SHAPES, or the path of an .npy file of logits
-    filter: str
+    filter: str  # or the name of a step's case
+    suite: str = "standard"
 
     def settings(self) -> dict[str, np.ndarray]:
         """Each parameter's value in each row."""
@@ -128,23 +130,20 @@ def distinct_rows(shape: str, vocab: int, dtype: str) -> np.ndarray:
 
 
 class _Bounds(NamedTuple):
-    row: int
+    best: float
     lowest: float  # the least logit that any tie rule or rounding could keep
     best_chance: float  # at least the probability of drawing a best token
 
 
-@functools.lru_cache(1)
-def _bounds(cell: Cell) -> list[_Bounds]:
-    source, settings = distinct_rows(cell.shape, cell.vocab, cell.dtype), cell.settings()
-    bounds = []
-    for row in np.unique(np.linspace(0, cell.rows - 1, DISTINCT_ROWS).astype(int)):
-        x = np.sort(widen(source[row % len(source)], cell.dtype).astype(np.float32))[::-1]
-        temperature, k, p = (settings[name][row] for name in ("temperature", "top_k", "top_p"))
-        x = x[x > -np.inf][: (k or None) if temperature else 1]
-        sums = np.exp((x - x[0]) / (temperature or 1)).cumsum(dtype=float)
-        last = min(int(np.searchsorted(sums, (p + 0.02) * sums[-1])), len(x) - 1)
-        bounds.append(_Bounds(row, x[last], min(1, (x == x[0]).sum() / (p * sums[-1]))))
-    return bounds
+@functools.lru_cache(1024)
+def _bounds(
+    rows: tuple[str, int, str], source: int, temperature: float, k: int, p: float
+) -> _Bounds:
+    x = np.sort(widen(distinct_rows(*rows)[source], rows[2]).astype(np.float32))[::-1]
+    x = x[x > -np.inf][: (k or None) if temperature else 1]
+    sums = np.exp((x - x[0]) / (temperature or 1)).cumsum(dtype=float)
+    last = min(int(np.searchsorted(sums, (p + 0.02) * sums[-1])), len(x) - 1)
+    return _Bounds(x[0], x[last], min(1, (x == x[0]).sum() / (p * sums[-1])))
 
 
 def implausible(cell: Cell, tokens: np.ndarray) -> str:
@@ -154,11 +153,14 @@ def implausible(cell: Cell, tokens: np.ndarray) -> str:
     """
     if tokens.min() < 0 or tokens.max() >= cell.vocab:
         return "a token is outside the vocabulary"
-    source, all_best = distinct_rows(cell.shape, cell.vocab, cell.dtype), True
-    for row, lowest, _ in _bounds(cell):
-        x = widen(source[row % len(source)], cell.dtype)
-        if x[tokens[row]] < lowest:
+    key, settings = (cell.shape, cell.vocab, cell.dtype), cell.settings()
+    logits, all_best, chance = distinct_rows(*key), True, 1.0
+    for row in np.unique(np.linspace(0, cell.rows - 1, DISTINCT_ROWS).astype(int)).tolist():
+        source = row % len(logits)
+        bounds = _bounds(key, source, *(column[row].item() for column in settings.values()))
+        drawn = widen(logits[source, [tokens[row]]], cell.dtype)[0]
+        # A peer may divide by the temperature in 16 bits, which can make neighbours equal.
+        if drawn < bounds.lowest - abs(bounds.lowest) * _ROUNDING[cell.dtype]:
             return f"row {row} gave a token outside the kept set"
-        all_best = all_best and x[tokens[row]] == x.max()
-    chance = np.prod([bound.best_chance for bound in _bounds(cell)])
+        all_best, chance = all_best and drawn == bounds.best, chance * bounds.best_chance
     return "it always gave the best token" if all_best and chance < 1e-6 else ""

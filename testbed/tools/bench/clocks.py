@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -13,32 +14,47 @@ import numpy as np
 from testbed.backends import cpu_sampling
 from testbed.core.host import processor_name
 from testbed.core.sampling import Array
+from testbed.sampling.arrays import HOST, to_numpy
 
 Step = Callable[[Array], object]
 
-_REPLAYS, _WALK_MS = 5, 20
+_REPLAYS, _WALK_MS, _STEPS = 7, 20, 16
 _CPU_BUDGET_S = 0.25
 
 
 class Timing(NamedTuple):
-    us: float
+    rounds_us: list[float]
     host_us: float  # to enqueue one step on a GPU
     captured: bool
 
 
+@functools.cache
+def clock_for(library: str, device: int) -> "CpuClock | GpuClock":
+    return CpuClock() if device == HOST else GpuClock(library)
+
+
 class CpuClock:
-    """Wall time: the median step, over inputs that are too many for the caches."""
+    """Wall time, with a round for each call."""
 
     def name(self) -> str:
         return f"{processor_name()}, {cpu_sampling.THREADS} threads"
 
-    def time(self, step: Step, inputs: list[Array]) -> Timing:
+    def copy(self, logits: Array) -> Array:
+        return logits.clone() if hasattr(logits, "clone") else logits.copy()
+
+    def time(self, step: Step, inputs: list[Array], before: Step = id) -> Timing:
         times: list[float] = []
         while sum(times) < _CPU_BUDGET_S * (4 if len(times) < 3 else 1):
-            logits, started = inputs[len(times) % len(inputs)], time.perf_counter()
+            before(logits := inputs[len(times) % len(inputs)])
+            started = time.perf_counter()
             step(logits)
             times.append(time.perf_counter() - started)
-        return Timing(statistics.median(times) * 1e6, np.nan, False)
+        return Timing([each * 1e6 for each in times], np.nan, False)
+
+    def time_after_writing(self, step: Step, source: Array) -> Timing:
+        return self.time(
+            step, [self.copy(source)], lambda x: np.copyto(to_numpy(x), to_numpy(source))
+        )
 
     def read_us(self, inputs: list[np.ndarray]) -> float:
         """NumPy's maximum over the same bytes, on one thread or on all, whichever is faster."""
@@ -50,12 +66,16 @@ class CpuClock:
             for helper in helpers:
                 helper.result()
 
-        counts = {1, cpu_sampling.THREADS}
-        return min(self.time(functools.partial(read, threads=n), inputs).us for n in counts)
+        reads = (functools.partial(read, threads=n) for n in {1, cpu_sampling.THREADS})
+        return min(statistics.median(self.time(each, inputs).rounds_us) for each in reads)
 
 
 class GpuClock:
-    """Device time: the median replay of a graph that walks over inputs too many for L2."""
+    """Device time, with a round for each replay of a graph of calls.
+
+    An ordinary kernel runs before each call, so that no call can start while the last one ends.
+    A graph of those kernels alone is timed too, and its time is subtracted.
+    """
 
     def __init__(self, library: str) -> None:
         self.library = importlib.import_module(library)
@@ -67,30 +87,49 @@ class GpuClock:
             return str(cuda.get_device_name())
         return str(cuda.runtime.getDeviceProperties(0)["name"].decode())
 
-    def time(self, step: Step, inputs: list[Array]) -> Timing:
-        def walk() -> None:
-            for logits in inputs:
-                step(logits)
+    def copy(self, logits: Array) -> Array:
+        return logits.clone() if self._is_torch else logits.copy()
 
-        cuda, enqueues = self.library.cuda, []
+    def time_after_writing(self, step: Step, source: Array) -> Timing:
+        bits = self.library.int16
+
+        def write(logits: Array) -> None:
+            self.library.multiply(source.view(bits), 1, out=logits.view(bits))
+
+        return self.time(step, [self.copy(source)] * _STEPS, write)
+
+    def time(self, step: Step, inputs: list[Array], before: Step | None = None) -> Timing:
+        def walk(*steps: Step) -> None:
+            for logits in inputs:
+                for each in steps:
+                    each(logits)
+
+        before, enqueues = before or self._tiny_kernel, []
         self._synchronize()
-        stream = cuda.Stream() if self._is_torch else self._cupy_stream
+        # Torch's is new each time, since a failed capture can spoil it.
+        stream = self.library.cuda.Stream() if self._is_torch else self._cupy_stream
         with contextlib.nullcontext() if self._is_torch else stream:
-            for i in range(21):  # few enough never to wait for a full launch queue
+            before(inputs[0])
+            step(inputs[0])
+            before(inputs[0])
+            once_ms = self._elapsed_ms(lambda: step(inputs[0]), 1)[0]
+            # A slow sampler gains nothing from L2, and would take minutes over all the inputs.
+            inputs = inputs[: max(2, int(_WALK_MS / once_ms))]
+            for logits in (inputs * 11)[: 21 if once_ms < 1 else 1]:  # they fit the launch queue
+                before(logits)
                 started = time.perf_counter()
-                step(inputs[i % len(inputs)])
+                step(logits)
                 enqueues.append(time.perf_counter() - started)
             self._synchronize()
-            # A slow sampler gains nothing from L2, and would take minutes over all the inputs.
-            once_ms = self._elapsed_ms(lambda: step(inputs[0]))
-            inputs = inputs[: max(2, int(_WALK_MS / once_ms))]
+            alone = self._capture(lambda: walk(before), stream)
+            alone_ms = statistics.median(self._elapsed_ms(alone, 1 + _REPLAYS)[1:])
             try:
-                replay = self._capture(walk, stream)
+                replay, captured = self._capture(lambda: walk(before, step), stream), True
             except RuntimeError:  # it waits for the GPU, which a graph cannot
-                replay = walk
-            times = [self._elapsed_ms(replay) for _ in range(1 + _REPLAYS)][1:]
-        us = statistics.median(times) * 1e3 / len(inputs)
-        return Timing(us, statistics.median(enqueues) * 1e6, replay is not walk)
+                replay, captured = functools.partial(walk, before, step), False
+            rounds = self._elapsed_ms(replay, 1 + _REPLAYS)[1:]
+        rounds = [(each - alone_ms) * 1e3 / len(inputs) for each in rounds]
+        return Timing(rounds, statistics.median(enqueues) * 1e6, captured)
 
     def read_us(self, inputs: list[Array]) -> float:
         return float(inputs[0].nbytes / self._bytes_per_us)
@@ -98,9 +137,18 @@ class GpuClock:
     @functools.cached_property
     def _bytes_per_us(self) -> float:
         """The speed of a plain sum over 1 GiB."""
+        ones = self._ones(1 << 28)
+        timing = self.time(lambda x: x.sum(), [ones, ones])
+        return float(ones.nbytes / statistics.median(timing.rounds_us))
+
+    def _ones(self, size: int) -> Array:
         place = {"device": "cuda"} if self._is_torch else {}
-        ones = self.library.ones(1 << 28, dtype=self.library.float32, **place)
-        return float(ones.nbytes / self.time(lambda x: x.sum(), [ones, ones]).us)
+        return self.library.ones(size, dtype=self.library.float32, **place)
+
+    @functools.cached_property
+    def _tiny_kernel(self) -> Step:
+        one = self._ones(1)
+        return lambda _: self.library.multiply(one, 1, out=one)
 
     @functools.cached_property
     def _cupy_stream(self) -> Any:
@@ -123,15 +171,14 @@ class GpuClock:
             graph = stream.end_capture()
         return graph.launch
 
-    def _elapsed_ms(self, enqueue: Callable[[], object]) -> float:
-        cuda = self.library.cuda
-        start, end = (
-            cuda.Event(enable_timing=True) if self._is_torch else cuda.Event() for _ in "se"
-        )
-        start.record()
-        enqueue()
-        end.record()
-        end.synchronize()
-        return float(
-            start.elapsed_time(end) if self._is_torch else cuda.get_elapsed_time(start, end)
-        )
+    def _elapsed_ms(self, enqueue: Callable[[], object], rounds: int) -> list[float]:
+        """All rounds are queued at once, so that after the first the GPU never waits for us."""
+        cuda, options = self.library.cuda, {"enable_timing": True} if self._is_torch else {}
+        events = [cuda.Event(**options) for _ in range(rounds + 1)]
+        events[0].record()
+        for event in events[1:]:
+            enqueue()
+            event.record()
+        events[-1].synchronize()
+        between = cuda.Event.elapsed_time if self._is_torch else cuda.get_elapsed_time
+        return [float(between(*pair)) for pair in itertools.pairwise(events)]
