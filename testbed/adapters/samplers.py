@@ -242,7 +242,7 @@ ADAPTERS: dict[str, tuple[str, Callable[[], Callable[..., Any]]]] = {
 }
 
 
-def is_redundant(name: str, temperature: float, top_k: int, top_p: float) -> bool:
+def is_redundant(name: str, temperature: float, top_k: float, top_p: float) -> bool:
     """Whether, on such rows, an adapter takes another one's route or a slower one than that."""
     if not name.startswith("flashinfer"):
         return False

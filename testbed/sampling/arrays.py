@@ -45,6 +45,30 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def module_of(array: Array) -> Any:
+    return sys.modules[str(library_of(array.__class__))]
+
+
+def cast(array: Array, dtype: Any) -> Array:
+    """The array in a type, or in the type of that name. It is not copied if it has that already."""
+    if library_of(array.__class__) != "torch":
+        return array.astype(dtype, copy=False)
+    return array.to(getattr(sys.modules["torch"], dtype) if isinstance(dtype, str) else dtype)
+
+
+def like(array: Array, values: Any) -> Array:
+    """`values` with the library, device and type of `array`."""
+    if library_of(array.__class__) == "torch":
+        return sys.modules["torch"].as_tensor(values, dtype=array.dtype, device=array.device)
+    return module_of(array).asarray(values, array.dtype)
+
+
+def numbers_like(array: Array) -> Array:
+    """The number of each row, where `array` is."""
+    place = {"device": array.device} if library_of(array.__class__) == "torch" else {}
+    return module_of(array).arange(len(array), **place)
+
+
 def to_numpy(array: Array) -> np.ndarray:
     """A view if the array is on the host, else a copy. bfloat16 comes as its bits, in uint16."""
     library, is_bfloat16 = library_of(array.__class__), dtype_name(array.dtype) == "bfloat16"
