@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from testbed.results.run import Run, load
 from testbed.scenario.overrides import Overrides
-from testbed.scenario.read import Draft, Source, read_scenario
+from testbed.scenario.read import Draft, Source
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,21 +23,22 @@ def run(
     out: str | os.PathLike[str] | None = None,
     *,
     trace: Any = None,
+    engine: str | None = None,
     allow_plugins: bool = False,
 ) -> Run:
     """Run a scenario: a bundled one's name, the path of a YAML file, or a dict.
 
     `overrides` maps dotted keys to values. `trace`, a path or a DataFrame, takes the place of the
     scenario's trace, or else of its workload. With `out` the results stream to that folder;
-    otherwise they stay in memory.
+    otherwise they stay in memory. `engine` is `builtin`, `vllm` or `sglang`.
 
     Raises `InputError` for bad input and `InvariantError` if an invariant breaks. What the
     scenario expects and the run does not show is listed in `summary["unmet"]`.
     """
     from testbed.simulate import simulate
 
-    resolved = read_scenario(scenario, overrides, trace=trace, allow_plugins=allow_plugins)
-    return simulate(resolved, backend, out)
+    draft = Draft.of(scenario, trace).changed(overrides).with_engine(engine)
+    return simulate(draft.validate(allow_plugins), backend, out)
 
 
 def sweep(
@@ -54,6 +55,7 @@ def sweep(
     search: str | None = None,
     limits: Mapping[str, Any] | Iterable[str] | None = None,
     between: Sequence[float] | None = None,
+    engine: str | None = None,
     allow_plugins: bool = False,
 ) -> pd.DataFrame:
     """Run every combination of the values in `vary`, and return a row for each.
@@ -69,7 +71,7 @@ def sweep(
     from testbed.tools.sweep import Sweep
 
     planned = Sweep(
-        Draft.of(scenario, trace).changed(overrides),
+        Draft.of(scenario, trace).changed(overrides).with_engine(engine),
         vary,
         seeds,
         backend=backend,

@@ -3,48 +3,58 @@
 A plug-in or a planted fault replaces an entry of the table, and nothing else knows of it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
+from importlib import import_module
+from importlib.metadata import version
 from typing import Any
 
 from testbed import backends
 from testbed.checks.idle import IdleAudit
 from testbed.core.errors import InputError
-from testbed.core.plan import Model, Sequences
-from testbed.core.plugins import load_plugin
+from testbed.core.events import ClientEvent
+from testbed.core.outputs import PREFILL
+from testbed.core.plan import Model
+from testbed.core.plugins import load_plugin, policy_factory
 from testbed.core.probe import Probe
 from testbed.core.records import Recorder
-from testbed.engine.engine import Engine
-from testbed.engine.forks import Beams, Samples
-from testbed.engine.policies import PREEMPTION_POLICIES, QUEUE_POLICIES
-from testbed.engine.queue import WaitingQueue
-from testbed.engine.scheduler import Scheduler
-from testbed.engine.step_log import StepLog
+from testbed.core.scheduler import Scheduler
+from testbed.core.step import ModelRunner, Speculation
+from testbed.kv.connector import KVConnector
 from testbed.models import load_model
 from testbed.pool import create_pool
-from testbed.runners import plug_in_sampler
-from testbed.runners.legacy import make_runner
+from testbed.runners import create_runner, plug_in_sampler
 from testbed.runners.staging import StagedBatch
-from testbed.scenario.fields import to_ns
+from testbed.scenario.engine_schema import Tier
+from testbed.scenario.fields import name_and_args, to_ns
 from testbed.scenario.schema import Scenario
-from testbed.serving.client import Event
+from testbed.scenario.serving_schema import Transfer
+from testbed.scheduler.batch import RunningBatch
+from testbed.scheduler.forks import Beams, Samples
+from testbed.scheduler.lifecycle import Lifecycle
+from testbed.scheduler.loads import Loads
+from testbed.scheduler.policies import PREEMPTION_POLICIES, QUEUE_POLICIES
+from testbed.scheduler.queue import WaitingQueue
+from testbed.scheduler.scheduler import BuiltinScheduler, Config
 from testbed.serving.cluster import Cluster
 from testbed.serving.dispatch import Dispatcher
 from testbed.serving.front_end import Delays, FrontEnd
-from testbed.serving.handoff import Handoff, Link
+from testbed.serving.output_buffer import OutputBuffer
 from testbed.serving.outputs import Outputs
 from testbed.serving.results import Results
 from testbed.serving.routers import ROUTERS
 from testbed.serving.settings import SettingsCache
+from testbed.serving.steering import Steering
 from testbed.serving.stops import Stops
 from testbed.serving.streamer import Streamer
 from testbed.serving.system import System
 from testbed.sim.clock import Clock
-from testbed.sim.cost import Cost, make_cost
-from testbed.sim.kinds import FEATURES, require_supported
-
-NOT_YET = {"steps_in_flight", "max_model_len", "speculative", "windows", "mamba", "tiers", "guided"}
-NOT_YET |= {"reset_cache", "engine_args", "other_engine"}
+from testbed.sim.cost import make_cost
+from testbed.sim.engine import Engine, Listener
+from testbed.sim.kinds import FEATURES, EngineKind, Replica, kv_groups, require_supported
+from testbed.sim.link import Link
+from testbed.sim.step_log import StepLog
+from testbed.sim.transfers import Transfers
 
 Parts = Mapping[str, Any]
 
@@ -52,20 +62,27 @@ PARTS: Parts = {
     "pool": create_pool,
     "sampler": lambda backend: None,  # None: the built-in one, inside the compiled loop
     "batch": StagedBatch,
-    "runner": make_runner,
-    "scheduler": Scheduler,
+    "runner": create_runner,
+    "queue": WaitingQueue,
+    "connector": KVConnector,
+    "lifecycle": Lifecycle,
+    "loads": Loads,
     "samples": Samples,
     "beams": Beams,
+    "scheduler": BuiltinScheduler,
+    "transfers": Transfers,
     "engine": Engine,
-    "handoff": Handoff,
     "cluster": Cluster,
     "dispatcher": Dispatcher,
     "stops": Stops,
     "streamer": Streamer,
     "outputs": Outputs,
     "results": Results,
+    "settings": SettingsCache,
     "front_end": FrontEnd,
 }
+
+_BUILTIN_LACKS = {"engine_args", "other_engine", "mamba", "reset_cache", "speculative", "windows"}
 
 
 def build(
@@ -77,7 +94,6 @@ def build(
     reacts: bool = False,
 ) -> System:
     """`reacts` says that the end of a request can bring another."""
-    require_supported(scenario, "builtin", frozenset(FEATURES) - NOT_YET)
     if scenario.model.kind == "lengths" and backend == "auto":
         backend = "cpu"
     return _Assembly(scenario, recorder, backends.resolve(backend), parts, reacts).system()
@@ -87,140 +103,223 @@ class _Assembly:
     def __init__(
         self, scenario: Scenario, recorder: Recorder, backend: str, parts: Parts, reacts: bool
     ) -> None:
-        self.ends_reach_others = reacts and scenario.replicas.count + scenario.replicas.prefill > 1
         self.scenario, self.recorder, self.backend = scenario, recorder, backend
-        self.parts = _with_faults(_with_plugins(parts, scenario), scenario.faults)
+        # Then no replica may run past the end of another's step.
+        several = scenario.replicas.count + scenario.replicas.prefill > 1
+        self.interleaved = several and (reacts or scenario.streaming.save_chunks)
+        self.builtin, self.full = scenario.engine.kind == "builtin", scenario.checks == "full"
+        kind = self.engine_kind()
+        require_supported(scenario, scenario.engine.kind, kind.features)
+        self.about = {"kind": scenario.engine.kind, "version": kind.version()}
+        self.parts = _with_faults(_with_plugins(parts, scenario), scenario)
         settings = scenario.model.model_dump(exclude={"permute_logits", "kv_groups"})
-        self.model: Model = load_model(settings.pop("kind"), **settings)
+        self.model: Model = load_model(
+            settings.pop("kind"), **settings, kv_groups=kv_groups(scenario)
+        )
         self.has_tokenizer = scenario.model.kind == "hf" and self.model.has_text
+        limits = self.model.max_length, scenario.scheduler.max_model_len
+        self.max_model_len = min(filter(None, limits), default=None)
         self.clock = Clock()
         self.probe = Probe()
         self.probe.audits.append(IdleAudit())
-        self.full = scenario.checks == "full"
         if self.full:
             from testbed.checks.full import with_full_checks
 
             self.parts = with_full_checks(self.parts, scenario, self.model, self.clock, self.probe)
 
+    def engine_kind(self) -> EngineKind:
+        if self.builtin:
+            return EngineKind(frozenset(FEATURES) - _BUILTIN_LACKS, _own_version, self.scheduler)
+        return import_module(f"testbed.adapters.{self.scenario.engine.kind}").ENGINE
+
     def system(self) -> System:
-        scenario, parts, replicas = self.scenario, self.parts, self.scenario.replicas
-        cost = make_cost(scenario)
-        engines = [self.engine(index, cost) for index in range(replicas.count + replicas.prefill)]
-        outputs = self.outputs()
-        router = _policy_class(replicas.router, ROUTERS, "route")
-        handoff = parts["handoff"](self.clock, self.probe, self.link())
-        cluster = parts["cluster"](engines, router, handoff, outputs)
-        events = [Event(to_ns(event.at_ms), *event.action()) for event in scenario.events]
+        scenario, parts = self.scenario, self.parts
+        results = self.results()
+        events = [ClientEvent(to_ns(event.at_ms), *event.action()) for event in scenario.events]
         watch_all = bool(
-            outputs.streamer.listened_to
+            results.streamer.listened_to
             or scenario.dispatch.workers
             or any(event.action == "raise_in_worker" for event in events)
         )
-        given = scenario.delays
-        front_end = parts["front_end"](
-            cluster,
-            parts["results"](outputs, self.recorder),
-            SettingsCache(self.model, watch_all, always_text=self.has_tokenizer),
-            Delays(*(to_ns(getattr(given, name.replace("_ns", "_ms"))) for name in Delays._fields)),
+        thinking = cache(partial(scenario.thinking.tokens, self.model, self.has_tokenizer))
+        new_cluster = partial(
+            parts["cluster"],
+            new_engines=self.engines,
+            new_router=policy_factory(*name_and_args(scenario.replicas.router), ROUTERS, "route"),
+            results=results,
+            steering=Steering(results.outputs.new_stops, thinking, self.probe),
+            # A lane reads the step that was executed last, column for column.
+            reads_lanes=self.builtin and not self.runs_ahead() and not scenario.speculative,
         )
-        return System(self.backend, self.model, front_end, events)
-
-    def engine(self, replica: int, cost: Cost) -> Engine:
-        scenario, parts = self.scenario, self.parts
-        sizes, limits = scenario.pool, scenario.scheduler
-        eviction = load_plugin(sizes.eviction) if ":" in sizes.eviction else sizes.eviction
-        # The lengths model has no KV, so a device would have nothing to do.
-        backend = "cpu" if scenario.model.kind == "lengths" else self.backend
-        pool = parts["pool"](
-            sizes.num_blocks,
-            sizes.block_size,
-            backend,
-            sizes.prefix_cache,
-            eviction,
-            hash_bits=sizes.hash_bits,
-        )
-        # Every running sequence takes a token of each step.
-        sequences = Sequences(min(limits.max_num_seqs, limits.max_num_batched_tokens))
-        runner = parts["runner"](
+        settings = parts["settings"](
             self.model,
-            sequences,
-            pool,
-            backend,
-            sampler=parts["sampler"](backend),
-            graph_sizes=limits.graph_sizes,
-            permute_logits=scenario.model.permute_logits,
-            batch_type=parts["batch"],
+            self.max_model_len,
+            scenario.streaming.interval,
+            watch_all,
+            always_text=self.has_tokenizer,
+            engine_knows_stop_sequences=self.builtin,
         )
-        scheduler = parts["scheduler"](
-            pool,
-            sequences,
-            runner,
-            WaitingQueue(_policy_class(limits.policy, QUEUE_POLICIES, "key")()),
-            _policy_class(limits.preemption, PREEMPTION_POLICIES, "victim")(),
-            limits.max_num_batched_tokens,
-            self.probe,
-        )
-        return parts["engine"](
-            scheduler,
-            parts["samples"](scheduler),
-            parts["beams"](scheduler),
-            cost,
-            self.clock,
-            StepLog(replica, self.recorder),
-            max_span=1 if self.full else limits.max_span,
-            prefill_only=replica >= scenario.replicas.count,
-            can_crash=scenario.streaming.crash_after is not None or self.ends_reach_others,
-        )
+        given = scenario.delays
+        delays = (to_ns(getattr(given, name.replace("_ns", "_ms"))) for name in Delays._fields)
+        front_end = parts["front_end"](new_cluster, results, settings, Delays(*delays))
+        return System(self.backend, self.about, self.model, front_end, events)
 
-    def outputs(self) -> Outputs:
+    def runs_ahead(self) -> bool:
+        sides = self.scenario, self.scenario.on_prefill_side()
+        return any(side.scheduler.steps_in_flight > 1 for side in sides)
+
+    def results(self) -> Results:
         scenario, parts, streaming = self.scenario, self.parts, self.scenario.streaming
         streamer = parts["streamer"](
-            self.clock,
+            OutputBuffer(self.recorder),
             self.probe,
             self.recorder.add_chunk if streaming.save_chunks else None,
-            streaming.interval,
             to_ns(scenario.delays.output_ms),
             streaming.crash_after,
+            [tier.name for tier in scenario.pool.tiers],
         )
         dispatcher = parts["dispatcher"](
             scenario.dispatch.workers, scenario.dispatch.interleave_seed
         )
-        thinking = cache(partial(scenario.thinking.tokens, self.model, self.has_tokenizer))
-        return parts["outputs"](
-            self.model, dispatcher, streamer, self.probe, thinking, parts["stops"]
+        outputs = parts["outputs"](self.model, dispatcher, self.probe, parts["stops"])
+        return parts["results"](outputs, streamer, self.recorder, self.clock)
+
+    def engines(self, listener: Listener) -> list[Engine]:
+        engines: list[Engine] = []
+        replicas = self.scenario.replicas
+        for prefill_only, count in (False, replicas.count), (True, replicas.prefill):
+            scenario = self.scenario.on_prefill_side() if prefill_only else self.scenario
+            cost = make_cost(scenario) if count else None
+            # The lengths model has no KV, so a device would have nothing to do.
+            backend = "cpu" if scenario.model.kind == "lengths" else self.backend
+            for number in range(len(engines), len(engines) + count):
+                replica = Replica(
+                    scenario, number, prefill_only, backend,
+                    self.model.vocab_size, self.max_model_len, self.probe,
+                )  # fmt: skip
+                engines.append(self.engine(replica, cost, listener))
+        return engines
+
+    def engine(self, replica: Replica, cost: object, listener: Listener) -> Engine:
+        scenario = replica.scenario
+        scheduler = self.engine_kind().scheduler(replica)
+        runner = self.runner(replica, scheduler.num_slots)
+        if self.full:
+            from testbed.checks.full import watch
+
+            watch(self.probe, replica.number, scheduler)
+        can_crash = scenario.streaming.crash_after is not None
+        one_by_one = self.full or scenario.dispatch.workers or can_crash
+        return self.parts["engine"](
+            scheduler,
+            runner,
+            self.transfers(replica, runner),
+            cost,
+            self.clock,
+            StepLog(replica.number, self.recorder),
+            self.probe,
+            listener,
+            max_span=1 if one_by_one else scenario.scheduler.max_span,
+            prefill_only=replica.prefill_only,
+            affects_others=can_crash or self.interleaved,
         )
 
-    def link(self) -> Link:
-        given = self.scenario.replicas.transfer
-        ns_per_token = (
-            self.scenario.kv_bytes_per_token() / given.gb_per_s if given.gb_per_s else 0.0
+    def scheduler(self, replica: Replica) -> Scheduler:
+        parts, sizes, limits = self.parts, replica.scenario.pool, replica.scenario.scheduler
+        eviction: Any = sizes.eviction
+        if eviction not in ("lru", "lfu"):
+            name, args = name_and_args(eviction)
+            eviction = partial(load_plugin(name), **args) if args else load_plugin(name)
+        pool = parts["pool"](
+            sizes.num_blocks,
+            sizes.block_size,
+            replica.backend,
+            sizes.prefix_cache,
+            eviction,
+            hash_bits=sizes.hash_bits,
         )
-        return Link(to_ns(given.latency_ms), ns_per_token, given.failure_rate, self.scenario.seed)
+        tiers = {
+            tier.name: create_pool(
+                tier.num_blocks or 0, sizes.block_size, hash_bits=sizes.hash_bits
+            )
+            for tier in sizes.tiers
+        }
+        config = Config(
+            limits.max_num_seqs,
+            limits.max_num_batched_tokens,
+            limits.steps_in_flight,
+            takes_victims_tokens=replica.scenario.version == 1,
+        )
+        batch = RunningBatch(pool, config.num_slots(), runs_ahead=not replica.prefill_only)
+        policy = policy_factory(*name_and_args(limits.policy), QUEUE_POLICIES, "key", "rank")
+        preemption = policy_factory(
+            *name_and_args(limits.preemption), PREEMPTION_POLICIES, "victim"
+        )
+        queue, connector = (
+            parts["queue"](policy(), pool),
+            parts["connector"](pool, tiers, self.probe),
+        )
+        lifecycle = parts["lifecycle"](replica.number, batch, queue, connector, self.probe)
+        helpers = (parts[name](lifecycle) for name in ("loads", "samples", "beams"))
+        return parts["scheduler"](config, lifecycle, preemption(), *helpers)
+
+    def runner(self, replica: Replica, num_slots: int) -> ModelRunner:
+        scenario, drafts = replica.scenario, replica.scenario.speculative
+        return self.parts["runner"](
+            self.model,
+            num_slots,
+            scenario.pool.num_blocks,
+            scenario.pool.block_size,
+            replica.backend,
+            speculation=drafts and Speculation(drafts.draft_tokens, drafts.by_place()),
+            stops=self.builtin,
+            sampler=self.parts["sampler"](replica.backend),
+            graph_sizes=scenario.scheduler.graph_sizes,
+            permute_logits=scenario.model.permute_logits,
+            batch_type=self.parts["batch"],
+        )
+
+    def transfers(self, replica: Replica, runner: ModelRunner) -> Transfers:
+        scenario, tiers = replica.scenario, replica.scenario.pool.tiers
+        links = {(t.name, way): self.link(t) for t in tiers for way in ("load", "store")}
+        links[PREFILL, "load"] = self.link(scenario.replicas.transfer, shared=scenario.version > 1)
+        sizes = {tier.name: tier.num_blocks for tier in tiers}
+        return self.parts["transfers"](runner, links, sizes, scenario.seed)
+
+    def link(self, given: Tier | Transfer, shared: bool = True) -> Link:
+        ns_per_token = self.scenario.kv_bytes_per_token() / given.gb_per_s if given.gb_per_s else 0
+        return Link(self.clock, to_ns(given.latency_ms), ns_per_token, given.failure_rate, shared)
+
+
+@cache
+def _own_version() -> str:
+    return version("decode-testbed")
 
 
 def _with_plugins(parts: Parts, scenario: Scenario) -> Parts:
     if scenario.pool.plugin:
-        parts = {**parts, "pool": partial(parts["pool"], custom=load_plugin(scenario.pool.plugin))}
+        name, args = name_and_args(scenario.pool.plugin)
+        custom = partial(load_plugin(name), **args) if args else load_plugin(name)
+        parts = {**parts, "pool": partial(parts["pool"], custom=custom)}
     if scenario.sampler:
         sampler = plug_in_sampler(load_plugin(scenario.sampler), scenario.sampler)
         parts = {**parts, "sampler": lambda backend: sampler}
     return parts
 
 
-def _with_faults(parts: Parts, names: list[str]) -> Parts:
-    if not names:
+def _with_faults(parts: Parts, scenario: Scenario) -> Parts:
+    if not scenario.faults:
         return parts
-    from testbed.faults import plant
+    from testbed.faults import find, plant
 
-    return plant(parts, names)
-
-
-def _policy_class(name: str, built_in: Parts, method: str) -> Callable[[], Any]:
-    found = built_in.get(name) or load_plugin(name)
-    if not isinstance(found, type) or not callable(getattr(found, method, None)):
-        raise InputError(f"{name} should be a class with a method `{method}`")
-    try:
-        found()
-    except Exception as error:
-        raise InputError(f"{name} cannot be built without arguments: {error!r}") from error
-    return found
+    replaced = {
+        "pool": scenario.pool.plugin and "pool.plugin",
+        "sampler": scenario.sampler and "sampler",
+    }
+    if scenario.engine.kind != "builtin":
+        ours = ("pool", "queue", "connector", "lifecycle", "loads", "samples", "beams", "scheduler")
+        replaced |= dict.fromkeys(ours, "engine.kind")
+    for fault in map(find, scenario.faults):
+        if key := replaced.get(fault.part):
+            raise InputError(f"the fault {fault.name} is planted in a part that {key} replaces")
+    return plant(parts, scenario.faults)

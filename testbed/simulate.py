@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from testbed.build import build
+from testbed.core.errors import InvariantError
 from testbed.results.expect import unmet
 from testbed.results.recorder import Rows, RunRecorder
 from testbed.results.run import Run
@@ -27,8 +28,12 @@ def simulate(
     *,
     keep_tables: bool = True,
     progress: Progress | None = None,
+    trace_failure: bool = True,
 ) -> Run:
-    """Tables stream to `out`. Without it they stay in memory, if `keep_tables` asks for them."""
+    """Tables stream to `out`. Without it they stay in memory, if `keep_tables` asks for them.
+
+    With `trace_failure`, another engine that fails full checks runs again, to find its lines.
+    """
     tables: dict[str, list[Any]] = defaultdict(list)
     kept = {"requests", "steps", "chunks", "transfers"} if keep_tables and out is None else set()
     if scenario.expect and scenario.expect.requests:
@@ -54,15 +59,10 @@ def simulate(
             progress(workload.total) if progress else None,
             scenario.replicas.count,
         )
-        summary = _replay(scenario, workload, backend, recorder)
         if scenario.checks == "full":
-            from testbed.checks.full import check_spans
-
-            check_spans(
-                scenario,
-                summary,
-                lambda again: _replay(again, workload, backend, RunRecorder(None)),
-            )
+            summary = _checked_replay(scenario, workload, backend, recorder, trace_failure)
+        else:
+            summary = _replay(scenario, workload, backend, recorder)
         summary["wall_s"] = time.perf_counter() - started
         run = Run(summary, None, scenario, tables)
         summary["unmet"] = unmet(scenario.expect, run) if scenario.expect else []
@@ -72,6 +72,31 @@ def simulate(
         return Run(summary, folder.path, scenario)
 
 
+def _checked_replay(
+    scenario: Scenario, workload: Workload, backend: str, recorder: RunRecorder, trace_failure: bool
+) -> dict[str, Any]:
+    from testbed.checks import full, source_lines, spans
+
+    builtin = scenario.engine.kind == "builtin"
+    single: Any = spans.Recording(recorder)
+    try:
+        summary = _replay(scenario, workload, backend, single)
+    except InvariantError as error:
+        if trace_failure and not builtin and error.block is not None:
+            system = build(scenario, RunRecorder(None), backend)
+            error.story += source_lines.block_lines(
+                error.block, system, workload.requests(system.model)
+            )
+        raise
+    if builtin and full.is_predictable(scenario):
+        unwatched: Any = spans.Recording(RunRecorder(None))
+        again = _replay(
+            scenario.model_copy(update={"checks": "cheap"}), workload, backend, unwatched
+        )
+        spans.compare(single, unwatched, [summary, again])
+    return summary
+
+
 def _replay(
     scenario: Scenario, workload: Workload, backend: str, recorder: RunRecorder
 ) -> dict[str, Any]:
@@ -79,6 +104,8 @@ def _replay(
     totals = dict(system.run(workload.requests(system.model)))
     recorder.finish()
 
+    if not scenario.speculative:
+        del totals["speculative"]
     simulated_s = totals.pop("simulated_ns") / 1e9
     goodput = scenario.goodput.model_dump(exclude_none=True) if scenario.goodput else None
     trace = workload.trace_report

@@ -47,10 +47,19 @@ class Alone(NamedTuple):
 
 class RunAlone:
     def __init__(
-        self, model: Any, thinking_tokens: tuple[int | None, list[int]], sampler: Sampler
+        self,
+        model: Any,
+        thinking_tokens: tuple[int | None, list[int]],
+        sampler: Sampler,
+        max_length: int | None = None,
     ) -> None:
         self.model, self.thinking_tokens, self._sampler = model, thinking_tokens, sampler
         self._has_logits = not isinstance(model, LengthsModel)
+        self._max_length = max_length
+
+    def _max_tokens(self, request: Request) -> int:
+        room = self._max_length - request.prompt_len if self._max_length else request.max_tokens
+        return min(request.max_tokens, room)
 
     def sample(self, request: Request, number: int = 0, most: int | None = None) -> Alone:
         """Sample `number` of a request, up to its end or to `most` tokens."""
@@ -68,7 +77,7 @@ class RunAlone:
             logprobs += [] if logprob is None else [logprob]
             if (text := self._text_before_stop(options, out)) is not None:
                 return Alone(out, "stop", text, logprobs)
-            if len(out) == request.max_tokens:
+            if len(out) == self._max_tokens(request):
                 outcome = "length"
         return Alone(out, outcome, self._text(options, out), logprobs)
 
@@ -78,7 +87,8 @@ class RunAlone:
         width, ends, penalty = options.beam_width, self._ends(options), options.length_penalty
         running: list[tuple[np.float32, list[int]]] = [(np.float32(0), [])]
         finished: list[Alone] = []
-        for length in range(1, request.max_tokens + 1):
+        max_tokens = self._max_tokens(request)
+        for length in range(1, max_tokens + 1):
             totals = np.stack([s + self._beam_row(options, prompt, out) for s, out in running])
             best = np.argsort(-totals, axis=None, kind="stable")[: max(2, 1 + len(ends)) * width]
             places = [divmod(at, totals.shape[1]) for at in best.tolist()]
@@ -87,7 +97,7 @@ class RunAlone:
             ]
             if not ranked:
                 return None
-            last = length == request.max_tokens
+            last = length == max_tokens
             for total, out in ranked[:width]:
                 if out[-1] in ends or last:
                     stopped = out[-1] in ends
@@ -101,9 +111,7 @@ class RunAlone:
                 break
             if len(finished) == width:
                 hopeful = options.early_stopping == "never" and penalty > 0
-                reach = (
-                    float(running[0][0]) / (request.max_tokens if hopeful else length) ** penalty
-                )
+                reach = float(running[0][0]) / (max_tokens if hopeful else length) ** penalty
                 if options.early_stopping is True or reach <= (finished[-1].score or 0.0):
                     break
         return finished

@@ -1,36 +1,35 @@
 """The client's view: the chunks of a sequence must add up to its result."""
 
 from collections import defaultdict
-from typing import Any
 
-from testbed.checks.journal import name_of
-from testbed.core.errors import InvariantError
-from testbed.core.probe import Observer
+from testbed.checks.ledger import Ledger, Life
+from testbed.core import events
 from testbed.core.records import ChunkRecord, SequenceRecord
-from testbed.engine.job import Job
 
 
-class ChunkChecks(Observer):
-    def __init__(self, interval: int) -> None:
-        self.interval = interval
-        self._chunks: dict[tuple[Job, int], list[ChunkRecord]] = defaultdict(list)
+class ChunkChecks:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self._chunks: dict[tuple[int, int], list[ChunkRecord]] = defaultdict(list)
+        self._complete: set[tuple[int, int]] = set()  # both by handle and sample
 
-    def on_event(self, kind: str, subject: Any, detail: Any) -> None:
-        if kind == "chunk":
-            self._chunks[subject, detail.sample].append(detail)
-        elif kind == "result":
-            chunks = self._chunks.pop((subject, detail.sample), [])
-            if problem := self._problem(subject, detail, chunks):
-                raise InvariantError(problem[0], f"{name_of(subject)} {problem[1]}", subject.id)
+    def on_chunk(self, event: events.Chunk) -> None:
+        if (stream := (event.request.handle, event.record.sample)) in self._complete:
+            life = self.ledger.lives[event.request.handle]
+            raise life.broke("one_final_chunk", "got a chunk after its result")
+        self._chunks[stream].append(event.record)
 
-    def on_idle(self, system: Any) -> None:
-        for (job, _), chunks in self._chunks.items():
-            if chunks[0].attempt == job.call.attempt:  # an abandoned attempt's just stop
-                detail = f"{name_of(job)} got a chunk after its result"
-                raise InvariantError("one_final_chunk", detail, job.id)
+    def on_result(self, event: events.Result) -> None:
+        life, stream = (
+            self.ledger.lives[event.request.handle],
+            (event.request.handle, event.record.sample),
+        )
+        self._complete.add(stream)
+        if problem := self._problem(life, event.record, self._chunks.pop(stream, [])):
+            raise life.broke(*problem)
 
     def _problem(
-        self, job: Job, record: SequenceRecord, chunks: list[ChunkRecord]
+        self, life: Life, record: SequenceRecord, chunks: list[ChunkRecord]
     ) -> tuple[str, str] | None:
         finals = sum(chunk.final for chunk in chunks)
         if finals != 1 or chunks[-1].outcome != record.outcome:
@@ -56,10 +55,16 @@ class ChunkChecks(Observer):
             return "chunks_on_time", f"got a token at {times[0]} ns, not {record.first_token_ns}"
         if chunks[-1].cached_local_tokens != record.cached_tokens:
             return "chunks_add_up", f"was told of {chunks[-1].cached_local_tokens} cached tokens"
-        options, sizes = job.settings.options, [len(chunk.tokens) for chunk in chunks]
-        streams = options.stream and not job.search
-        interval = options.stream_interval or self.interval
+        options, sizes = life.request.source.options, [len(chunk.tokens) for chunk in chunks]
+        interval = options.stream_interval or self.ledger.scenario.streaming.interval
+        streams = options.stream and not life.request.beams
         due = [1, *[interval] * len(sizes)][: len(sizes)] if streams else [len(record.tokens)]
-        if sizes[:-1] != due[:-1] or sizes[-1] > due[-1]:
+        # Tokens that come in one step, as accepted drafts do, may share a chunk.
+        extras = [size - least for size, least in zip(sizes, due, strict=False)]
+        if (
+            len(sizes) > len(due)
+            or min(extras[:-1], default=0) < 0
+            or max(extras) >= life.most_at_once
+        ):
             return "chunks_on_time", f"got chunks of {sizes} tokens at an interval of {interval}"
         return None

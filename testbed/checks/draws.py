@@ -8,7 +8,7 @@ import numpy as np
 
 from testbed.checks.rejection import draw_by_rejection, overrunning_uniform
 from testbed.core.errors import InvariantError
-from testbed.core.probe import Observer
+from testbed.core.events import AttemptStarted
 from testbed.core.sampling import Array, SampleCall, SampleResult
 from testbed.sampling import reference
 from testbed.sampling.arrays import HOST
@@ -41,13 +41,12 @@ class Row(NamedTuple):
         return reference.row_probs(self.edited, **self.filters)
 
 
-class DrawChecks(Observer):
+class DrawChecks:
     def __init__(self) -> None:
         self._ids: dict[int, str] = {}  # by seed
 
-    def on_event(self, kind: str, subject: Any, detail: Any) -> None:
-        if kind == "attempt":
-            self._ids.update({job.seed: job.id for job in subject})
+    def on_attempt_started(self, event: AttemptStarted) -> None:
+        self._ids.update({request.seed: request.source.id for request in event.requests})
 
     def sample(self, sampler: Any, exact: bool, logits: Array, **given: Any) -> SampleResult:
         """Call `sampler` on NumPy arrays with a seed a row. If it is not `exact`, it may have its

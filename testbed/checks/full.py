@@ -1,82 +1,145 @@
-"""`checks: full`: every invariant, after every step. No checker knows which parts are in use."""
+"""`checks: full`: every invariant, after every step. No checker knows which parts are in use.
+
+A checker has a method for each kind of event that it follows: `on_added` for `Added`, and so on.
+"""
 
 from collections.abc import Callable, Mapping
-from functools import partial
-from itertools import count
-from typing import Any
+from functools import cache, partial
+from typing import Any, get_args
 
+import numpy as np
+from pydantic.alias_generators import to_snake
+
+from testbed.checks import builtin
 from testbed.checks.alone import RunAlone
-from testbed.checks.cache import CacheChecks
 from testbed.checks.chunks import ChunkChecks
 from testbed.checks.draws import DrawChecks
 from testbed.checks.journal import Journal
-from testbed.checks.leftovers import LeftoverChecks
+from testbed.checks.kv import KvChecks
+from testbed.checks.ledger import Ledger, Step
+from testbed.checks.leftovers import check_leftovers
 from testbed.checks.lifecycle import LifecycleChecks
-from testbed.checks.steps import StepChecks, WatchedBatch
+from testbed.checks.padding import WatchedBatch
+from testbed.checks.source_lines import crash_lines
+from testbed.checks.states import RareStates
+from testbed.checks.steps import StepChecks
 from testbed.checks.tokens import TokenChecks
-from testbed.checks.watched_pool import WatchedPool
 from testbed.core.errors import InvariantError
-from testbed.core.plan import Model
-from testbed.core.probe import Probe
+from testbed.core.events import Event, Scheduled
+from testbed.core.plan import NO_TOKEN, Model
+from testbed.core.probe import Observer, Probe
+from testbed.core.scheduler import Scheduler
+from testbed.core.step import ModelOutput
 from testbed.sampling import Sampler
 from testbed.scenario.schema import Scenario
 from testbed.sim.clock import Clock
 
-Summary = Mapping[str, Any]
-_SAME_IN_SPANS = (
-    *("outcomes", "token_digest", "steps", "digest"),
-    *("ttft_ms", "e2e_ms", "cached_tokens"),
-)
+
+@cache
+def _methods(checker: type) -> dict[type, str]:
+    names = {kind: f"on_{to_snake(kind.__name__)}" for kind in (*get_args(Event), Step)}
+    return {kind: name for kind, name in names.items() if hasattr(checker, name)}
+
+
+class FullChecks(Observer):
+    """Hands each event to the checkers. They get an executed plan as a `Step`."""
+
+    def __init__(self, scenario: Scenario, clock: Clock) -> None:
+        self._schedulers: dict[int, Scheduler] = {}
+        schedulers = self._schedulers
+        self.ledger = Ledger(scenario, lambda: clock.now, lambda at: schedulers[at].snapshot())
+        self.journal = Journal(self.ledger)
+        self._handlers: dict[type, list[Callable[[Any], None]]] = {}
+        self._kv = KvChecks(self.ledger)
+        self.add(self.ledger, self._kv)
+
+    def add(self, *checkers: object) -> None:
+        for checker in checkers:
+            for kind, name in _methods(type(checker)).items():
+                self._handlers.setdefault(kind, []).append(getattr(checker, name))
+
+    def watch(self, replica: int, scheduler: Scheduler) -> None:
+        self._schedulers[replica] = scheduler
+
+    def on(self, event: Event) -> None:
+        seen = self.ledger.step(event) if isinstance(event, Scheduled) else event
+        self.journal.add(seen)
+        for handler in self._handlers.get(type(seen), ()):
+            handler(seen)
+
+    def on_idle(self, system: Any) -> None:
+        check_leftovers(system, {life.request.source.id for life in self.ledger.lives.values()})
+
+    def story(self, error: InvariantError) -> list[str]:
+        if error.invariant == "kv_matches_tokens" and "found" not in error.facts:
+            self._say_what_was_read(error)
+        source = getattr(self._schedulers.get(0), "source", None)
+        return self.journal.story(error) + crash_lines(error, source)
+
+    def _say_what_was_read(self, error: InvariantError) -> None:
+        """The model has met wrong KV, and stopped a step. Our copy of the KV knows more of it."""
+        for event in self._kv.next_to_run():
+            columns = len(event.plan.slots) + len(event.plan.forks)
+            nothing = ModelOutput(
+                1, np.full((1, columns), NO_TOKEN, np.int32), np.zeros(columns, np.int32)
+            )
+            try:
+                self.journal.add(step := self.ledger.step(Scheduled(*event, nothing, ())))
+                self._kv.on_step(step)
+            except InvariantError as found:
+                if found.invariant == error.invariant:
+                    error.detail, error.request = found.detail, found.request
+                    error.block, error.facts = found.block, found.facts
 
 
 def with_full_checks(
     parts: Mapping[str, Any], scenario: Scenario, model: Model, clock: Clock, probe: Probe
 ) -> Mapping[str, Any]:
-    """Add the observers to `probe`, and return the parts with proxies around those watched."""
-    journal = Journal(clock, scenario.replicas.count + scenario.replicas.prefill)
-    draws, alone = DrawChecks(), None
-    if _predictable(scenario):
-        judged = partial(draws.sample, Sampler("cpu"), True)
-        alone = RunAlone(model, scenario.thinking.tokens(model, False), judged)
-    probe.observers += [
-        journal,
+    """Add the checkers to `probe`, and return the parts with proxies around those watched."""
+    checks, draws, alone = FullChecks(scenario, clock), DrawChecks(), None
+    probe.observers.append(checks)
+    ledger = checks.ledger
+    max_length = min(
+        filter(None, [model.max_length, scenario.scheduler.max_model_len]), default=None
+    )
+    if is_predictable(scenario):
+        # Judging a draw costs more than all else, and tells nothing about another engine.
+        sampler = partial(draws.sample, Sampler("cpu"), True) if ledger.builtin else Sampler("cpu")
+        alone = RunAlone(model, scenario.thinking.tokens(model, False), sampler, max_length)
+    checks.add(
         draws,
-        StepChecks(scenario),
-        LifecycleChecks(scenario, model, clock),
-        TokenChecks(alone, scenario.pool.num_blocks * scenario.pool.block_size),
-        ChunkChecks(scenario.streaming.interval),
-        LeftoverChecks(),
-    ]
-    replicas = count()
+        RareStates(ledger, probe.counters),
+        StepChecks(ledger),
+        LifecycleChecks(ledger, max_length, model.has_text),
+        TokenChecks(ledger, alone),
+        ChunkChecks(ledger),
+    )
 
-    def pool(*arguments: Any, **options: Any) -> WatchedPool:
-        watched = parts["pool"](*arguments, **options)
-        return WatchedPool(watched, CacheChecks(scenario.pool), next(replicas), journal)
-
-    def sampler(backend: str) -> Any:
+    def judged_sampler(backend: str) -> Any:
         """Where the built-in one has a compiled loop it stays there, held to the run alone."""
         found = parts["sampler"](backend)
         if found is None and scenario.model.permute_logits:
             found = Sampler(backend)
         return found and partial(draws.sample, found, hasattr(found, "probs"))
 
-    batch = type("Batch", (WatchedBatch, parts["batch"]), {})
-    return {**parts, "pool": pool, "sampler": sampler, "batch": batch}
+    watched = {**parts, "sampler": judged_sampler, "batch": _watched_batch(parts["batch"])}
+    if ledger.builtin:
+        watched |= builtin.add_checks(checks.add, parts, ledger, checks.journal)
+    return watched
 
 
-def check_spans(scenario: Scenario, single: Summary, run: Callable[[Scenario], Summary]) -> None:
-    """Run again with nobody watching, so that the engine takes every shortcut that it has."""
-    if not _predictable(scenario):
-        return
-    spans = run(scenario.model_copy(update={"checks": "cheap"}))
-    for key in _SAME_IN_SPANS:
-        if spans[key] != single[key]:
-            detail = (
-                f"{key} is {single[key]} in single steps, and {spans[key]} with `checks: cheap`"
-            )
-            raise InvariantError("spans_equal_single_steps", detail)
+@cache
+def _watched_batch(batch: type) -> type:
+    return type("Batch", (WatchedBatch, batch), {})
 
 
-def _predictable(scenario: Scenario) -> bool:
+def watch(probe: Probe, replica: int, scheduler: Scheduler) -> None:
+    """Let the checkers take snapshots of a replica's scheduler."""
+    for observer in probe.observers:
+        if isinstance(observer, FullChecks):
+            observer.watch(replica, scheduler)
+
+
+def is_predictable(scenario: Scenario) -> bool:
     """torch rounds differently in another batch, and a user's sampler has its own numbers."""
     return scenario.model.kind != "hf" and not scenario.sampler

@@ -2,41 +2,37 @@
 
 from typing import Any
 
-import numpy as np
-
+from testbed.checks.blocks import check_blocks
 from testbed.core.errors import InvariantError
 from testbed.core.probe import Observer
-from testbed.pool import audit
+from testbed.core.scheduler import SchedulerSnapshot
 
 
 class IdleAudit(Observer):
-    """With nothing left to happen, every request is complete and no part holds anything."""
+    """With nothing left to happen, every request is complete and no scheduler holds anything."""
 
     def on_idle(self, system: Any) -> None:
-        snapshots = [engine.pool.snapshot() for engine in system.engines]
+        snapshots = [engine.scheduler.snapshot() for engine in system.engines]
         for engine, snapshot in zip(system.engines, snapshots, strict=True):
-            audit(snapshot, engine.pool.block_size)
-        front_end, cluster = system.front_end, system.cluster
+            check_blocks(snapshot, sum(engine.scheduler.usage()))
+            if engine.load:
+                stuck = [*snapshot.running, *snapshot.waiting]
+                name = system.cluster.request_id(stuck[0]) if stuck else None
+                state = f"{len(snapshot.waiting)} wait and {len(snapshot.free)} blocks are free"
+                detail = f"replica {engine.replica} has stopped with requests open: {state}"
+                raise InvariantError("makes_progress", detail, name, snapshot=snapshot)
         if missing := system.open_requests():
-            detail = f"{front_end.asked} sequences were asked for, and {front_end.asked - missing}"
-            request = next(iter(front_end.live), None)
-            raise InvariantError("completed_once", f"{detail} were completed", request)
-        for name in front_end.live:
-            raise InvariantError("no_state_at_idle", "the front end still has its id", name)
-        for jobs in cluster.groups.values():
-            request = next(iter(jobs.values())).id
-            raise InvariantError("no_state_at_idle", "a scheduler still has it", request)
-        for transfer in cluster.handoff.open:
-            raise InvariantError("no_state_at_idle", "its transfer is open", transfer.job.id)
+            raise InvariantError("completed_once", f"{missing} sequences were never completed")
         for engine, snapshot in zip(system.engines, snapshots, strict=True):
-            scheduler = engine.scheduler
-            taken = scheduler.seats - len(scheduler.free_slots)
-            if taken or scheduler.queue.size or engine.load:
-                detail = (
-                    f"replica {engine.replica} still has {taken} slots taken, "
-                    f"{scheduler.queue.size} requests queued and a load of {engine.load}"
-                )
-                raise InvariantError("no_state_at_idle", detail)
-            if len(leaked := np.flatnonzero(snapshot.refcounts)):
-                detail = f"replica {engine.replica} is idle with {len(leaked)} blocks referenced"
-                raise InvariantError("no_leaked_blocks", detail, block=int(leaked[0]))
+            _check_empty(engine.replica, snapshot, sum(engine.scheduler.usage()))
+
+
+def _check_empty(replica: int, snapshot: SchedulerSnapshot, num_blocks: int) -> None:
+    if len(snapshot.free) < num_blocks:
+        leaked = set(range(num_blocks)).difference(snapshot.free)
+        detail = f"replica {replica} is idle with {len(leaked)} blocks in use"
+        raise InvariantError("no_leaked_blocks", detail, block=min(leaked), snapshot=snapshot)
+    queues = {"the queue": snapshot.waiting, "the batch": snapshot.running}
+    if kept := [*snapshot.leftovers, *(name for name in queues if queues[name])]:
+        detail = f"replica {replica} is idle, with something left in {', '.join(kept)}"
+        raise InvariantError("no_state_at_idle", detail, leftovers=kept)

@@ -1,112 +1,135 @@
 """Remembers what has lately happened, to tell the story behind a broken invariant."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
+from testbed.checks.ledger import Ledger, Life, Step
+from testbed.core import events
 from testbed.core.errors import InvariantError
-from testbed.core.plan import Output, Span
-from testbed.core.pool import PoolSnapshot
-from testbed.core.probe import Observer
-from testbed.engine.job import Job
-from testbed.sim.clock import Clock
+from testbed.core.outputs import EngineOutputs, Transfer
 
-_KEPT, _TOLD, _LISTED = 20_000, 16, 12
+_KEPT, _TOLD, _LISTED = 20_000, 20, 12
 
 
-class Entry(NamedTuple):
-    time_ns: int
+class Note(NamedTuple):
+    """A line of a story. One that names no request and no block is part of every story."""
+
     text: str
-    requests: Collection[str]
+    requests: Collection[str] = ()
     blocks: Collection[int] = ()
 
 
-def name_of(job: Job) -> str:
-    several = job.settings.n > 1 and not job.search
-    return f"{job.id}_{job.sample}" if several else job.id
+def listed(blocks: Sequence[int]) -> str:
+    return str(list(blocks)) if len(blocks) <= _LISTED else f"{len(blocks)} blocks"
 
 
-def _listed(blocks: list[int]) -> str:
-    return str(blocks) if len(blocks) <= _LISTED else f"{len(blocks)} blocks"
+def _about(life: Life, text: str, blocks: Collection[int] = ()) -> Note:
+    return Note(f"{life.name} {text}", [life.request.source.id], blocks)
 
 
-class Journal(Observer):
-    def __init__(self, clock: Clock, replicas: int) -> None:
-        self.clock, self._several = clock, replicas > 1
-        self.owners: dict[tuple[int, int], Job] = {}  # the last job in each (replica, slot)
-        self._entries: deque[Entry] = deque(maxlen=_KEPT)
+class Journal:
+    """Events are only kept, and put into words if something breaks."""
 
-    def note(self, text: str, requests: Collection[str] = (), blocks: Collection[int] = ()) -> None:
-        self._entries.append(Entry(self.clock.now, text, requests, blocks))
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self._events: deque[tuple[int, Any]] = deque(maxlen=_KEPT)
+        self._tables: dict[tuple[Life, int], list[list[int]]] = {}  # as last told
 
-    def on_replica(self, replica: int) -> str:
-        return f" on replica {replica}" if self._several else ""
-
-    def note_tables(self, replica: int, action: str, old: PoolSnapshot, new: PoolSnapshot) -> None:
-        """Note each table that an update of the pool has changed."""
-        for slot in sorted(old.tables.keys() | new.tables.keys()):
-            before, after = old.tables.get(slot, []), new.tables.get(slot, [])
-            if before != after and (job := self.owners.get((replica, slot))):
-                who = name_of(job) + (f" (slot {slot})" if job.search else "")
-                change = f"{_listed(before)} -> {_listed(after)}"
-                text = f"{action}{self.on_replica(replica)}: the table of {who} went {change}"
-                self.note(text, [job.id], {*before} ^ {*after})
-
-    def on_event(self, kind: str, subject: Any, detail: Any) -> None:
-        if kind == "submit":
-            names = [request.id for request in subject]
-            self.note(f"the client submitted {', '.join(names)}", names)
-        elif kind == "client":
-            target = str(subject.target)
-            self.note(f"event {subject.action}: {target}", [target, target.rpartition("_")[0]])
-        elif kind == "replica_died":
-            self.note(f"replica {subject.replica} died")
-        elif kind == "attempt":
-            if attempt := subject[0].call.attempt:
-                self.note(f"attempt {attempt + 1} of {subject[0].id} began", [subject[0].id])
-        elif kind not in ("commit", "chunk"):
-            self._on_job(kind, subject, detail)
-
-    def _on_job(self, kind: str, job: Job, detail: Any) -> None:
-        blocks: list[int] = []
-        if kind == "admit":
-            replica = job.engine.replica
-            self.owners.update({(replica, slot): job for slot in job.slots})
-            blocks = job.engine.pool.table(job.slots[0]).tolist()
-            text = f"was admitted{self.on_replica(replica)} with {detail} tokens cached: "
-            text += _listed(blocks)
-        elif kind == "transfer":
-            sources, targets = (side.tolist() for side in detail)
-            text = f"began a transfer from {_listed(sources)} to {_listed(targets)}"
-            blocks = sources + targets
-        elif kind == "transfer_end":
-            text = "had its KV copied" if detail else "lost its transfer"
-        elif kind == "preempt":
-            text = "was preempted"
-        elif kind == "end":
-            text = f"left the scheduler: {detail[0]}"
-        else:
-            text = f"was completed as {detail.outcome} with {len(detail.tokens)} tokens"
-            text += f" ({detail.reason})" if detail.reason else ""
-        self.note(f"{name_of(job)} {text}", [job.id], blocks)
-
-    def on_span(self, engine: Any, span: Span, output: Output) -> None:
-        for child, _ in span.forks:
-            self.owners[engine.replica, child] = engine.scheduler.jobs[child]
+    def add(self, event: Any) -> None:
+        self._events.append((self.ledger.now(), event))
 
     def story(self, error: InvariantError) -> list[str]:
-        def about_block(entry: Entry) -> bool:
-            return error.block in entry.blocks
-
-        if error.block is not None and error.request is None:
-            last = next(filter(about_block, reversed(self._entries)), None)
-            error.request = next(iter(last.requests), None) if last else None
-        entries = [
-            entry
-            for entry in self._entries
-            if error.request is None
-            or not (entry.requests or entry.blocks)
-            or error.request in entry.requests
-            or about_block(entry)
+        """What has happened to an error's block or request. It also gets the events themselves."""
+        error.events = [event for _, event in self._events]
+        notes = [(time, note) for time, event in self._events for note in self._notes(event)]
+        if error.request is None:
+            users = (note.requests for _, note in reversed(notes) if error.block in note.blocks)
+            error.request = next(chain.from_iterable(users), None)
+        stuck = error.invariant == "makes_progress"  # then all requests are part of it
+        lines = [
+            f"{time / 1e6:>10g} ms  {note.text}"
+            for time, note in notes
+            if error.request in (None, *note.requests)
+            or error.block in note.blocks
+            or stuck
+            or not (note.requests or note.blocks)
         ]
-        return [f"{entry.time_ns / 1e6:>10g} ms  {entry.text}" for entry in entries[-_TOLD:]]
+        return lines[-_TOLD:]
+
+    def _on(self, replica: int) -> str:
+        replicas = self.ledger.scenario.replicas
+        return f" on replica {replica}" if replicas.count + replicas.prefill > 1 else ""
+
+    def _notes(self, event: Any) -> Iterator[Note]:
+        lives = self.ledger.lives
+        match event:
+            case Note():
+                yield event
+            case events.Submitted(requests):
+                names = [request.id for request in requests]
+                yield Note(f"the client submitted {', '.join(names)}", names)
+            case events.ClientEvent(_, action, target):
+                names = [str(target), str(target).rpartition("_")[0]]
+                for_all = action in ("shutdown", "reset_cache", "kill_replica")
+                yield Note(f"event {action}: {target}", () if for_all else names)
+            case events.AttemptStarted(requests, attempt) if attempt:
+                yield _about(lives[requests[0].handle], f"began attempt {attempt + 1}")
+            case events.Aborted(replica, handles):
+                for handle in handles:
+                    yield _about(lives[handle], f"was aborted{self._on(replica)}")
+            case events.Admitted(replica, handle, hit):
+                yield _about(lives[handle], f"was admitted{self._on(replica)}, {hit} tokens cached")
+            case Step():
+                yield from self._step(event)
+            case events.Reported(replica, outputs) | events.Updated(replica, _, outputs):
+                yield from self._outputs(replica, outputs)
+            case events.TransferStarted(replica, transfer):
+                yield self._transfer(replica, transfer, "began")
+            case events.TransferEnded(replica, transfer, ok):
+                yield self._transfer(replica, transfer, "ended" if ok else "failed")
+            case events.ReplicaDied(replica):
+                yield Note(f"replica {replica} died")
+            case events.Result(request, record):
+                text = f"was completed as {record.outcome} with {len(record.tokens)} tokens"
+                yield _about(
+                    lives[request.handle], text + f" ({record.reason})" * bool(record.reason)
+                )
+
+    def _step(self, step: Step) -> Iterator[Note]:
+        for row in step.rows:
+            last = f"s {row.start} to {row.end - 1}" if row.end - row.start > 1 else f" {row.start}"
+            text = f"computed position{last}{self._on(step.replica)}"
+            text += f", {row.drafts} of them drafts" * bool(row.drafts)
+            before, self._tables[row.life, row.slot] = (
+                self._tables.get((row.life, row.slot)),
+                row.tables,
+            )
+            if before != row.tables:
+                text += f" in {' and '.join(map(listed, row.tables))}"
+            text += f", and sampled {row.sampled}" * bool(row.sampled)
+            yield _about(row.life, text, set(chain.from_iterable(row.tables)))
+
+    def _outputs(self, replica: int, outputs: EngineOutputs) -> Iterator[Note]:
+        lives = self.ledger.lives
+        for handle in filter(lives.__contains__, outputs.preempted):
+            yield _about(lives[handle], "was preempted")
+        for finished in outputs.finished:
+            if finished.handle in lives:
+                yield _about(lives[finished.handle], f"left the scheduler: {finished.outcome}")
+        if outputs.cache_reset is not None:
+            yield Note(
+                f"the cache{self._on(replica)} was{' not' * (not outputs.cache_reset)} reset"
+            )
+
+    def _transfer(self, replica: int, transfer: Transfer, verb: str) -> Note:
+        blocks, life = transfer.blocks.tolist(), self.ledger.lives.get(transfer.handle)
+        way = "from {} to {}" if transfer.direction == "load" else "from {1} to {0}"
+        text = f"a {transfer.direction} of positions {transfer.start} to {transfer.end - 1}"
+        text += f" {way.format(transfer.tier, listed(blocks))}{self._on(replica)} {verb}"
+        return (
+            Note(f"for {life.name}, {text}", [life.request.source.id], blocks)
+            if life
+            else Note(text, (), blocks)
+        )

@@ -15,6 +15,7 @@ Trace = Annotated[
     Option("--trace", metavar="FILE", help="Replay this in place of the trace or the workload."),
 ]
 Backend = Annotated[str, Option("--backend", metavar="B", help="cpu, numba-cuda, cupy or auto.")]
+Engine = Annotated[str | None, Option("--engine", metavar="KIND", help="builtin, vllm or sglang.")]
 Overrides = Annotated[
     list[str] | None,
     Option("--set", metavar="a.b=value", help="Change a key of the scenario. Repeatable."),

@@ -18,15 +18,18 @@ def command(
     scenario: options.Scenario,
     trace: options.Trace = None,
     backend: options.Backend = "auto",
+    engine: options.Engine = None,
     overrides: options.Overrides = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Save the run here.")] = None,
     as_json: options.Json = False,
     allow_plugins: options.AllowPlugins = False,
 ) -> None:
     """Run a scenario and print its summary."""
-    from testbed.scenario.read import read_scenario
+    from testbed.scenario.read import Draft
 
-    resolved = read_scenario(scenario, overrides, trace=trace, allow_plugins=allow_plugins)
+    resolved = (
+        Draft.of(scenario, trace).changed(overrides).with_engine(engine).validate(allow_plugins)
+    )
     with progress_bar("requests") as progress, redirect_stdout(sys.stderr):  # plug-ins may print
         from testbed.simulate import simulate
 
@@ -61,6 +64,12 @@ def describe(summary: dict[str, Any]) -> list[str]:
         f"{shown['preemptions']} preemptions",
         "audit": f"{shown['leaked_blocks']} leaked blocks, {shown['open_requests']} open requests",
     }
+    if (engine := summary["engine"])["kind"] != "builtin":
+        facts["engine"] = f"{engine['kind']} {engine['version']}"
+    if len(tiers := summary["cached_tokens_by_tier"]) > 1:
+        facts["cached"] = ", ".join(f"{count:,} from {name}" for name, count in tiers.items())
+    if drafts := summary.get("speculative"):
+        facts["drafts"] = f"{drafts['accepted']:,} of {drafts['drafted']:,} accepted"
     if goodput := summary.get("goodput"):
         facts["goodput"] = (
             f"{goodput['met']:,} met the limits ({goodput['share'] or 0:.1%}, "

@@ -45,6 +45,7 @@ def command(
     between: Annotated[str | None, Option(metavar="LOW,HIGH", help="Where to search.")] = None,
     trace: options.Trace = None,
     backend: options.Backend = "auto",
+    engine: options.Engine = None,
     overrides: options.Overrides = None,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
@@ -57,7 +58,7 @@ def command(
 
     listed = options.numbers("--seeds", seeds, int)
     sweep = Sweep(
-        Draft.of(scenario, trace).changed(overrides),
+        Draft.of(scenario, trace).changed(overrides).with_engine(engine),
         vary,
         listed[0] if listed and "," not in str(seeds) else listed,
         backend=backend,

@@ -1,41 +1,80 @@
-"""The scheduling policies that a scenario can plug in. Each class is built as `Class()`."""
+"""What a scenario's policies see, and the methods that they have."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-
-class RequestView(Protocol):
-    """What a policy may read of a sequence, or of a beam search as a whole."""
-
-    @property
-    def id(self) -> str: ...
-    @property
-    def arrival_ns(self) -> int: ...
-    @property
-    def priority(self) -> int: ...
-    @property
-    def prompt_len(self) -> int: ...
-    @property
-    def max_tokens(self) -> int: ...
-    @property
-    def output_tokens(self) -> int: ...
+from testbed.core.errors import InputError
+from testbed.core.request import EngineRequest
+from testbed.core.scheduler import Scheduler
 
 
-class ReplicaView(Protocol):
-    """What a router may read of a replica."""
+class RequestView:
+    """A sequence, or a beam search as a whole."""
 
-    load: int  # sequences that wait or run there
+    __slots__ = ("_lookup", "_output_tokens", "_request")
 
-    def cached_tokens(self, request: Any, /) -> int:
+    def __init__(
+        self, request: EngineRequest, output_tokens: int, lookup: Callable[[], int] | None = None
+    ) -> None:
+        self._request, self._output_tokens, self._lookup = request, output_tokens, lookup
+
+    id = property(lambda self: self._request.source.id)
+    arrival_ns = property(lambda self: self._request.source.arrival_ns)
+    prompt_len = property(lambda self: self._request.source.prompt_len)
+    priority = property(lambda self: self._request.priority)
+    tenant = property(lambda self: self._request.tenant)
+    max_tokens = property(lambda self: self._request.max_tokens)
+    output_tokens = property(lambda self: self._output_tokens)
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many of its tokens the replica's prefix cache holds now."""
+        if self._lookup is None:
+            raise InputError("a request has no replica yet: ask replica.cached_tokens(request)")
+        return self._lookup()
+
+
+class ReplicaView:
+    __slots__ = ("_load", "_now_ns", "_scheduler")
+
+    def __init__(self, scheduler: Scheduler, load: int, now_ns: int) -> None:
+        self._scheduler, self._load, self._now_ns = scheduler, load, now_ns
+
+    load = property(lambda self: self._load, doc="The sequences that wait or run there.")
+    now_ns = property(lambda self: self._now_ns)
+
+    @property
+    def free_blocks(self) -> int:
+        """Those that no sequence uses, whether cached or not."""
+        return sum(self._scheduler.usage()[1:])
+
+    @property
+    def queued_tokens(self) -> int:
+        """The tokens of the waiting sequences."""
+        return self._scheduler.queued_tokens()
+
+    def cached_tokens(self, request: RequestView, /) -> int:
         """How many of the request's tokens its prefix cache holds."""
+        return self._scheduler.cached_tokens(request._request)
 
 
 class QueuePolicy(Protocol):
+    """It has `key`, `rank` or both. Any policy may have `admitted`."""
+
     def key(self, request: RequestView, /) -> Any:
         """Taken once, as the request enters the queue. The least goes first.
 
         Among equal keys, preempted requests go first and the others in order of entry.
         """
+
+    def rank(self, waiting: Sequence[RequestView], replica: ReplicaView, /) -> Sequence[Any]:
+        """A value for each request, whenever one could be admitted. The least is tried.
+
+        `waiting` is in the order of `key`, which decides among equal values.
+        """
+
+    def admitted(self, request: RequestView, /) -> None:
+        """The request has left the queue for the first time."""
 
 
 class PreemptionPolicy(Protocol):

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from testbed.core.errors import InvariantError
-from testbed.core.plan import Output, Span
+from testbed.core.events import Event
 
 COUNTERS = {
     "preemption": "a request was preempted",
@@ -40,7 +40,13 @@ COUNTERS = {
     "stop_sequence": "a run of stop tokens ended a sequence",
     "stop_string": "a stop string ended a sequence",
     "thinking_closed": "a thinking span was closed by its budget",
-    "transfer": "KV was copied to a decode replica",
+    "output_dropped": "a step in flight held a request that had ended",
+    "output_after_preemption": "a request was preempted while a step in flight sampled for it",
+    "tier_load": "a request loaded KV from a tier",
+    "tier_store": "the KV of a finished request went to a tier",
+    "waited_for_store": "a running request waited for blocks that a store held",
+    "load_behind_step": "a load waited for a step in flight that could touch its blocks",
+    "transfer": "KV was copied to a decode replica, or to or from a tier",
     "transfer_failed": "a transfer failed",
     "prefill_died_in_transfer": "a prefill replica died after the decode side reserved blocks",
     "replica_died": "a replica was killed or crashed",
@@ -48,29 +54,10 @@ COUNTERS = {
 
 
 class Observer:
-    """Sees a run and changes nothing. It raises `InvariantError` to stop the run.
+    """Sees a run and changes nothing. It raises `InvariantError` to stop the run."""
 
-    | Event | Subject | Detail |
-    |---|---|---|
-    | `submit` | the requests of one call to the front end, before it sees them | |
-    | `client` | a scenario's event, just before it is carried out | |
-    | `attempt` | the jobs of a new attempt | |
-    | `admit` | a job | the tokens found in the cache |
-    | `preempt` | a job | |
-    | `end` | a job that a scheduler is done with | its outcome and reason |
-    | `commit` | an engine whose span has ended | |
-    | `transfer` | a job whose transfer begins | the source and the target blocks |
-    | `transfer_end` | the same job | whether the KV was copied |
-    | `replica_died` | an engine | |
-    | `chunk` | a job | its `ChunkRecord` |
-    | `result` | a job | a `SequenceRecord` of it |
-    """
-
-    def on_event(self, kind: str, subject: Any, detail: Any) -> None:
+    def on(self, event: Event) -> None:
         pass
-
-    def on_span(self, engine: Any, span: Span, output: Output) -> None:
-        """The runner has just carried out `span`, whose steps start now."""
 
     def on_idle(self, system: Any) -> None:
         """Nothing is left to happen."""
@@ -93,6 +80,6 @@ class Probe:
             raise KeyError(f"no counter is named {name}")
         self.counters[name] += 1
 
-    def emit(self, kind: str, subject: Any, detail: Any = None) -> None:
+    def emit(self, event: Event) -> None:
         for observer in self.observers:
-            observer.on_event(kind, subject, detail)
+            observer.on(event)

@@ -61,6 +61,7 @@ class ChunkRecord(NamedTuple):
     cached_local_tokens: int
     cached_transferred_tokens: int
     attempt: int  # a retry starts the stream again, and the client drops what came before
+    cached_tokens_by_tier: dict[str, int] | None = None  # only with tiers
 
 
 class Recorder(Protocol):
@@ -70,5 +71,8 @@ class Recorder(Protocol):
         """Take the replica's next rows of `STEP_COLUMNS`. The buffer is reused."""
 
     def add_sequence(self, record: SequenceRecord, /) -> None: ...
+
+    def add_gaps(self, gaps: NDArray[np.int64], /) -> None:
+        """Take rows of (nanoseconds between two chunks of a sequence, how often that was)."""
 
     def add_chunk(self, chunk: ChunkRecord, /) -> None: ...

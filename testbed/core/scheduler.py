@@ -15,6 +15,8 @@ from testbed.core.plan import Ints
 from testbed.core.request import EngineRequest
 from testbed.core.step import ModelOutput, StepPlan
 
+LONGEST_SPAN = 1024  # steps
+
 
 class CachedBlock(NamedTuple):
     """What the prefix cache says that a block holds."""

@@ -29,6 +29,11 @@ class TokenStore:
         self.data: Ints = np.zeros(1024, np.int32)
         self._top = 0
 
+    def grow(self, slots: int) -> None:
+        """Add empty lists, up to `slots` in all."""
+        self.extents = np.pad(self.extents, [(0, 0), (0, slots - len(self.starts))])
+        self.starts, self.lengths, self._capacities = self.extents
+
     def get(self, slot: int) -> Ints:
         """A view of the slot's words, until the next change."""
         start = self.starts.item(slot)

@@ -4,8 +4,8 @@ from typing import Any
 
 from testbed.core.errors import InvariantError
 from testbed.core.request import Request
-from testbed.engine.job import Ending, Job
-from testbed.serving.front_end import Call, FrontEnd
+from testbed.serving.front_end import FrontEnd
+from testbed.serving.job import Call, Ending, Job
 
 
 class OneSeedForAllSamples(FrontEnd):
@@ -43,7 +43,7 @@ class LeavesCleanupToScheduler(FrontEnd):
     """Ids are freed only for calls that a scheduler has heard of."""
 
     def forget(self, job: Job, ending: Ending) -> None:
-        if job.engine or ending[0] not in ("aborted", "timeout"):
+        if job.replica >= 0 or ending[0] not in ("aborted", "timeout"):
             super().forget(job, ending)
         else:
             job.call.jobs.pop(job.sample)
@@ -70,6 +70,7 @@ class RetriesWithoutRecall(FrontEnd):
     def abandon(self, call: Call) -> None:
         for job in call.jobs.values():
             job.closed = True
+            self.results.buffer.close(job.handle, None)
 
 
 class OneTryAroundTeardown(FrontEnd):

@@ -1,12 +1,10 @@
-"""Wrong pools, and a wrong beam update. The pools are the plain Python one with one mistake."""
+"""Wrong pools. Each is the plain Python one with one mistake."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from testbed.core.pool import PRUNE, Int32s
-from testbed.engine.forks import Beams
-from testbed.engine.job import Job
 from testbed.pool.plain import PlainPool
 
 
@@ -62,10 +60,3 @@ class SharesPartialTails(PlainPool):
                 self.blocks.drop(self.seqs.pop(seq).table)
         self.seqs.update(children)
         return np.empty((0, 2), np.int32)
-
-
-class MatchesAgain(Beams):
-    def update(self, job: Job, parents: list[int]) -> bool:
-        if updated := super().update(job, parents):
-            job.cached_tokens += self.pool.lookup(job.known_tokens(), job.settings.salt)
-        return updated

@@ -27,6 +27,7 @@ _EXTRA_COLUMNS = {
     "turn": pa.int64(),
     "tenant": pa.string(),
 }
+_BY_TIER = "cached_tokens_by_tier"  # a column only in runs with tiers
 _CHUNK_TYPES = {
     "id": pa.string(),
     "tokens": _INTS,
@@ -105,6 +106,8 @@ def requests_table(records: Sequence[SequenceRecord]) -> pa.Table:
             columns[name] = pa.array([extra.get(name) if extra else None for extra in extras], kind)
         else:
             columns[name] = pa.nulls(len(records), kind)
+    if _BY_TIER in present:
+        columns[_BY_TIER] = pa.array([extra[_BY_TIER] for extra in extras])
     if unknown := present - columns.keys():
         raise KeyError(f"requests.parquet has no column for {sorted(unknown)}")
     return pa.table(columns)
@@ -124,6 +127,8 @@ def chunks_table(chunks: Sequence[ChunkRecord]) -> pa.Table:
         values: list[Any] = [chunk[at] for chunk in chunks]
         if name == "time_ns":
             columns["time_ms"] = pa.array(np.array(values) / 1e6)
-        else:
+        elif name != _BY_TIER:
             columns[name] = pa.array(values, _CHUNK_TYPES.get(name, pa.int64()))
+        elif any(values):
+            columns[name] = pa.array(values)
     return pa.table(columns)

@@ -50,9 +50,11 @@ class RunRecorder:
         if self._on_request and record.sample == 0:
             self._on_request()
 
+    def add_gaps(self, gaps: NDArray[np.int64], /) -> None:
+        self.tally.add_gaps(gaps)
+
     def add_chunk(self, chunk: ChunkRecord, /) -> None:
         self._chunks.append(chunk)
-        self.tally.add_chunk(chunk)
         if len(self._chunks) >= _BATCH_ROWS:
             self._flush_chunks()
 

@@ -1,14 +1,13 @@
 """Totals and latency statistics, gathered a batch of sequences at a time."""
 
-from array import array
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from testbed.core.records import OUTCOMES, ChunkRecord, SequenceRecord
+from testbed.core.records import OUTCOMES, SequenceRecord
 
 FORMAT_VERSION = 1
 COMPLETED = ("length", "stop")
@@ -40,6 +39,16 @@ def statistics(values: Floats) -> dict[str, float | None]:
     return dict(zip(STATISTICS, figures, strict=True))
 
 
+def _counted_statistics(ns: NDArray[np.int64], counts: NDArray[np.int64]) -> dict[str, float]:
+    """`statistics` in milliseconds, of sorted values that each stand for `counts` of them."""
+    ends = np.cumsum(counts)
+    ranks = np.array([0.5, 0.9, 0.99]) * (ends[-1] - 1)
+    low, high = (ns[np.searchsorted(ends, f(ranks), "right")] / 1e6 for f in (np.floor, np.ceil))
+    whole_ms, rest_ns = np.divmod(ns, 10**6)  # sums of integers do not depend on their order
+    mean = (int(whole_ms @ counts) + int(rest_ns @ counts) / 1e6) / int(ends[-1])
+    return dict(zip(STATISTICS, [mean, *(low + (high - low) * (ranks % 1)).tolist()], strict=True))
+
+
 def flatten(summary: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The summary by dotted keys, such as `ttft_ms.p99`."""
     flat: dict[str, Any] = {}
@@ -58,19 +67,13 @@ class Tally:
             ("requests", "prompt_tokens", "cached_tokens", "output_tokens"), 0
         )
         self._latencies: dict[str, list[Floats]] = {name: [np.empty(0)] for name in LATENCIES}
-        self._chunk_gaps_ns = array("q")
-        self._last_chunks: dict[tuple[str, int, int], ChunkRecord] = {}
+        self._gaps = [np.empty((0, 2), np.int64)]
+        self._cached: Counter[str] = Counter()  # by tier, if there are tiers
 
-    def add_chunk(self, chunk: ChunkRecord) -> None:
-        """Gaps are taken between chunks that bring tokens, within one attempt."""
-        key = chunk.id, chunk.submission, chunk.sample
-        if len(chunk.tokens):
-            last = self._last_chunks.get(key)
-            if last is not None and last.attempt == chunk.attempt:
-                self._chunk_gaps_ns.append(chunk.time_ns - last.time_ns)
-            self._last_chunks[key] = chunk
-        if chunk.final:
-            self._last_chunks.pop(key, None)
+    def add_gaps(self, gaps: NDArray[np.int64]) -> None:
+        """Rows of (nanoseconds, count). They lie between chunks with tokens, in one attempt."""
+        values, places = np.unique(gaps[:, 0], return_inverse=True)
+        self._gaps.append(np.stack([values, np.bincount(places, gaps[:, 1]).astype(np.int64)], 1))
 
     def add(self, records: Sequence[SequenceRecord]) -> None:
         self._outcomes.update(record.outcome for record in records)
@@ -79,6 +82,9 @@ class Tally:
         self._totals["prompt_tokens"] += int(sum(record.prompt_tokens for record in firsts))
         self._totals["cached_tokens"] += int(sum(record.cached_tokens for record in firsts))
         self._totals["output_tokens"] += sum(len(record.tokens) for record in records)
+        for record in firsts:
+            if record.extra and "cached_tokens_by_tier" in record.extra:
+                self._cached.update(cast(dict[str, int], record.extra["cached_tokens_by_tier"]))
         completed = []
         for each in records:
             if each.first_token_ns >= 0:
@@ -102,6 +108,8 @@ class Tally:
 
         summary: dict[str, Any] = {
             **self._totals,
+            "cached_tokens_by_tier": dict(self._cached)
+            or {"device": self._totals["cached_tokens"]},
             "sequences": sequences,
             "outcomes": dict(self._outcomes),
             "completed_share": share(completed, sequences),
@@ -109,8 +117,8 @@ class Tally:
             "output_tokens_per_s": share(self._totals["output_tokens"], seconds),
             **{name: statistics(values) for name, values in times.items()},
         }
-        if self._chunk_gaps_ns:
-            summary["itl_ms"] = statistics(np.array(self._chunk_gaps_ns) / 1e6)
+        if len(gaps := np.concatenate(self._gaps)):
+            summary["itl_ms"] = _counted_statistics(*gaps[np.argsort(gaps[:, 0])].T)
         if goodput is not None:
             missed = np.zeros(completed, bool)
             for name, limit in goodput.items():

@@ -4,7 +4,16 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
 
 from testbed.scenario import limits
 from testbed.traces import spelling
@@ -82,6 +91,32 @@ def builtin_or_plugin(*builtins: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+class WithArgs(Section):
+    """A plug-in or a policy, and the arguments that its class is built with."""
+
+    plugin: str
+    """Its name, as it would stand alone."""
+    args: dict[str, Any] = {}
+    """Keyword arguments."""
+
+
+def named_part(*builtins: str) -> AfterValidator:
+    """Validate a `Part`: a name as for `builtin_or_plugin`, alone or with arguments."""
+    check: Callable[..., str] = builtin_or_plugin(*builtins).func
+
+    def validate(part: str | WithArgs) -> str | WithArgs:
+        if isinstance(part, str):
+            return check(part)
+        name = check(part.plugin)
+        return part.model_copy(update={"plugin": name}) if part.args else name
+
+    return AfterValidator(validate)
+
+
+def name_and_args(part: str | WithArgs) -> tuple[str, dict[str, Any]]:
+    return (part, {}) if isinstance(part, str) else (part.plugin, part.args)
+
+
 def default_kind(kind: str) -> BeforeValidator:
     """Let a section that comes in several kinds leave its `kind` out."""
 
@@ -130,6 +165,10 @@ Name = Annotated[
 ]
 PathText = Annotated[str, Field(min_length=1, max_length=4096, strict=True)]
 Plugin = Annotated[str, builtin_or_plugin()]
+Part = Annotated[
+    Annotated[str, Tag("name")] | Annotated[WithArgs, Tag("with_args")],
+    Discriminator(lambda part: "with_args" if isinstance(part, dict | WithArgs) else "name"),
+]
 
 
 def to_ns(milliseconds: float) -> int:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from testbed.core.arguments import nearest
 from testbed.core.errors import InputError
+from testbed.core.plugins import PASSED, name_for
 from testbed.scenario import limits, presets
 from testbed.scenario.fields import Place
 from testbed.scenario.overrides import Overrides, as_pairs, override
@@ -109,6 +110,9 @@ class Draft:
         _anchor_paths(data, Path())
         return Draft(data, self.file, self.lines, (*self.overridden, *places))
 
+    def with_engine(self, kind: str | None) -> "Draft":
+        return self.changed({"engine.kind": kind}) if kind is not None else self
+
     def validate(self, allow_plugins: bool) -> Scenario:
         try:
             scenario = Scenario.model_validate(self.data)
@@ -116,7 +120,7 @@ class Draft:
             raise self._error(explain(error, self.data)) from None
         if problems := list(_problems(scenario)):
             raise self._error(problems)
-        if not allow_plugins and (names := scenario.plugins()):
+        if not allow_plugins and (names := [n for n in scenario.plugins() if n not in PASSED]):
             raise InputError(
                 f"{self.file or 'the scenario'} names the plug-in {names[0]}, which runs code. If "
                 "you trust it, pass --allow-plugins (in Python, allow_plugins=True)"
@@ -202,6 +206,8 @@ def plain_copy(value: Any, depth: int = 0) -> Any:
     """A copy made of dicts, lists and Python scalars. A DataFrame is left as it is."""
     if depth > limits.SCENARIO_DEPTH:
         raise InputError(f"the scenario is nested deeper than the limit of {limits.SCENARIO_DEPTH}")
+    if isinstance(value, type):
+        return name_for(value)
     if isinstance(value, str | os.PathLike):
         return "".join(os.fspath(value))
     if isinstance(value, Mapping):

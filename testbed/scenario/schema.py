@@ -14,6 +14,7 @@ from testbed.scenario.fields import (
     Count,
     Milliseconds,
     Name,
+    Part,
     PathText,
     Plugin,
     PluginName,
@@ -22,8 +23,8 @@ from testbed.scenario.fields import (
     Seed,
     Share,
     TokenId,
-    builtin_or_plugin,
     default_kind,
+    named_part,
 )
 from testbed.scenario.presets import model_config
 from testbed.scenario.serving_schema import ServingSections
@@ -108,11 +109,11 @@ class PoolSection(Section):
     """Tokens in a block."""
     prefix_cache: bool = True
     """Keep full blocks for later requests with the same prefix."""
-    eviction: Annotated[str, builtin_or_plugin("lru", "lfu")] = "lru"
+    eviction: Annotated[Part, named_part("lru", "lfu")] = "lru"
     """Which cached block goes first: `lru`, `lfu` or `MODULE:NAME`."""
     hash_bits: Annotated[int, Field(ge=1, le=64), NOT_BOOL] = 64
     """Fewer bits make cache keys collide, to test that a collision never serves wrong KV."""
-    plugin: Plugin | None = None
+    plugin: Annotated[Part, named_part()] | None = None
     """Your own pool, as `MODULE:NAME`."""
     tiers: Tiers = []
     """Caches below the device, nearest first."""
@@ -134,11 +135,11 @@ class SchedulerSection(Section):
     """The most sequences that run at once."""
     max_num_batched_tokens: Count = 2048
     """The most tokens in a step."""
-    policy: Annotated[str, builtin_or_plugin("fcfs", "priority", "sjf")] = "fcfs"
-    """The order of the queue: `fcfs`, `priority`, `sjf` (shortest job first) or `MODULE:NAME`."""
-    preemption: Annotated[str, builtin_or_plugin("last_admitted", "lowest_priority")] = (
-        "last_admitted"
-    )
+    policy: Annotated[
+        Part, named_part("fcfs", "priority", "sjf", "longest_prefix", "fair_share")
+    ] = "fcfs"
+    """`fcfs`, `priority`, `sjf`, `longest_prefix`, `fair_share` or `MODULE:NAME`."""
+    preemption: Annotated[Part, named_part("last_admitted", "lowest_priority")] = "last_admitted"
     """Whom to preempt: `last_admitted`, `lowest_priority` or `MODULE:NAME`."""
     steps_in_flight: Annotated[int, Field(ge=1, le=2), NOT_BOOL] = 1
     """2 plans each step while the one before it runs, as vLLM's async scheduling does."""
@@ -229,6 +230,15 @@ class Scenario(ServingSections):
 
     def _roofline(self) -> Roofline:
         return self.cost if isinstance(self.cost, Roofline) else Roofline()
+
+    def on_prefill_side(self) -> "Scenario":
+        """As the prefill replicas see it."""
+        given = self.replicas.prefill_settings.model_dump(exclude_none=True)
+        pool = self.pool.model_copy(
+            update={"num_blocks": given.pop("num_blocks", self.pool.num_blocks)}
+        )
+        scheduler = self.scheduler.model_copy(update=given)
+        return self.model_copy(update={"pool": pool, "scheduler": scheduler})
 
     def plugins(self) -> list[str]:
         """Every `MODULE:NAME` that running this scenario would import."""

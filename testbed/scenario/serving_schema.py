@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from testbed.scenario import limits
 from testbed.scenario.fields import (
     NOT_BOOL,
     Count,
@@ -12,12 +13,13 @@ from testbed.scenario.fields import (
     Milliseconds,
     Name,
     Natural,
+    Part,
     Positive,
     Section,
     Seed,
     Share,
     TokenId,
-    builtin_or_plugin,
+    named_part,
 )
 
 MAX_WORKERS = 256
@@ -145,7 +147,7 @@ class Streaming(Section):
     interval: Count = 1
     """After the first token, a chunk goes out for every so many tokens."""
     save_chunks: bool = False
-    """Save the chunks with the run, and report the inter-token latency that the client saw."""
+    """Save the chunks with the run."""
     crash_after: Count | None = None
     """For testing: the replica that sends this many-th chunk of the run crashes."""
 
@@ -186,6 +188,19 @@ class Transfer(Section):
     """The share of transfers that fail."""
 
 
+class PrefillSettings(Section):
+    """Keys of `pool` and `scheduler` that are different on the prefill replicas."""
+
+    num_blocks: Annotated[int, Field(ge=1, le=limits.POOL_BLOCKS), NOT_BOOL] | None = None
+    """Usable blocks."""
+    max_num_seqs: Annotated[int, Field(ge=1, le=limits.RUNNING_SEQUENCES), NOT_BOOL] | None = None
+    """The most sequences that run at once."""
+    max_num_batched_tokens: Count | None = None
+    """The most tokens in a step."""
+    steps_in_flight: Annotated[int, Field(ge=1, le=2), NOT_BOOL] | None = None
+    """2 plans each step while the one before it runs."""
+
+
 class Replicas(Section):
     """Several engines under one clock, each with a pool and a scheduler of its own."""
 
@@ -193,8 +208,10 @@ class Replicas(Section):
     """Replicas that decode. Without prefill replicas they compute the prompts too."""
     prefill: Annotated[int, Field(ge=0, le=MAX_REPLICAS), NOT_BOOL] = 0
     """Further replicas that compute prompts and first tokens, and then hand the KV over."""
+    prefill_settings: PrefillSettings = Field(default_factory=PrefillSettings)
+    """Where the prefill replicas differ."""
     router: Annotated[
-        str, builtin_or_plugin("round_robin", "least_loaded", "prefix_aware", "cache_aware")
+        Part, named_part("round_robin", "least_loaded", "prefix_aware", "cache_aware")
     ] = "round_robin"
     """`round_robin`, `least_loaded`, `prefix_aware`, `cache_aware` or `MODULE:NAME`."""
     transfer: Transfer = Field(default_factory=Transfer)

@@ -3,25 +3,19 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
 
+from testbed.core.events import ClientEvent, Submitted
 from testbed.core.records import SequenceRecord
 from testbed.core.request import Request
 from testbed.serving.front_end import FrontEnd
 from testbed.sim.clock import ARRIVAL, EARLY
 
 
-class Event(NamedTuple):
-    time_ns: int
-    action: str  # a key of the scenario's events
-    target: str | int
-
-
 class Client:
     """Reads one request ahead, so a workload of any length costs no memory."""
 
     def __init__(
-        self, front_end: FrontEnd, requests: Iterable[Request], events: list[Event]
+        self, front_end: FrontEnd, requests: Iterable[Request], events: list[ClientEvent]
     ) -> None:
         self.front_end, self.clock, self.probe = front_end, front_end.clock, front_end.probe
         self._requests: Iterator[Request] = iter(requests)
@@ -49,7 +43,7 @@ class Client:
             if request.followers:
                 request.on_result = partial(self._hear, request, [])
         if self.probe.observers:
-            self.probe.emit("submit", batch)
+            self.probe.emit(Submitted(batch))
         self.front_end.submit(batch)
 
     def _hear(self, request: Request, heard: list[SequenceRecord], record: SequenceRecord) -> None:
@@ -63,16 +57,16 @@ class Client:
             if following := follower(request, reply):
                 self.clock.at(following.arrival_ns, self._submit, [following], ARRIVAL)
 
-    def _before_arrivals(self, event: Event) -> None:
+    def _before_arrivals(self, event: ClientEvent) -> None:
         """An event means the request that has its id now, or else one that arrives this instant."""
-        if event.target in self.front_end.live and event.action != "shutdown":
+        if event.target in self.front_end.live and event.action not in ("shutdown", "reset_cache"):
             self._carry_out(event)
         else:
             self.clock.at(event.time_ns, self._carry_out, event)
 
-    def _carry_out(self, event: Event) -> None:
+    def _carry_out(self, event: ClientEvent) -> None:
         front_end, (_, action, target) = self.front_end, event
-        self.probe.emit("client", event)
+        self.probe.emit(event)
         if isinstance(target, int):
             front_end.cluster.kill(front_end.cluster.engines[target], f"replica {target} died")
         elif action == "abort":
@@ -81,8 +75,9 @@ class Client:
             front_end.disconnect(target)
         elif action == "shutdown":
             front_end.shutdown(target)
+        elif action == "reset_cache":
+            for engine in front_end.cluster.engines:
+                engine.reset_cache(preempt=target == "preempt")
         elif found := front_end.find(target):
             for job in front_end.members(*found):
-                job.mishaps += (action,)
-                if job.slot >= 0:
-                    job.engine.scheduler.review(job)
+                front_end.cluster.inject(job, action)

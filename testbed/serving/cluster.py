@@ -1,16 +1,42 @@
-"""The schedulers' side of the wire. It knows groups and samples, and no caller's id."""
+"""The engines' side of the wire. It knows handles, and no caller's id."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from numbers import Integral
+from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from testbed.core import events
 from testbed.core.errors import InvariantError
-from testbed.core.policy import Router
-from testbed.engine.engine import Engine
-from testbed.engine.job import Ending, Job
-from testbed.serving.handoff import Handoff
-from testbed.serving.outputs import Outputs
+from testbed.core.outputs import PREFILL, EngineOutputs, Handoff, Transfer
+from testbed.core.policy import ReplicaView, RequestView, Router
+from testbed.core.request import EngineRequest
+from testbed.core.step import StepPlan
+from testbed.serving.job import Ending, Job
+from testbed.serving.results import Results
+from testbed.serving.steering import Steering
+from testbed.sim.engine import Engine, Listener
+from testbed.sim.transfers import Source
 
 NO_REPLICA: Ending = ("error", "no replica is alive")
+
+
+class Callers(Protocol):
+    """The front end, as the cluster knows it."""
+
+    def complete(self, job: Job, ending: Ending) -> None: ...
+
+    def fail(self, job: Job, reason: str) -> None: ...
+
+
+class HeldKv(NamedTuple):
+    """What a prefill replica keeps for a job until the transfer has ended."""
+
+    job: Job
+    source: Engine
+    handoff: Handoff
 
 
 class Cluster:
@@ -18,84 +44,231 @@ class Cluster:
 
     def __init__(
         self,
-        engines: list[Engine],
+        callers: Callers,
+        new_engines: Callable[[Listener], list[Engine]],
         new_router: Callable[[], Router],
-        handoff: Handoff,
-        outputs: Outputs,
+        results: Results,
+        steering: Steering,
+        reads_lanes: bool,
     ) -> None:
-        self.engines, self.handoff, self.dispatch = engines, handoff, outputs.dispatch
-        self.clock, self.probe = handoff.clock, handoff.probe
-        self.on_end: Callable[[Job, Ending], None]  # both set by the front end
-        self.on_failure: Callable[[Job, str], None]
-        self.groups: dict[int, dict[int, Job]] = {}  # jobs that have not ended, by sample
+        self.callers, self.steering, self.reads_lanes = callers, steering, reads_lanes
+        self.outputs, self.streamer, self.buffer = results.outputs, results.streamer, results.buffer
+        self.clock, self.probe = results.clock, results.probe
+        self.engines = engines = new_engines(self)
+        self.jobs: dict[int, Job] = {}  # by handle: those that no engine has finished
+        self.held: dict[int, HeldKv] = {}  # by handle
+        self.drafted = self.accepted = 0
+        self._watched = 0  # jobs with a transcript
         self._decoders = [engine for engine in engines if not engine.prefill_only], new_router()
         self._prefillers = [engine for engine in engines if engine.prefill_only], new_router()
-        handoff.on_failure = self.fail
-        for engine in engines:
-            engine.listener = self
+
+    def close(self) -> None:
+        """Let go of the engines, so that their pools and KV need not wait for the collector."""
+        self.outputs.dispatcher.close()
+        for engine in self.engines:
+            engine.scheduler.close()
+        self.engines, self._decoders[0][:], self._prefillers[0][:] = [], [], []
+
+    # From the front end.
 
     def submit(self, jobs: list[Job]) -> None:
-        first = jobs[0]
-        self.groups[first.group] = {job.sample: job for job in jobs}
+        requests = [job.engine_request for job in jobs]
         # A beam search has no first token to hand over, so it runs on one replica throughout.
-        hands_over = self._prefillers[0] and not first.search
-        if engine := self._route(first, *(self._prefillers if hands_over else self._decoders)):
-            return engine.add(jobs)
+        hands_over = self._prefillers[0] and not requests[0].beams
+        engine = self._route(requests[0], *(self._prefillers if hands_over else self._decoders))
         for job in jobs:
-            job.ended = True
-            self.ended(job, NO_REPLICA)
+            self.jobs[job.handle] = job
+            self._watched += job.transcript is not None
+            job.replica = engine.replica if engine else -1
+        if engine:
+            return engine.add(requests)
+        for job in jobs:
+            self._unrouted(job)
 
-    def abort(self, message: tuple[int, int | None]) -> None:
-        """Stop a group, or one sample of it. What has ended meanwhile is not there to be found."""
-        group, sample = message
-        if group not in self.groups:
-            return self.probe.count("abort_late")
-        for job in list(self.groups[group].values()):
-            if sample in (None, job.sample) and not job.ended:
-                job.engine.abort(job)
+    def abort(self, jobs: Sequence[Job]) -> None:
+        """What has ended meanwhile is not there to be found."""
+        if not any(job.handle in self.jobs for job in jobs):
+            self.probe.count("abort_late")
+        for job in jobs:
+            if job.handle in self.jobs:
+                self.engines[job.replica].abort(job.handle)
 
-    def fail(self, job: Job, reason: str) -> None:
-        self.on_failure(job, reason)
-        if not job.ended:
-            job.engine.abort(job)
+    def inject(self, job: Job, fault: str) -> None:
+        job.faults += (fault,)
+        if job.handle in self.jobs and job.admitted_ns >= 0:
+            self.steering.jobs[job.handle] = job
 
     def kill(self, engine: Engine, reason: str) -> None:
         """A replica dies with all that it holds. No new work goes to it."""
-        if not engine.alive:
+        alive = (self._prefillers if engine.prefill_only else self._decoders)[0]
+        if engine not in alive:
             return
-        engine.alive = False
+        alive.remove(engine)
         self.probe.count("replica_died")
-        self.probe.emit("replica_died", engine)
-        (self._prefillers if engine.prefill_only else self._decoders)[0].remove(engine)
-        self.handoff.source_died(engine, reason)
-        for job in [job for jobs in self.groups.values() for job in jobs.values()]:
-            if job.engine is engine and not job.ended:
-                self.fail(job, reason)
+        self.probe.emit(events.ReplicaDied(engine.replica))
+        for job, source, _ in list(self.held.values()):
+            if source is engine and job.handle in self.held:
+                transfer = self._transfer_of(job)
+                self._release(job.handle)
+                if transfer:
+                    self.probe.count("prefill_died_in_transfer")
+                    self.engines[job.replica].end_transfer(transfer, ok=False)
+                self._fail(job, reason)
+        for job in list(self.jobs.values()):
+            if job.replica == engine.replica and job.handle in self.jobs:
+                self._fail(job, reason)
 
-    def ended(self, job: Job, ending: Ending) -> None:
-        jobs = self.groups[job.group]
-        del jobs[job.sample]
-        if not jobs:
-            del self.groups[job.group]
-        if job.transfer:
-            self.handoff.abandon(job.transfer)
-        if self.probe.observers:
-            self.probe.emit("end", job, ending)
-        self.on_end(job, ending)
+    def _fail(self, job: Job, reason: str) -> None:
+        self.callers.fail(job, reason)
+        if job.handle in self.jobs:
+            self.engines[job.replica].abort(job.handle)
 
-    def prefilled(self, job: Job) -> None:
-        job.tokens = job.engine.sequences.known(job.slot)  # for the router to look at
-        if target := self._route(job, *self._decoders):
-            self.handoff.hand_over(job, target)
-        else:
-            job.engine.end(job, NO_REPLICA)
-
-    def _route(self, job: Job, engines: list[Engine], router: Router) -> Engine | None:
+    def _route(
+        self, request: EngineRequest, engines: list[Engine], router: Router
+    ) -> Engine | None:
         if len(engines) < 2:
             return engines[0] if engines else None
-        at = router.route(job, engines)
+        view = RequestView(request, 0 if request.output is None else len(request.output))
+        at = router.route(view, [ReplicaView(e.scheduler, e.load, self.clock.now) for e in engines])
         if not isinstance(at, Integral) or not 0 <= at < len(engines):
             detail = f"route() gave {at!r}, which is no index into {len(engines)} replicas"
-            raise InvariantError("route_is_a_replica", detail, job.id)
-        job.tokens = None  # a router may have made them, and a long queue should hold no prompts
+            raise InvariantError("route_is_a_replica", detail, request.source.id)
         return engines[at]
+
+    def _unrouted(self, job: Job) -> None:
+        self.probe.emit(events.Unrouted(job.handle))
+        self._end(job, NO_REPLICA)
+
+    # From the engines.
+
+    def started(self, plan: StepPlan) -> None:
+        for new in plan.new:
+            job = self.jobs.get(new.handle)
+            if job is None:  # an engine may go on for a step with what it has finished
+                continue
+            settings = job.settings
+            if job.admitted_ns < 0:
+                job.admitted_ns, job.cached = self.clock.now, new.cached or (new.computed,)
+                if not (job.closed or settings.beams):
+                    self.buffer.open(job.handle, settings.sampling, settings.interval)
+            if settings.steered:
+                self.steering.follow(job, new)
+            elif job.faults:
+                self.steering.jobs[job.handle] = job
+
+    def take(self, engine: Engine, outputs: EngineOutputs, ends_ns: NDArray[np.int64]) -> None:
+        jobs, endings = self.jobs, {}
+        if outputs.embeddings or outputs.searched:
+            self._note_first_outputs(outputs, ends_ns.item(-1))
+        if outputs.handles is not None and outputs.tokens is not None and outputs.tokens.size:
+            self.buffer.append(outputs.handles, outputs.tokens, outputs.logprobs, ends_ns)
+            if self._watched:
+                endings = self._dispatch(engine, outputs, ends_ns)
+        if outputs.drafted:
+            self.drafted += outputs.drafted
+            self.accepted += outputs.accepted
+        for handle in outputs.preempted:
+            if handle in jobs:
+                jobs[handle].preemptions += 1
+        for handle, outcome, reason, beams in outputs.finished:
+            if (job := jobs.get(handle)) is None:
+                detail = f"replica {engine.replica} finished a request that it did not have"
+                raise InvariantError("completed_once", f"{detail}, as {outcome}")
+            job.beams = beams
+            self._end(job, endings.pop(job, None) or (outcome, reason))
+        for job, ending in endings.items():  # the engine cannot know of these
+            self.callers.complete(job, ending)
+            self._kill_crashed()
+            if job.handle in jobs:
+                engine.abort(job.handle)
+
+    def _note_first_outputs(self, outputs: EngineOutputs, now_ns: int) -> None:
+        embeddings = outputs.embeddings or {}
+        for handle in (*embeddings, *outputs.searched):
+            if (job := self.jobs.get(handle)) and job.first_token_ns < 0:
+                job.first_token_ns, job.embedding = now_ns, embeddings.get(handle)
+
+    def _dispatch(
+        self, engine: Engine, outputs: EngineOutputs, ends_ns: NDArray[np.int64]
+    ) -> dict[Job, Ending]:
+        """Give the watched jobs their tokens and chunks, step by step. Returns those that end."""
+        assert outputs.handles is not None and outputs.tokens is not None
+        found = enumerate(map(self.jobs.get, outputs.handles.tolist()))
+        watched = {column: job for column, job in found if job and job.transcript}
+        finished, endings = {each.handle for each in outputs.finished}, {}
+        steps = outputs.tokens.reshape(len(ends_ns), -1, len(outputs.handles))
+        for tokens, now_ns in zip(steps, ends_ns.tolist(), strict=True):
+            firsts = tokens[0].tolist()
+            jobs = {c: j for c, j in watched.items() if firsts[c] >= 0 or j.embedding is not None}
+            runner = engine.runner if self.reads_lanes else None
+            endings |= self.outputs.dispatch(jobs, tokens, runner)
+            for job in jobs.values():  # back on one thread, in row order
+                transcript = job.transcript
+                assert transcript is not None
+                if job in endings or job.closed:
+                    continue
+                if transcript.stop and transcript.stop.kind != "stop_token":
+                    endings[job] = "stop", ""
+                elif self.streamer.listened_to and job.handle not in finished:
+                    self.streamer.update(job, transcript, now_ns)
+                    if self.streamer.crashed:
+                        self._kill_crashed()
+        return endings
+
+    def _end(self, job: Job, ending: Ending) -> None:
+        del self.jobs[job.handle]
+        self._watched -= job.transcript is not None
+        if self.steering.jobs:
+            self.steering.forget(job.handle)
+        if job.handle in self.held:
+            if self._transfer_of(job):  # a write that has begun goes on to its end
+                self.probe.count("abort_in_transfer")
+            else:
+                self._release(job.handle)
+        self.callers.complete(job, ending)
+        if self.streamer.crashed:
+            self._kill_crashed()
+
+    def _kill_crashed(self) -> None:
+        while self.streamer.crashed:
+            replica, outputs = self.streamer.crashed.pop(), self.streamer.crash_after
+            self.kill(self.engines[replica], f"replica {replica} crashed after {outputs} outputs")
+
+    def request_id(self, handle: int) -> str | None:
+        return self.jobs[handle].request.id if handle in self.jobs else None
+
+    # From a prefill replica to a decode replica.
+
+    def handed_over(self, engine: Engine, handoff: Handoff) -> None:
+        job = self.jobs[handoff.handle]
+        request = replace(job.engine_request, output=handoff.output)
+        self.held[job.handle] = HeldKv(job, engine, handoff)
+        if target := self._route(request, *self._decoders):
+            job.replica = target.replica
+            target.add([request])
+        else:
+            self._unrouted(job)
+
+    def source_of(self, handle: int) -> Source | None:
+        held = self.held.get(handle)
+        return Source(held.source.runner, held.handoff.tables) if held else None
+
+    def fails(self, transfer: Transfer) -> bool:
+        held = self.held.get(transfer.handle)
+        job = held.job if held else self.jobs.get(transfer.handle)
+        return job is not None and "fail_transfer" in job.faults
+
+    def transferred(self, transfer: Transfer, ok: bool) -> None:
+        if held := self.held.get(transfer.handle):
+            self._release(transfer.handle)
+            if ok:
+                held.job.transferred_tokens = transfer.end - transfer.start
+            else:
+                self._fail(held.job, "the KV transfer failed")
+
+    def _transfer_of(self, job: Job) -> Transfer | None:
+        under_way = self.engines[job.replica].transfers.open
+        return next((t for t in under_way if t.handle == job.handle and t.tier == PREFILL), None)
+
+    def _release(self, handle: int) -> None:
+        self.held.pop(handle).source.release_handoff(handle)

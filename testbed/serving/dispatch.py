@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-from testbed.core.plan import Lane, Runner
+from testbed.core.plan import Lane
+from testbed.core.step import ModelRunner
 
 # Handles one item through a worker's lane, and yields wherever another worker could get ahead.
 Task = Callable[[Lane | None, Any], Iterator[None]]
@@ -27,20 +28,24 @@ class Dispatcher:
         self.workers = workers
         self._random = None if interleave_seed is None else random.Random(interleave_seed)
         self._threads: ThreadPoolExecutor | None = None
-        self._lanes: dict[Runner, list[Lane]] = {}
+        self._lanes: dict[ModelRunner, list[Lane]] = {}
 
-    def run(self, task: Task, items: Sequence[Any], runner: Runner) -> None:
+    def run(self, task: Task, items: Sequence[Any], runner: ModelRunner | None) -> None:
         failures: Failures = {}
         if not self.workers:
             _exhaust(self.work(task, None, items, failures))
         else:
-            lanes = self._lanes.setdefault(runner, [])
             count = min(self.workers, len(items))
-            lanes += [runner.lane() for _ in range(count - len(lanes))]
+            lanes = self._lanes_of(runner, count) if runner else [None] * count
             workers = [self.work(task, lanes[w], items[w::count], failures) for w in range(count)]
             self.drain(workers, failures)
         if failures:
             raise DispatchError(failures)
+
+    def _lanes_of(self, runner: ModelRunner, count: int) -> Sequence[Lane | None]:
+        lanes = self._lanes.setdefault(runner, [])
+        lanes += [runner.lane() for _ in range(count - len(lanes))]
+        return lanes
 
     def work(
         self, task: Task, lane: Lane | None, items: Sequence[Any], failures: Failures

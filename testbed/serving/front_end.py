@@ -1,15 +1,16 @@
 """Owns the callers' ids and the life of each call, apart from the generation behind it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from testbed.core import events
 from testbed.core.errors import FATAL
-from testbed.core.request import Request, derive_seed
-from testbed.engine.beam_search import BeamSearch
-from testbed.engine.job import Ending, Job, Settings
-from testbed.serving.cluster import Cluster
+from testbed.core.request import EngineRequest, Request, derive_seed
+from testbed.serving.cluster import Callers, Cluster
+from testbed.serving.job import Call, Ending, Job
 from testbed.serving.results import Results
 from testbed.serving.settings import SettingsCache
+from testbed.serving.transcript import Transcript
 
 _KEPT_ERRORS = 100
 
@@ -22,37 +23,23 @@ class Delays(NamedTuple):
     disconnect_ns: int = 0
 
 
-class Call:
-    """One submission. Timers and messages hold the call or its group, and never its id."""
-
-    __slots__ = ("attempt", "due_ns", "group", "jobs", "request", "settings")
-
-    def __init__(self, request: Request, settings: Settings) -> None:
-        self.request, self.settings = request, settings
-        self.jobs: dict[int, Job] = {}  # those still open, by sample
-        self.attempt = 0
-        self.group = -1  # the present attempt's; never used again
-        self.due_ns = -1  # when that attempt reaches a scheduler, once it has been sent
-
-    def names(self) -> list[str]:
-        """The caller's id, and `id_0`, `id_1`, ... for several samples."""
-        name, samples = self.request.id, self.settings.jobs
-        return [name] if len(samples) == 1 else [name, *(f"{name}_{i}" for i in samples)]
-
-
 class FrontEnd:
     def __init__(
-        self, cluster: Cluster, results: Results, settings: SettingsCache, delays: Delays
+        self,
+        new_cluster: Callable[[Callers], Cluster],
+        results: Results,
+        settings: SettingsCache,
+        delays: Delays,
     ) -> None:
-        self.cluster, self.results, self.settings, self.delays = cluster, results, settings, delays
-        self.clock, self.probe = cluster.clock, cluster.probe
-        cluster.on_end, cluster.on_failure = self.complete, self.fail
+        self.results, self.settings, self.delays = results, settings, delays
+        self.clock, self.probe = results.clock, results.probe
+        self.cluster = new_cluster(self)
         self.live: dict[str, Call] = {}  # by the caller's id and by each open sample's
         self.accepting = True
         self.asked = 0  # sequences
         self.teardown_steps = (self.close_connection, results.report, self.forget)
         self.teardown_errors: list[str] = []  # the first few
-        self._max_length = settings.model.max_length
+        self._max_length = settings.max_model_len
         self._handles = 0
 
     # The way in.
@@ -101,29 +88,27 @@ class FrontEnd:
     def _new_jobs(self, call: Call, samples: Iterable[int]) -> None:
         request, settings, jobs = call.request, call.settings, {}
         call.group, call.due_ns = self._handles, -1
+        options, max_tokens = settings.options, request.max_tokens
+        if self._max_length:
+            max_tokens = min(max_tokens, self._max_length - request.prompt_len)
+        needs_host = settings.steered or options.guided is not None
         for sample in samples:
-            seed = self.seed_of(request, sample)
-            jobs[sample] = job = Job(self._handles, call.group, request, settings, sample, seed)
-            self._handles += 1
-            job.call = call
-            if self._max_length:
-                job.max_tokens = min(job.max_tokens, self._max_length - request.prompt_len)
+            handle, self._handles = self._handles, self._handles + 1
+            asked = EngineRequest(
+                handle, request, settings.sampling, self.seed_of(request, sample), max_tokens,
+                options.priority, options.cache_salt, options.tenant, sample, settings.beams,
+                needs_host,
+            )  # fmt: skip
+            jobs[sample] = job = Job(asked, call, request, settings, handle, sample, call.group)
             if settings.watched:
-                self.results.outputs.watch(job)
-            elif settings.beam_width:
-                job.search = BeamSearch(
-                    settings.beam_width,
-                    job.max_tokens,
-                    settings.sampling.end_tokens,
-                    settings.options.length_penalty,
-                    settings.options.early_stopping,
-                )
+                job.transcript = Transcript(self.results.outputs.new_stops(job))
         call.jobs = jobs
 
     def _start_attempt(self, call: Call) -> None:
         delays, now, attempt = self.delays, self.clock.now, (call, call.group)
         if self.probe.observers:
-            self.probe.emit("attempt", list(call.jobs.values()))
+            asked = [job.engine_request for job in call.jobs.values()]
+            self.probe.emit(events.AttemptStarted(asked, call.attempt))
         if call.settings.timeout_ns is not None:
             self.clock.at(now + call.settings.timeout_ns, self.expire, attempt)
         if wait := delays.tokenize_ns + delays.tokenize_ns_per_token * call.request.prompt_len:
@@ -203,26 +188,26 @@ class FrontEnd:
         """End a call or one of its samples now, and tell the scheduler."""
         if not 0 <= call.due_ns <= self.clock.now:
             self.probe.count("abort_before_scheduler")
-        for job in self.members(call, sample):
+        jobs = self.members(call, sample)
+        for job in jobs:
             self.complete(job, ending)
-        self.recall(call, sample)
+        self.recall(call, jobs)
 
-    def recall(self, call: Call, sample: int | None) -> None:
+    def recall(self, call: Call, jobs: list[Job]) -> None:
         """Send the present attempt's abort, which never overtakes the attempt."""
         if call.due_ns < 0:
             return
         if self.delays.abort_ns or self.delays.submit_ns:
             due_ns = max(self.clock.now + self.delays.abort_ns, call.due_ns)
-            self.clock.at(due_ns, self.cluster.abort, (call.group, sample))
+            self.clock.at(due_ns, self.cluster.abort, jobs)
         else:
-            self.cluster.abort((call.group, sample))
+            self.cluster.abort(jobs)
 
     def _retry_or_end(self, call: Call, ending: Ending) -> None:
         if call.attempt == call.settings.options.retries:
             return self.cancel(call, ending)
         self.probe.count("retry")
-        # A replica can crash over a final chunk, in the middle of that sample's teardown.
-        samples = [sample for sample, job in call.jobs.items() if not job.closed]
+        samples = list(call.jobs)
         self.abandon(call)
         call.attempt += 1
         self._new_jobs(call, samples)
@@ -232,7 +217,8 @@ class FrontEnd:
         """Stop listening to the present attempt, and stop its work."""
         for job in call.jobs.values():
             job.closed = True
-        self.recall(call, None)
+            self.results.buffer.close(job.handle, None)
+        self.recall(call, list(call.jobs.values()))
 
     # The one way out.
 
@@ -257,7 +243,7 @@ class FrontEnd:
             self.teardown_errors.append(f"{job.request.id}: {error!r}")
 
     def close_connection(self, job: Job, ending: Ending) -> None:
-        if "raise_in_teardown" in job.mishaps:
+        if "raise_in_teardown" in job.faults:
             raise RuntimeError("injected by the scenario")
 
     def forget(self, job: Job, ending: Ending) -> None:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from testbed.core.errors import FATAL, InvariantError
+from testbed.core.events import ClientEvent
 from testbed.core.plan import Model
 from testbed.core.pool import OutOfBlocks
 from testbed.core.request import Request
-from testbed.engine.job import Job
-from testbed.serving.client import Client, Event
+from testbed.serving.client import Client
 from testbed.serving.front_end import FrontEnd
 
 
@@ -29,32 +29,44 @@ def _rare_collections() -> Iterator[None]:
 
 class System:
     def __init__(
-        self, backend: str, model: Model, front_end: FrontEnd, events: list[Event]
+        self,
+        backend: str,
+        engine: dict[str, str],
+        model: Model,
+        front_end: FrontEnd,
+        events: list[ClientEvent],
     ) -> None:
         self.backend, self.model, self.front_end, self.events = backend, model, front_end, events
+        self.engine = engine  # its kind and version
         self.cluster, self.results = front_end.cluster, front_end.results
         self.engines = self.cluster.engines
         self.clock, self.probe = front_end.clock, front_end.probe
-        self.results.streamer.on_crash = self._crash
 
     def run(self, requests: Iterable[Request]) -> dict[str, Any]:
         """Serve `requests`, which come in order of arrival. Returns the facts for the summary."""
         try:
             self._run(requests)
+            facts = self._facts()
         except InvariantError as error:
             error.step, error.time_ns = self.steps(), self.clock.now
             for observer in self.probe.observers:
                 error.story += observer.story(error)
             raise
         finally:
-            self._close()
+            self.cluster.close()
+        return facts
+
+    def _facts(self) -> dict[str, Any]:
         for engine in self.engines:
             engine.log.flush()
+        self.results.buffer.flush()
         return {
             "backend": self.backend,
-            "simulated_ns": max(self.results.last_ns, *(e.last_step_ns for e in self.engines)),
+            "engine": self.engine,
+            "speculative": {"drafted": self.cluster.drafted, "accepted": self.cluster.accepted},
+            "simulated_ns": max(self.results.last_ns, *(e.busy_until_ns for e in self.engines)),
             "steps": self.steps(),
-            "preemptions": sum(engine.scheduler.preemptions for engine in self.engines),
+            "preemptions": sum(engine.log.preemptions for engine in self.engines),
             "peak_blocks": max(engine.log.peak_blocks for engine in self.engines),
             "leaked_blocks": self.leaked_blocks(),
             "open_requests": self.open_requests(),
@@ -79,25 +91,11 @@ class System:
             where = f"{place.name}, {Path(place.filename).name}:{place.lineno}"
             raise InvariantError("no_crash", f"{error!r} in {where}") from error
 
-    def _close(self) -> None:
-        """Cut the upward links, so that pools and KV are freed with the last reference to us."""
-        self.results.outputs.dispatcher.close()
-        for engine in self.engines:
-            del engine.listener, engine.scheduler.on_end
-        del self.cluster.on_end, self.cluster.on_failure, self.cluster.handoff.on_failure
-        del self.front_end.teardown_steps, self.results.streamer.on_crash
-
     def steps(self) -> int:
         return sum(engine.log.steps for engine in self.engines)
 
     def leaked_blocks(self) -> int:
-        return sum(engine.pool.usage()[0] for engine in self.engines)
+        return sum(engine.scheduler.usage()[0] for engine in self.engines)
 
     def open_requests(self) -> int:
         return self.front_end.asked - self.results.sequences
-
-    def _crash(self, job: Job) -> None:
-        outputs = self.results.streamer.crash_after
-        self.cluster.kill(
-            job.engine, f"replica {job.engine.replica} crashed after {outputs} outputs"
-        )

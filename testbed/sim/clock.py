@@ -8,10 +8,23 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import Any
 
+from testbed.core.errors import InputError
+
 STEP_END, EARLY, ARRIVAL, EVENT, STEP_START, FENCE = range(6)
 NEVER = 2**63 - 1
+_LAST_NS = NEVER - 2**55  # with room for a delay on the way to the client
 
 Entry = tuple[int, int, int, Callable[[Any], None], Any]
+
+
+def require_in_range(time: int, since: int = 0) -> int:
+    """A time that comes before `since` has wrapped round in compiled code."""
+    if not since <= time <= _LAST_NS:
+        raise InputError(
+            f"the run would last over {_LAST_NS / 31.5576e15:.0f} simulated years, where the clock "
+            "ends: shorten its steps, timeouts or delays, or ask for fewer tokens or retries"
+        )
+    return time
 
 
 class Clock:
@@ -26,7 +39,7 @@ class Clock:
     def at(self, time: int, action: Callable[[Any], None], what: Any, phase: int = EVENT) -> None:
         """Call `action(what)` at `time`."""
         self._set += 1
-        heappush(self._events, (time, phase, self._set, action, what))
+        heappush(self._events, (require_in_range(time), phase, self._set, action, what))
 
     def wake(
         self, time: int, phase: int, replica: int, action: Callable[[int], None], is_event: bool

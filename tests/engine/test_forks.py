@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from testbed.core.plan import Candidates
-from testbed.engine.beam_search import BeamSearch
+from testbed.scheduler.beam_search import BeamSearch
 from tests.support.runs import column, digests, request, simulate
 
 

@@ -4,8 +4,8 @@ import pandas as pd
 import pytest
 
 import testbed
-from testbed.engine.engine import Engine
 from testbed.sim.clock import ARRIVAL, NEVER, STEP_END, STEP_START, Clock
+from testbed.sim.engine import Engine
 from tests.support.runs import digests, request, simulate
 
 BUSY = {

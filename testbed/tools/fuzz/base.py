@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from testbed.checks.states import STATES
 from testbed.core.errors import InputError
 from testbed.core.fuzzing import FuzzProfile
 from testbed.core.plugins import load_plugin
@@ -84,6 +85,11 @@ class Base:
         while key and key not in lacks:
             key = key.rpartition(".")[0]
         return not key
+
+    def rare_states(self) -> dict[str, str]:
+        """Those that the engine can reach, with their meanings."""
+        common = {name: meaning for name, (key, meaning) in STATES.items() if self.allows(key)}
+        return {**self.profile.counters, **common}
 
     def with_faults(self, names: list[str]) -> "Base":
         faults = [*self.keys.get("faults", []), *names]

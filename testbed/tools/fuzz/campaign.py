@@ -170,7 +170,7 @@ def try_seeds(
     seen: Collection[str] = (),
 ) -> Report:
     """In this process. Kinds of failure that have been `seen` are only counted."""
-    report = Report(mode, states=base.profile.counters)
+    report = Report(mode, states=base.rare_states())
     for seed in seeds:
         data = generate(seed, base)
         report.seeds += 1
@@ -220,6 +220,9 @@ def _shrunk(finding: Finding, base: Base, backends: tuple[str, ...]) -> Finding:
     data = shrink(finding.scenario, fails, [*base.components(), "pool.num_blocks"])
     data = shrink(data, fails, base.components())
     assert last is not None
+    if base.engine != "builtin":  # too slow for every trial
+        traced = try_scenario(data, backends, trace=True)
+        last = traced if traced.invariant == last.invariant else last
     if last.digest:
         data["expect"] = {"summary": {"digest": last.digest}}
     return finding._replace(message=last.message, scenario=data)

@@ -7,10 +7,7 @@ from testbed.core.fuzzing import FuzzProfile
 from testbed.core.probe import COUNTERS
 
 BUILTIN = FuzzProfile(
-    lacks=frozenset(
-        {"scheduler.steps_in_flight", "scheduler.max_model_len", "speculative"}
-        | {"model.kv_groups", "pool.tiers", "event.reset_cache"}
-    ),
+    lacks=frozenset({"speculative", "model.kv_groups", "event.reset_cache"}),
     counters=COUNTERS,
 )
 

@@ -24,14 +24,17 @@ class Verdict(NamedTuple):
     cause: str = ""
 
 
-def try_scenario(data: dict[str, Any], backends: tuple[str, ...]) -> Verdict:
+def try_scenario(data: dict[str, Any], backends: tuple[str, ...], trace: bool = False) -> Verdict:
     """Run on each back end. Raises `InputError` if `data` is no valid scenario."""
     from testbed.simulate import simulate
 
     scenario = Draft(data).validate(allow_plugins=True)  # the caller has had to allow them
     try:
         with _watchdog():
-            first, *others = (simulate(scenario, b, keep_tables=False).summary for b in backends)
+            first, *others = (
+                simulate(scenario, b, keep_tables=False, trace_failure=trace).summary
+                for b in backends
+            )
     except InvariantError as error:
         known = _known(error, data)
         return Verdict(error.invariant, str(error), known=known, cause=_cause(error))
@@ -58,6 +61,11 @@ def _cause(error: InvariantError) -> str:
     return f"{facts['file']}:{facts['line']}" if {"file", "line"} <= facts.keys() else ""
 
 
+def _is_slow_by_nature(module: str) -> bool:
+    """SGLang's whole loop runs under a decorator of torch's."""
+    return module.startswith(_SLOW_BY_NATURE) and module != "torch.utils._contextlib"
+
+
 @contextmanager
 def _watchdog() -> Iterator[None]:
     """Stops Python code that loops without taking a step, which no invariant would see."""
@@ -68,7 +76,7 @@ def _watchdog() -> Iterator[None]:
 
     def tick(number: int, frame: Any) -> None:
         nonlocal ticks
-        while frame and not frame.f_globals.get("__name__", "").startswith(_SLOW_BY_NATURE):
+        while frame and not _is_slow_by_nature(frame.f_globals.get("__name__", "")):
             frame = frame.f_back
         ticks += frame is None
         if ticks >= 10:

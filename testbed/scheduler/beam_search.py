@@ -1,22 +1,13 @@
 """The rules of beam search, as in transformers, with no pool and no scheduler in them."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 import numpy as np
 
+from testbed.core.outputs import Hypothesis
 from testbed.core.plan import Candidates, Floats
 
 Beam = tuple[int, ...]  # generated tokens
-
-
-class Hypothesis(NamedTuple):
-    """A finished beam."""
-
-    score: float  # `logprob` over its length to the power of the length penalty
-    logprob: float
-    tokens: Beam
-    stopped: bool  # by an end token, and not by `max_tokens`
 
 
 class BeamSearch:

@@ -1,12 +1,13 @@
 """A pool behind a proxy that checks every update against snapshots and a ledger of its own."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from testbed.checks.cache import CacheChecks
-from testbed.checks.journal import Journal
+from testbed.checks.builtin.cache import CacheChecks
+from testbed.checks.journal import Journal, Note, listed
 from testbed.core.errors import InvariantError
 from testbed.core.pool import PRUNE, Int32s, Int64s, OutOfBlocks, PoolSnapshot, SpanPool, blocks_for
 from testbed.pool import audit
@@ -26,9 +27,13 @@ class WatchedPool:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pool, name)
 
+    def snapshot(self) -> PoolSnapshot:
+        return self.seen
+
     def admit(self, seq: int, tokens: Int32s, salt: str | None, budget: int, spare: int = 0) -> int:
         hit = self._open("admit", spare, seq, tokens, salt, budget, spare)
         self._follow("admit", [seq], (seq, tokens, salt, budget), hit)
+        self._cache.named(seq, tokens[: hit + budget].tolist(), self.seen)
         return hit
 
     def match(self, seq: int, tokens: Int32s, salt: str | None = None) -> int:
@@ -39,7 +44,6 @@ class WatchedPool:
     def _open(
         self, action: str, spare: int, seq: int, tokens: Int32s, salt: str | None, *others: Any
     ) -> int:
-        self._journal.owners.pop((self._replica, seq), None)  # the scheduler names the new one
         old, blocks = self.seen, blocks_for(len(tokens), self._size)
         # Hits that are in use make it need fewer.
         hit = int(self._update(action, [seq], blocks + spare, seq, tokens, salt, *others))
@@ -50,7 +54,7 @@ class WatchedPool:
         if blocks - sum(old.refcounts[block] > 0 for block in hits) > len(old.free_order):
             detail = f"{action} let in {len(tokens)} tokens with {len(old.free_order)} blocks free"
             raise InvariantError("oversized_update_is_refused", detail)
-        self._cache.opened(seq, salt, hits)
+        self._cache.opened(seq, salt, hits, tokens[:hit].tolist())
         return hit
 
     def extend(self, seqs: Int32s, counts: Int32s) -> None:
@@ -81,14 +85,19 @@ class WatchedPool:
         return 1
 
     def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
-        self._insert("insert", seqs, counts, tokens)
+        self._update("insert", [], None, seqs, counts, tokens)
+        self._cache.repeat("insert", (seqs, counts, tokens))
+        for seq, more in zip(seqs.tolist(), np.split(tokens, np.cumsum(counts)), strict=False):
+            self._cache.named(seq, self._cache.tokens(seq) + more.tolist(), self.seen)
 
-    def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
-        self._insert("insert_span", seqs, tokens, steps)
-
-    def _insert(self, action: str, *arguments: Any) -> None:
-        self._update(action, [], None, *arguments)
-        self._cache.repeat(action, arguments)
+    def insert_tokens(
+        self, seqs: Int32s, tokens: Int32s, starts: Int64s, steps: int = 1, *limits: Int64s
+    ) -> None:
+        self._update("insert_tokens", [], None, seqs, tokens, starts, steps, *limits)
+        self._cache.repeat("insert_tokens", (seqs, tokens, starts, steps, *limits))
+        for seq in seqs.tolist():
+            length = min([self.seen.lengths[seq], *(each[seq] for each in limits)])
+            self._cache.named(seq, tokens[starts[seq] :][:length].tolist(), self.seen)
 
     def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
         old, parent_of = self.seen, dict(zip(seqs.tolist(), parents.tolist(), strict=True))
@@ -127,12 +136,12 @@ class WatchedPool:
 
     def hold(self, blocks: Int32s) -> None:
         self.held.update(blocks.tolist())
-        self._journal.note(f"a transfer took a hold on {blocks.tolist()}", (), blocks.tolist())
+        self._note(f"a transfer took a hold on {listed(blocks.tolist())}", blocks.tolist())
         self._update("hold", [], None, blocks)
         self._cache.repeat("hold", (blocks,))
 
     def release_blocks(self, blocks: Int32s) -> None:
-        self._journal.note(f"a transfer dropped its hold on {blocks.tolist()}", (), blocks.tolist())
+        self._note(f"a transfer dropped its hold on {listed(blocks.tolist())}", blocks.tolist())
         for block in Counter(blocks.tolist()) - self.held:
             raise InvariantError("release_only_held", "nobody holds it any more", block=block)
         self.held.subtract(blocks.tolist())
@@ -187,12 +196,23 @@ class WatchedPool:
             name = "release_only_held" if action.startswith("release") else "pool_accepts_update"
             raise self._broken(name, f"{action} raised: {misuse}", *slots) from None
         except Exception:
-            self._journal.note(f"the pool was asked to {action}, and raised")
+            self._note(f"the pool was asked to {action}, and raised")
             raise
 
     def _look(self, action: str) -> None:
         old, self.seen = self.seen, self._pool.snapshot()
-        self._journal.note_tables(self._replica, action, old, self.seen)
+        if action not in ("admit", "match", "extend"):  # the steps tell of those
+            for seq, before in old.tables.items():
+                if before != (after := self.seen.tables.get(seq, [])):
+                    change = f"the table of slot {seq} went {listed(before)} -> {listed(after)}"
+                    self._note(f"{action}: {change}", {*before} ^ {*after}, self._owner(seq))
+
+    def _note(self, text: str, blocks: Collection[int] = (), request: str | None = None) -> None:
+        self._journal.add(Note(text, [request] if request else [], blocks))
+
+    def _owner(self, seq: int) -> str | None:
+        life = self._journal.ledger.owner(self._replica, seq)
+        return life.request.source.id if life else None
 
     def _check(self, action: str, slots: list[int], old: PoolSnapshot, new: PoolSnapshot) -> None:
         audit(new, self._size)
@@ -207,5 +227,4 @@ class WatchedPool:
                 raise self._broken("updates_touch_only_their_own", detail, seq)
 
     def _broken(self, invariant: str, detail: str, *slots: int) -> InvariantError:
-        job = self._journal.owners.get((self._replica, slots[0])) if slots else None
-        return InvariantError(invariant, detail, job.id if job else None)
+        return InvariantError(invariant, detail, self._owner(slots[0]) if slots else None)

@@ -7,6 +7,7 @@ import numpy as np
 
 from testbed.core.errors import InvariantError
 from testbed.core.pool import PRUNE, PoolSnapshot
+from testbed.core.scheduler import CachedBlock
 from testbed.pool.plain import PlainBlocks, PlainPool
 from testbed.pool.plugin import PluginPool
 from testbed.scenario.schema import PoolSection
@@ -38,9 +39,28 @@ class CacheChecks:
             self._twin = PluginPool(_DefaultPool, given.num_blocks, self._size, given.prefix_cache)
         self._salt_of_seq: dict[int, str | None] = {}
         self._salt_of_block: dict[int, str | None] = {}
+        self._tokens: dict[int, list[int]] = {}  # that the pool has been told, by sequence
+        self._keys: dict[int, CachedBlock] = {}
 
-    def opened(self, seq: int, salt: str | None, hits: list[int]) -> None:
-        self._salt_of_seq[seq] = salt
+    def tokens(self, seq: int) -> list[int]:
+        return self._tokens.get(seq, [])
+
+    def named(self, seq: int, tokens: list[int], pool: PoolSnapshot) -> None:
+        """The pool knows these tokens of a sequence, and may have keyed their blocks."""
+        size, old = self._size, len(self.tokens(seq))
+        for place in range(old // size, len(tokens) // size):
+            prefix = tuple(tokens[: (place + 1) * size])
+            self._keys[pool.tables[seq][place]] = CachedBlock(0, self._salt_of_seq[seq], prefix)
+        if len(tokens) > old:
+            self._tokens[seq] = tokens
+
+    def keys(self, pool: PoolSnapshot) -> dict[int, CachedBlock]:
+        """What the pool was told of each block that has a key."""
+        self._keys = {block: key for block, key in self._keys.items() if pool.keyed[block]}
+        return self._keys.copy()
+
+    def opened(self, seq: int, salt: str | None, hits: list[int], tokens: list[int]) -> None:
+        self._salt_of_seq[seq], self._tokens[seq] = salt, tokens
         for block in hits:
             if (owner := self._salt_of_block.get(block, salt)) != salt:
                 detail = f"it was written under the salt {owner!r}, and hit under {salt!r}"
@@ -49,6 +69,7 @@ class CacheChecks:
     def forked(self, parent_of: dict[int, int], old: PoolSnapshot, new: PoolSnapshot) -> None:
         salts = self._salt_of_seq
         salts |= {seq: salts[parent] for seq, parent in parent_of.items() if parent != PRUNE}
+        self._tokens |= {seq: self.tokens(parent) for seq, parent in parent_of.items()}
         lost = np.flatnonzero(np.asarray(old.keyed) & ~np.asarray(new.keyed)).tolist()
         for seq, table in new.tables.items() if lost else ():
             for block in set(lost).intersection(table[: new.lengths[seq] // self._size]):

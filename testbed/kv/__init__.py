@@ -1,0 +1,1 @@
+"""KV blocks beyond one table: groups of layers, tiers, and transfers between replicas."""

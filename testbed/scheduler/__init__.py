@@ -1,0 +1,1 @@
+"""Our scheduler: requests, the queue, the running batch, policies, forks and beams."""

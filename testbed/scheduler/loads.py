@@ -1,0 +1,77 @@
+"""Requests whose KV comes from a tier or a prefill replica. They wait without stalling others."""
+
+import numpy as np
+
+from testbed.core.outputs import Handoff, Transfer
+from testbed.core.plan import Ints
+from testbed.kv.connector import Load
+from testbed.scheduler.lifecycle import Lifecycle
+from testbed.scheduler.request import RequestState, Status
+
+
+class Loads:
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self.lifecycle, self.batch, self.pool = lifecycle, lifecycle.batch, lifecycle.pool
+        self.connector, self.probe = lifecycle.connector, lifecycle.probe
+        self.behind_step: list[Transfer] = []  # into blocks that a step in flight may touch
+
+    def start(self, state: RequestState, width: int, tokens: Ints, in_flight: int) -> bool:
+        """If KV for a waiting request lies elsewhere, admit it to wait for that."""
+        connector, pool, salt = self.connector, self.pool, state.request.salt
+        remote = state.request.output is not None and not state.cached
+        if not remote and (
+            not connector.tiers
+            or state.load_failed
+            or connector.matched_tokens(tokens, salt) <= pool.lookup(tokens, salt)
+        ):
+            return False
+        slot = self.batch.free_slots[-1]
+        hit = pool.match(slot, tokens, salt)
+        load: Load | None
+        if remote:
+            load = connector.receive(state.handle, slot, len(tokens) - 1, hit)
+        elif (load := connector.load(state.handle, slot, tokens, salt, hit)) is None:
+            pool.release(np.array([slot], np.int32))
+            return False
+        self.lifecycle.admit(state, width, (hit, *load.by_tier))
+        state.status = Status.WAITING_FOR_KV
+        self.behind_step += load.transfers
+        if in_flight:
+            self.probe.count("load_behind_step")
+        else:
+            self.send()
+        return True
+
+    def send(self) -> None:
+        outputs = self.lifecycle.outputs
+        outputs.transfers, self.behind_step = [*outputs.transfers, *self.behind_step], []
+
+    def transfer_done(self, transfer: Transfer, ok: bool) -> None:
+        lifecycle = self.lifecycle
+        load = self.connector.transfer_done(transfer, ok)
+        state = lifecycle.requests.get(transfer.handle)
+        if load is None or state is None or (state in lifecycle.aborted and not state.siblings):
+            return
+        if not load.failed:
+            tokens = state.known_tokens()
+            slots, counts = np.array([state.slots[:1], [load.end - load.start]], np.int32)
+            self.pool.insert(slots, counts, tokens[load.start : load.end])
+            self.batch.start(state, tokens, load.end)
+        elif load.by_tier:  # it recomputes; for a failed handoff, the front end sends an abort
+            lifecycle.free(state)
+            state.load_failed = True
+            if len(state.cached) > 1 and state.length() == state.prompt_len:
+                state.cached = ()  # its hits are those of the next admission
+            lifecycle.queue.push(state, first=True)
+
+    def hand_over(self) -> Handoff | None:
+        """One that has a token, the KV of all before it, and room in a pool of this size."""
+        capacity = self.pool.num_blocks * self.pool.block_size
+        for state in self.batch.running():
+            tokens = self.batch.known(state)
+            if state.prompt_len <= self.batch.computed(state) == len(tokens) - 1 < capacity:
+                table = self.connector.hold_for_handoff(state.handle, state.slots[0])
+                handoff = Handoff(state.handle, tokens[state.prompt_len :].copy(), [table])
+                self.lifecycle.forget(state)
+                return handoff
+        return None

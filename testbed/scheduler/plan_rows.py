@@ -1,0 +1,40 @@
+"""The rows of the plans in flight, in buffers that are used in turn."""
+
+from functools import cache
+
+import numpy as np
+
+from testbed.core.plan import Ints
+from testbed.scheduler import rows
+
+
+class PlanRows:
+    def __init__(self, num_slots: int) -> None:
+        self.batch = batch = np.zeros((3, num_slots), np.int32)
+        self.handles = handles = np.zeros(num_slots, np.int64)
+        # The slots, counts, starts and handles of the first rows. Making views each time is slow.
+        self.views = cache(lambda size: (*batch[:, :size], handles[:size]))
+        self.size = 0
+        self.budget = 0  # tokens left in the step
+        self.max_steps = 1  # for how many steps the scheduler would make the same choices
+        self.extended = 0  # rows whose tables have room for the first step
+
+    def add(self, slot: int, handle: int, start: int, count: int) -> None:
+        batch, row = self.batch, self.size
+        batch[rows.SLOTS, row], batch[rows.COUNTS, row] = slot, count
+        batch[rows.STARTS, row], self.handles[row] = start, handle
+        self.size += 1
+        self.budget -= count
+
+    def remove(self, slot: int, width: int) -> bool:
+        """Take out the `width` rows that begin with `slot`, if they are in, with their tokens."""
+        slots: Ints = self.views(self.size)[rows.SLOTS]
+        if slot not in slots:
+            return False
+        at = slots.tolist().index(slot)
+        self.budget += self.batch.item(rows.COUNTS, at) * width
+        self.size -= width
+        self.extended -= width
+        self.batch[:, at : self.size] = self.batch[:, at + width : self.size + width]
+        self.handles[at : self.size] = self.handles[at + width : self.size + width]
+        return True

@@ -1,0 +1,399 @@
+"""Continuous batching as in vLLM: running rows first, then admissions, preempting by recompute."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from testbed.core.errors import InvariantError
+from testbed.core.outputs import EngineOutputs, Finished, Handoff, Transfer
+from testbed.core.plan import Ints
+from testbed.core.policy import PreemptionPolicy, ReplicaView, RequestView
+from testbed.core.pool import OutOfBlocks, blocks_for
+from testbed.core.request import EngineRequest
+from testbed.core.scheduler import LONGEST_SPAN, SchedulerSnapshot, SpanScheduler
+from testbed.core.step import FINISHED_ERROR, FINISHED_STOP, ModelOutput, StepPlan
+from testbed.scheduler import rows
+from testbed.scheduler.forks import Beams, Samples
+from testbed.scheduler.lifecycle import Lifecycle
+from testbed.scheduler.loads import Loads
+from testbed.scheduler.plan_rows import PlanRows
+from testbed.scheduler.request import RequestState, Status
+
+ROW_FAILED = "the sampler failed its row: NaN, +inf or no token left"
+
+
+class Config(NamedTuple):
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    steps_in_flight: int = 1
+    # As in version 1, a row that preempts another in its step gets that one's tokens.
+    takes_victims_tokens: bool = False
+
+    def num_slots(self) -> int:
+        """Every running sequence takes a token of some step in flight."""
+        return min(self.max_num_seqs, self.max_num_batched_tokens * self.steps_in_flight)
+
+
+class BuiltinScheduler(SpanScheduler):
+    def __init__(
+        self,
+        config: Config,
+        lifecycle: Lifecycle,
+        preemption: PreemptionPolicy,
+        loads: Loads,
+        samples: Samples,
+        beams: Beams,
+    ) -> None:
+        self.config, self.lifecycle, self.preemption = config, lifecycle, preemption
+        self.loads, self.samples, self.beams = loads, samples, beams
+        self.batch, self.queue, self.pool = lifecycle.batch, lifecycle.queue, lifecycle.pool
+        self.connector, self.probe = lifecycle.connector, lifecycle.probe
+        self.num_slots, self.steps_in_flight = config.num_slots(), config.steps_in_flight
+        self.widest = min(config.max_num_seqs, config.max_num_batched_tokens)  # group in a step
+        self.in_flight = 0  # steps
+        self._buffers = deque(PlanRows(self.num_slots) for _ in range(self.steps_in_flight))
+        self._rows = self._buffers[0]
+        self._usage = np.zeros((LONGEST_SPAN, 3), np.int64)
+        self._zeros, self._noted = np.zeros((2, self.num_slots), np.int32)
+        self._reserved: Ints | None = None  # the counts of a span whose blocks are not yet taken
+
+    # Requests come and go.
+
+    def add(self, requests: Sequence[EngineRequest]) -> EngineOutputs | None:
+        states = [RequestState(request) for request in requests]
+        if reason := self.refusal(states[0]):
+            self.probe.count("never_fits")
+            return EngineOutputs(
+                finished=[Finished(r.handle, "rejected", reason) for r in requests]
+            )
+        self.lifecycle.add(states, self.widest)
+        return None
+
+    def refusal(self, state: RequestState) -> str | None:
+        """Why a new request can never run here."""
+        if (blocks := blocks_for(state.length(), self.pool.block_size)) > self.pool.num_blocks:
+            return f"the prompt needs {blocks} blocks of {self.pool.num_blocks}"
+        if state.search and state.search.width > self.widest:
+            return f"{state.search.width} beams, but a step takes {self.widest} sequences"
+        return None
+
+    def abort(self, handles: Sequence[int]) -> EngineOutputs | None:
+        self.lifecycle.outputs = outputs = EngineOutputs()
+        for handle in handles:
+            if state := self.lifecycle.requests.get(handle):
+                if self.in_flight and state.status is Status.RUNNING:
+                    self.probe.count("abort_in_flight")
+                self.lifecycle.aborted[state] = True
+                # A synchronous engine hears of it once its step has ended.
+                if not self.in_flight or self.steps_in_flight > 1:
+                    self.lifecycle.drop(state)
+        return outputs
+
+    # Planning a step.
+
+    def schedule(self, now_ns: int) -> StepPlan | None:
+        batch, queue = self.batch, self.queue
+        if self.in_flight >= self.steps_in_flight or not (batch.order or queue.size):
+            return None
+        self.lifecycle.outputs = outputs = EngineOutputs()
+        self._rows = planned = self._buffers[0]
+        planned.size = planned.extended = 0
+        planned.budget, planned.max_steps = self.config.max_num_batched_tokens, rows.ENDLESS
+        blocks_sufficed = self._schedule_running(planned) if batch.order else True
+        if queue.size and (blocks_sufficed or not (batch.order or self.in_flight)):
+            self._schedule_waiting(planned, now_ns)
+        happened = outputs.preempted or outputs.finished or outputs.transfers
+        if not (planned.size or happened):
+            return None
+
+        slots, counts, starts, handles = planned.views(planned.size)
+        plan = StepPlan(slots, starts, counts, self.pool, planned.max_steps, handles=handles)
+        if (
+            self.lifecycle.forking or self.loads.behind_step
+        ):  # the step in flight will change the batch
+            plan.max_steps = 1
+        if batch.forking:
+            self._plan_forks(plan)
+        if batch.new:
+            plan.new, batch.new = batch.new, []
+        if batch.beam_updates:
+            plan.beam_updates, batch.beam_updates = batch.beam_updates, []
+        plan.outputs = outputs if happened else None
+        plan.running, plan.waiting = len(batch.order) + len(plan.forks), queue.size
+        self.in_flight += 1
+        self._buffers.rotate()
+        return plan
+
+    def _schedule_running(self, planned: PlanRows) -> bool:
+        """Returns whether admissions may follow: nobody was preempted, or lacks a block."""
+        batch, pool = self.batch, self.pool
+        at, first_budget, sufficed = 0, planned.budget, True
+        while True:
+            start, free = at, pool.num_blocks - pool.usage()[0]
+            at, planned.size, planned.budget, steps = rows.fill_batch(
+                batch.order, at, planned.size, planned.budget, first_budget, free, pool.block_size,
+                batch.state, batch.tokens.lengths, planned.batch, planned.handles,
+            )  # fmt: skip
+            if steps:
+                planned.max_steps = min(planned.max_steps, steps)
+                if planned.extended or self.queue.size:  # or else `reserve` does it in one call
+                    self._extend(planned)
+                return sufficed
+            planned.max_steps = 1
+            self._extend(planned)
+            if self.connector.stores:  # their blocks will be free soon
+                self.probe.count("waited_for_store")
+                return False
+            victim, needy = self.victim(), batch.requests[batch.order[at]]
+            if victim in self.lifecycle.forking:
+                return False
+            first_budget = planned.budget if at > start else min(first_budget, planned.budget)
+            if batch.order.index(victim.slots[0]) < at:
+                at -= victim.rows
+                if planned.remove(victim.slots[0], victim.rows):
+                    self.probe.count("preempted_in_batch")
+            if victim is needy or self.config.takes_victims_tokens:
+                first_budget = planned.budget
+            self.lifecycle.preempt(victim)
+            sufficed &= victim.status is Status.FINISHED
+
+    def _extend(self, planned: PlanRows) -> None:
+        slots, counts, _, _ = planned.views(planned.size)
+        if first := planned.extended:
+            slots, counts = slots[first:], counts[first:]
+        if len(slots):
+            self.pool.extend(slots, counts)
+        planned.extended = planned.size
+
+    def victim(self) -> RequestState:
+        running = self.batch.running()
+        at = self.preemption.victim([self._running_view(state) for state in running])
+        if not isinstance(at, int | np.integer) or not 0 <= at < len(running):
+            detail = f"victim() gave {at!r}, which is no index into {len(running)} requests"
+            raise InvariantError("victim_is_running", detail)
+        return running[at]
+
+    def _running_view(self, state: RequestState) -> RequestView:
+        known, salt = self.batch.known(state), state.request.salt
+        output = len(state.search.beams[0]) if state.search else len(known) - state.prompt_len
+        return RequestView(state.request, output, lambda: self.pool.lookup(known, salt))
+
+    def _schedule_waiting(self, planned: PlanRows, now_ns: int) -> None:
+        queue, batch, keyed = self.queue, self.batch, not planned.size
+        while queue.size and batch.free_slots and self.lifecycle.recomputing is None:
+            if not planned.budget:
+                planned.max_steps = 1
+                break
+            if not keyed:  # what this step computes can be hit by what it admits
+                self._key_blocks(planned.views(planned.size)[rows.SLOTS])
+                keyed = True
+            if queue.ranks:
+                state = queue.best_ranked(ReplicaView(self, len(self.lifecycle.requests), now_ns))
+            else:
+                state = queue.head()
+            width = state.search.width if state.search else 1 + len(state.siblings)
+            if width > len(batch.free_slots):
+                break
+            try:
+                self.admit(state, width, planned)
+            except OutOfBlocks as refusal:
+                # Decoding only takes blocks, but it may fill some that this request hits.
+                if refusal.short <= self.steps_in_flight:
+                    planned.max_steps = 1
+                break
+        if queue.ranks and queue.size and batch.free_slots:  # the next step may rank otherwise
+            planned.max_steps = 1
+        planned.extended = planned.size
+
+    def admit(self, state: RequestState, width: int, planned: PlanRows) -> None:
+        """Start a waiting request or its load, or raise `OutOfBlocks`."""
+        tokens, search, spare = state.known_tokens(), state.search, 0
+        if search and search.beams[0]:  # first what all beams share; `Beams` does the rest
+            trunk = search.beams[0][: search.next_split(0)]
+            tokens = np.concatenate([tokens, np.array(trunk, np.int32)])
+            spare = self.lifecycle.blocks(state) - blocks_for(len(tokens), self.pool.block_size)
+        elif self.loads.start(state, width, tokens, self.in_flight):
+            return
+        slot = self.batch.free_slots[-1]
+        hit = self.pool.admit(slot, tokens, state.request.salt, planned.budget, spare)
+        self.lifecycle.admit(state, width, (hit,))
+        self.batch.start(state, tokens, hit)
+        if search and search.beams[0]:
+            self.probe.count("beam_resumed")
+            self.lifecycle.recomputing = state
+        left = len(tokens) - hit
+        goes_on = left <= planned.budget and self.batch.state.item(slot, rows.RUNS_AHEAD)
+        steps = state.prompt_len + state.request.max_tokens - len(tokens) if goes_on else 1
+        planned.max_steps = min(planned.max_steps, steps)
+        planned.add(slot, state.handle, hit, min(left, planned.budget))
+
+    def _plan_forks(self, plan: StepPlan) -> None:
+        """Add the siblings and the beam groups of the rows that sample in this step."""
+        batch, forks, groups, forking = self.batch, [], [], []
+        samples = plan.computed + plan.counts == batch.tokens.lengths[plan.slots]
+        for slot in plan.slots[samples].tolist():
+            state = batch.requests[slot]
+            if state in batch.forking and slot == state.slots[0]:
+                forking.append(state)
+                if state.siblings:
+                    forks += self.samples.join(state)
+                elif state.search and (group := self.beams.group(state, state.search)):
+                    groups.append(group)
+        if forks:
+            children = [batch.requests[child].handle for child, _ in forks]
+            plan.handles = np.array([*plan.handles, *children], np.int64)
+        plan.forks, plan.beams, plan.native = forks, groups, forking
+        self.lifecycle.forking += forking
+
+    # The blocks of a span.
+
+    def reserve(self, plan: StepPlan, steps: int) -> None:
+        owed = self._zeros[: len(plan.slots)] if self._rows.extended else plan.counts
+        if steps > 1 and self.batch.may_stop:  # steps that do not run must evict nothing
+            plan.max_steps = self.pool.reserve(plan.slots, owed, steps, self._usage)
+            self._reserved = owed
+        else:
+            plan.max_steps = self.pool.extend_span(plan.slots, owed, steps, self._usage)
+        plan.usage = self._usage
+
+    def allocate(self, plan: StepPlan, steps: int) -> None:
+        if self._reserved is not None:
+            self.pool.extend_span(plan.slots, self._reserved, steps, self._usage)
+            self._reserved = None
+
+    def commit(self, plan: StepPlan, output: ModelOutput, ended: int) -> None:
+        slots, store, steps = plan.slots, self.batch.tokens, output.steps
+        while rows.launch(
+            slots, plan.counts, steps, ended, output.tokens,
+            self.batch.state, store.data, store.extents,
+        ):  # fmt: skip
+            store.reserve(slots, ended)
+        self.in_flight += steps - ended - 1
+        self._key_blocks(slots, steps)
+        plan.shared_blocks = self.pool.shared_blocks()
+
+    def _key_blocks(self, slots: Ints, steps: int = 1) -> None:
+        store = self.batch.tokens
+        self.pool.insert_tokens(slots, store.data, store.starts, steps, store.lengths)
+
+    # Taking a step's result.
+
+    def update(self, plan: StepPlan, output: ModelOutput) -> EngineOutputs:
+        self.in_flight -= 1
+        self.lifecycle.outputs = outputs = EngineOutputs(
+            (), plan.handles, output.tokens, output.logprobs
+        )
+        if len(plan.slots):
+            finished = self._take_tokens(plan, output)
+            if plan.native:
+                self._fork_and_finish(plan, output, finished)
+            else:
+                for state, how in finished.items():
+                    self.lifecycle.finish(state, how)
+        if self.lifecycle.aborted:
+            for state in [state for state, due in self.lifecycle.aborted.items() if due]:
+                self.lifecycle.drop(state)
+        if self.loads.behind_step:
+            self.loads.send()
+        return outputs
+
+    def _take_tokens(self, plan: StepPlan, output: ModelOutput) -> dict[RequestState, Finished]:
+        """Returns the requests that end, in row order, since that orders the pool."""
+        batch, store, slots = self.batch, self.batch.tokens, plan.slots
+        if plan.forks:
+            slots = np.array([*slots, *(child for child, _ in plan.forks)], np.int32)
+        while (count := rows.take_step(
+            slots, plan.handles, output.tokens, output.finish,
+            batch.state, store.data, store.extents, self._noted,
+        )) == rows.NEEDS_ROOM:  # fmt: skip
+            store.reserve(slots, len(output.tokens))
+        if self.steps_in_flight > 1:  # its input was unknown when the step was planned
+            running = np.array(batch.order, np.int32)
+            self.pool.insert_tokens(running, store.data, store.starts, 1, store.lengths - 1)
+        if output.embeddings:
+            owners = dict(zip(slots.tolist(), plan.handles.tolist(), strict=True))
+            self.lifecycle.outputs.embeddings = {
+                owners[s]: each for s, each in output.embeddings.items()
+            }
+        finished = {}
+        for column in self._noted[:count].tolist() if count else ():
+            state, finish = (
+                self.lifecycle.requests.get(plan.handles.item(column)),
+                output.finish.item(column),
+            )
+            running = state is not None and state.status is Status.RUNNING
+            if (
+                (running or self.lifecycle.take_stale(state, column, output))
+                and state
+                and not state.search
+            ):
+                finished[state] = self._finished(state, finish)
+        return finished
+
+    def _finished(self, state: RequestState, finish: int) -> Finished:
+        if finish == FINISHED_ERROR:
+            self.probe.count("row_failed")
+            return Finished(state.handle, "error", ROW_FAILED)
+        return Finished(state.handle, "stop" if finish == FINISHED_STOP else "length")
+
+    def _fork_and_finish(
+        self, plan: StepPlan, output: ModelOutput, finished: dict[RequestState, Finished]
+    ) -> None:
+        """Samples fork before their leader can end, and beams move on after all others."""
+        assert isinstance(plan.native, list)
+        forking: list[RequestState] = plan.native
+        del self.lifecycle.forking[: len(forking)]
+        for state in forking:
+            if not state.search:
+                self.samples.fork(state, finished)
+        for state, how in finished.items():
+            self.lifecycle.finish(state, how)
+        found = {int(g.slots[0]): c for g, c in zip(plan.beams, output.candidates, strict=True)}
+        for state in forking:
+            if state.search:
+                self.beams.take(state, state.search, found.get(state.slots[0]))
+
+    # KV that moves.
+
+    def transfer_done(self, transfer: Transfer, ok: bool) -> None:
+        self.loads.transfer_done(transfer, ok)
+
+    def hand_over(self) -> Handoff | None:
+        return self.loads.hand_over()
+
+    def release_handoff(self, handle: int) -> None:
+        self.connector.release_handoff(handle)
+
+    # What others may see.
+
+    def usage(self) -> tuple[int, int, int]:
+        return self.pool.usage()
+
+    def cached_tokens(self, request: EngineRequest) -> int:
+        return self.pool.lookup(request.tokens(), request.salt)
+
+    def queued_tokens(self) -> int:
+        return self.queue.tokens
+
+    def snapshot(self) -> SchedulerSnapshot:
+        pool, states = self.pool.snapshot(), self.lifecycle.requests.values()
+        kept = {
+            "requests": self.lifecycle.requests,
+            "slots": len(self.batch.free_slots) < self.num_slots,
+            "transfers": self.connector.holds_anything(),
+        }
+        return SchedulerSnapshot(
+            waiting=[state.handle for state in self.queue.in_order()],
+            running=[state.handle for state in self.batch.running()],
+            tables={
+                state.handle: [pool.tables[slot] for slot in state.slots[: state.rows]]
+                for state in states
+                if state.rows
+            },
+            free=pool.free_order.tolist(),
+            refcounts=pool.refcounts,
+            holds=pool.holds,
+            leftovers=[name for name, any_kept in kept.items() if any_kept],
+        )

@@ -1,0 +1,90 @@
+"""A replica's step records on their way to the recorder."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernels_numba.cpu.jit import jit
+from testbed.core.records import STEP_COLUMNS, Recorder
+from testbed.core.scheduler import LONGEST_SPAN
+from testbed.core.step import ModelOutput, StepPlan
+
+_BATCH = 4096
+_USED = STEP_COLUMNS.index("used_blocks")
+
+
+class StepLog:
+    def __init__(self, replica: int, recorder: Recorder) -> None:
+        self.replica, self.recorder = replica, recorder
+        self.steps = self.preemptions = self.peak_blocks = 0
+        self._rows = np.empty((_BATCH + LONGEST_SPAN, len(STEP_COLUMNS)), np.int64)
+        self._filled = self._logged_preemptions = 0
+
+    def add(
+        self, start_ns: int, ends: NDArray[np.int64], plan: StepPlan, output: ModelOutput
+    ) -> None:
+        beams = beam_hash = 0
+        if plan.beams:
+            beams = sum(len(group.slots) for group in plan.beams)
+            parts = (part.tobytes() for group in output.candidates for part in group)
+            beam_hash = zlib.crc32(b"".join(parts))
+        preemptions = self.preemptions - self._logged_preemptions
+        self._logged_preemptions = self.preemptions
+        _write_rows(
+            self._rows, self._filled, output.steps, start_ns, plan.running, plan.waiting,
+            plan.shared_blocks, preemptions, beams, beam_hash,
+            plan.handles, plan.counts, output.tokens, ends, plan.usage,
+        )  # fmt: skip
+        self.steps += output.steps
+        self._filled += output.steps
+        if self._filled >= _BATCH:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._filled:
+            rows = self._rows[: self._filled]
+            self.peak_blocks = max(self.peak_blocks, int(rows[:, _USED].max()))
+            self.recorder.add_steps(self.replica, rows)
+            self._filled = 0
+
+
+@jit(_nrt=False, nogil=False)
+def _write_rows(
+    log: Any,
+    at: int,
+    steps: int,
+    start_ns: int,
+    running: int,
+    waiting: int,
+    shared: int,
+    preemptions: int,
+    beams: int,
+    beam_hash: int,
+    handles: Any,
+    counts: Any,
+    tokens: Any,
+    ends: Any,
+    usage: Any,
+) -> None:
+    """A row of `STEP_COLUMNS` for each step."""
+    batch_tokens, lines = 0, len(tokens) // steps
+    for count in counts:
+        batch_tokens += count
+    for step in range(steps):
+        sampled, mixed = beams, np.uint64(beam_hash)
+        for line in range(step * lines, (step + 1) * lines):
+            for column in range(len(handles)):
+                token = tokens[line, column]
+                if token >= 0:
+                    sampled += 1
+                    h = np.uint64(handles[column] << 32 | token)
+                    h = (h ^ (h >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+                    mixed += (h ^ (h >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        row = log[at + step]
+        row[0], row[1], row[2] = start_ns, ends[step], batch_tokens
+        row[3], row[4] = running, waiting
+        row[5], row[6], row[7], row[8] = usage[step, 0], usage[step, 1], usage[step, 2], shared
+        row[9], row[10], row[11] = preemptions, sampled, np.int64(mixed >> np.uint64(1))
+        start_ns, batch_tokens, preemptions = ends[step], len(counts) * lines, 0
