@@ -5,6 +5,7 @@ Importing this package does not import SGLang.
 
 import importlib
 import logging
+import os
 import warnings
 from functools import cache
 
@@ -15,7 +16,7 @@ from testbed.sim.kinds import EngineKind, Replica
 KNOWN_RELEASE = "1.0"
 FEATURES = frozenset(
     {"engine_args", "other_engine", "steps_in_flight", "max_model_len", "priority", "eviction"}
-    | {"windows", "reset_cache", "nan_logits"}
+    | {"speculative", "windows", "reset_cache", "nan_logits"}
 )
 _INSTALL = (
     f"pip install 'sglang=={KNOWN_RELEASE}.*', or without a GPU run `make demo ENGINE=sglang` in "
@@ -26,6 +27,7 @@ _INSTALL = (
 @cache
 def version() -> str:
     """Import SGLang. A development build is tried whatever its number, since that is guessed."""
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # a kernel writes the slots of drafts
     logging.getLogger("sglang").setLevel(logging.CRITICAL)  # it warns of every retraction
     try:
         found = str(getattr(importlib.import_module("sglang"), "__version__", "without a version"))

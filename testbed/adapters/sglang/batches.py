@@ -5,7 +5,6 @@ token, and the tokens are filled in before SGLang reads them. A ticket also show
 input, which SGLang relays on the device, is that row's own.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NoReturn
@@ -18,7 +17,7 @@ from sglang.srt.managers.utils import GenerationBatchResult
 
 from testbed.adapters.sglang.pages import Numbers, Pages
 from testbed.core.errors import InvariantError
-from testbed.core.plan import FAILED
+from testbed.core.plan import NO_TOKEN
 from testbed.core.request import EngineRequest
 from testbed.core.step import ModelOutput, NewRequest, StepPlan
 from testbed.runners import HostTables
@@ -33,6 +32,7 @@ class Row:
     slot: int
     retractions: int
     tokens: Numbers  # those that it came with
+    end: int = 0  # of its last step, if the drafts in flight are all right
     ticket: int = -1
 
     @property
@@ -40,68 +40,99 @@ class Row:
         return bool(self.native.retraction_count != self.retractions)
 
 
+@dataclass(slots=True)
+class Launch:
+    result: GenerationBatchResult
+    rows: list[Row]
+
+
 class Batches:
-    def __init__(self, pages: Pages, slots: int, counters: Counter[str]) -> None:
-        self._pages, self._counters = pages, counters
+    def __init__(self, pages: Pages, slots: int, drafts: int) -> None:
+        self._pages, self._drafts = pages, drafts
         self.tables = HostTables(pages.count, pages.size, len(pages.groups), slots)
         self.rows: dict[str, Row] = {}  # by SGLang's id
         self._tickets = count(1)
 
     def launch(self, batch: ScheduleBatch, requests: list[EngineRequest]) -> StepPlan:
-        ends = batch.seq_lens.numpy().astype(np.int32)
-        extend = batch.forward_mode.is_extend()
-        counts = np.array(batch.extend_lens, np.int32) if extend else np.ones_like(ends)
         slots = batch.req_pool_indices.numpy().astype(np.int32)
-        inputs, targets = batch.input_ids.tolist(), batch.out_cache_loc.tolist()
-        new, tickets, at = [], [], 0
-        for native, request, slot, end, tokens in zip(
-            batch.reqs, requests, slots.tolist(), ends.tolist(), counts.tolist(), strict=True
-        ):
-            row = self.rows.get(native.rid)
-            if row is None or row.retracted:
-                known = np.array(native.origin_input_ids + native.output_ids)
-                row = Row(request, native, slot, native.retraction_count, known)
+        rows, joined = [], []
+        for native, request, slot in zip(batch.reqs, requests, slots.tolist(), strict=True):
+            if (row := self.rows.get(native.rid)) is None:
+                tokens = np.array(native.origin_input_ids + native.output_ids)
+                row = Row(request, native, slot, native.retraction_count, tokens)
                 self.rows[native.rid] = row
-                new.append(_opening(row, end - tokens))
-            else:
-                self._count_replaced_blocks(slot, end - tokens)
-            self._check(row, slot, end, inputs[at : at + tokens], targets[at : at + tokens])
-            for group, table in enumerate(self._pages.tables(slot, end)):
-                self.tables.set(slot, group, table.tolist())
-            row.ticket, at = next(self._tickets), at + tokens
-            tickets.append(row.ticket)
+                joined.append(len(rows))
+            elif row.slot != slot:
+                _invalid(row, f"moved from row {row.slot} of the request table to row {slot}")
+            rows.append(row)
+        drafts = None
+        if self._drafts and batch.forward_mode.is_decode():
+            drafts = np.array([0 if r.needs_host else self._drafts for r in requests], np.int32)
+            counts = self._verify(batch, rows, drafts + 1)
+        else:
+            counts = self._compute(batch, rows)
+        for row in rows:
+            row.ticket = next(self._tickets)
+            end = row.end if drafts is None else row.native.kv.kv_allocated_len
+            for group, table in enumerate(self._pages.tables(row.slot, end)):
+                self.tables.set(row.slot, group, table.tolist())
         result = GenerationBatchResult(
             logits_output=LogitsProcessorOutput(next_token_logits=None),
-            next_token_ids=torch.tensor(tickets),
+            next_token_ids=torch.tensor([row.ticket for row in rows]),
         )
-        handles = np.array([request.handle for request in requests], np.int64)
+        computed = np.array([row.end for row in rows], np.int32) - counts
         return StepPlan(
-            slots, ends - counts, counts, self.tables, new=new, handles=handles, native=result
+            slots,
+            computed,
+            counts,
+            self.tables,
+            drafts=drafts,
+            new=[_opening(rows[i], int(computed[i])) for i in joined],
+            handles=np.array([request.handle for request in requests], np.int64),
+            native=Launch(result, rows),
         )
 
-    def _check(self, row: Row, slot: int, end: int, inputs: list[int], targets: list[int]) -> None:
-        """Our runner takes a row's inputs from its history, and writes through its table."""
-        start = end - len(inputs)
-        if slot != row.slot:
-            _invalid(row, f"moved from row {row.slot} of the request table to row {slot}")
-        if inputs != (row.tokens[start:end].tolist() if end <= len(row.tokens) else [row.ticket]):
-            _invalid(row, f"is fed other tokens than its own at position {start}")
-        if targets != self._pages.slots(slot, end)[start:].tolist():
-            _invalid(row, f"writes position {start} to a slot that its table does not name")
+    def replaces_blocks(self, batch: ScheduleBatch) -> bool:
+        """Whether a row's KV has moved since its last step, to equal blocks of the radix tree."""
+        for row in filter(None, (self.rows.get(native.rid) for native in batch.reqs)):
+            table = self._pages.tables(row.slot, min(row.end, len(row.tokens)))[0].tolist()
+            if table != self.tables.get(row.slot)[: len(table)].tolist():
+                return True
+        return False
 
-    def _count_replaced_blocks(self, slot: int, computed: int) -> None:
-        if self.counting:
-            table = self._pages.tables(slot, computed)[0]
-            if table.tolist() != self.tables.get(slot)[: len(table)].tolist():
-                self._counters["blocks_replaced"] += 1
+    def _compute(self, batch: ScheduleBatch, rows: list[Row]) -> Any:
+        """Our runner takes a row's inputs from its history, and writes through its table. A GPU
+        takes both from the batch, so they must agree."""
+        counts = batch.extend_lens if batch.forward_mode.is_extend() else [1] * len(rows)
+        inputs, targets, at = batch.input_ids.tolist(), batch.out_cache_loc.tolist(), 0
+        for row, end, tokens in zip(rows, batch.seq_lens.tolist(), counts, strict=True):
+            row.end, start, part = end, end - tokens, slice(at, at := at + tokens)
+            own = row.tokens[start:end].tolist() if end <= len(row.tokens) else [row.ticket]
+            if inputs[part] != own:
+                _invalid(row, f"is fed other tokens than its own at position {start}")
+            if targets[part] != self._pages.slots(row.slot, end)[start:].tolist():
+                _invalid(row, f"writes position {start} to a slot that its table does not name")
+        return np.array(counts, np.int32)
 
-    counting = False
+    def _verify(self, batch: ScheduleBatch, rows: list[Row], counts: Any) -> Any:
+        inputs = batch.spec_info.accept_tokens[:: self._drafts + 1].tolist()
+        for row, ticket, tokens in zip(rows, inputs, counts.tolist(), strict=True):
+            if ticket != row.ticket:
+                _invalid(row, "is fed another request's token")
+            row.end += tokens
+        return counts
 
 
-def fill_in(result: GenerationBatchResult, output: ModelOutput) -> None:
-    """A row in mid-prompt has no token, and SGLang drops whatever it finds there."""
-    tokens = output.tokens[0].astype(np.int64)
-    result.next_token_ids = torch.from_numpy(np.where(tokens == FAILED, -1, np.maximum(tokens, 0)))
+def fill_in(plan: StepPlan, output: ModelOutput) -> None:
+    """A failed draw stays negative, which SGLang takes for a NaN and ends the request on."""
+    result, drawn = plan.native.result, output.tokens != NO_TOKEN
+    tokens = np.where(drawn, output.tokens, 0).astype(np.int64)
+    result.next_token_ids = torch.from_numpy(tokens.T.flatten())
+    if plan.drafts is not None:
+        kept = np.maximum(drawn.sum(axis=0), 1)
+        result.accept_lens = torch.from_numpy(kept)
+        for row, rejected in zip(plan.native.rows, (plan.counts - kept).tolist(), strict=True):
+            row.end -= rejected
 
 
 def _opening(row: Row, computed: int) -> NewRequest:

@@ -10,13 +10,12 @@ from testbed.core.pool import blocks_for
 
 LACKS = frozenset(
     {"scheduler.policy=sjf", "pool.hash_bits", "pool.plugin", "pool.tiers", "replicas.prefill"}
-    | {"speculative", "request.beam_width", "request.embedding", "request.guided"}
+    | {"request.beam_width", "request.embedding", "request.guided"}
 )
 COUNTERS = {
     "blocks_replaced": "a running row's blocks gave way to equal ones in the radix tree",
     "mixed_batch": "decodes ran in a prefill batch",
-    "stale_output": "a request was retracted while its output was in flight",
-    "step_after_finish": "a step in flight held a request that had ended",
+    "output_cut": "SGLang lowered a request's max_tokens to fit the pool",
 }
 _OPTIONS: dict[str, list[Any]] = {
     "max_queued_requests": [1, 3],
@@ -26,7 +25,7 @@ _OPTIONS: dict[str, list[Any]] = {
     "prefill_decode_interval": [1, 3],
     "min_free_slots_delay": [2],
     "scheduler_recv_interval": [3],
-    "radix_eviction_policy": ["slru", "priority", "tlru"],
+    "radix_eviction_policy": ["slru", "priority"],
     "SGLANG_DISABLE_OVERLAP_AFTER_PREFILL": [True],
     "SGLANG_SCHEDULER_MAX_RECV_PER_POLL": [1],
 }
@@ -34,9 +33,9 @@ _OPTIONS: dict[str, list[Any]] = {
 
 def adapt(scenario: ScenarioData, rng: Random) -> None:
     limits, pool = scenario.setdefault("scheduler", {}), scenario["pool"]
-    size = pool["block_size"]
+    size, places = pool["block_size"], scenario.get("speculative", {}).get("draft_tokens", 0) + 1
     if "max_num_batched_tokens" in limits:
-        limits["max_num_batched_tokens"] = max(limits["max_num_batched_tokens"], size)
+        limits["max_num_batched_tokens"] = max(limits["max_num_batched_tokens"], size, places)
     # Admission keeps a page spare, and the longest prompt is 6 tokens short of the pool.
     pool["num_blocks"] += 1 + blocks_for(6, size)
     args = {key: rng.choice(values) for key, values in _OPTIONS.items() if rng.random() < 0.06}

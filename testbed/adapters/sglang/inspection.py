@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
+from testbed.adapters.sglang.calls import Calls, native_salt
 from testbed.adapters.sglang.pages import Numbers, Pages
 from testbed.core.errors import InvariantError
-from testbed.core.request import EngineRequest
 from testbed.core.scheduler import CachedBlock, SchedulerSnapshot
 from testbed.core.step import NULL_BLOCK, KVGroup
 
@@ -22,11 +22,6 @@ _FULL = KVGroup()
 
 def radix_key(tokens: "array[int]", salt: str | None) -> RadixKey:
     return RadixKey(tokens, cache_salt=native_salt(salt))
-
-
-def native_salt(salt: str | None) -> str | None:
-    """SGLang takes an empty salt for none."""
-    return None if salt is None else f"salt:{salt}"
 
 
 class Inspector:
@@ -39,7 +34,7 @@ class Inspector:
     def watch(self, native: Any, salt: str | None) -> None:
         self._watched[native] = salt
 
-    def snapshot(self, requests: Mapping[str, EngineRequest]) -> SchedulerSnapshot:
+    def snapshot(self, idle: bool) -> SchedulerSnapshot:
         lists = self._sglang.request_lists().values()
         holders = [native for held in lists for native in held if native.kv.holds_kv]
         cached, unlocked = self._tree_blocks(False), self._tree_blocks(True)
@@ -53,17 +48,12 @@ class Inspector:
             tables=tables,
             free=[*free, *unlocked],
             cached=self._names(cached),
-            leftovers=[] if requests else list(self._leftovers()),
+            leftovers=list(self._leftovers()) if idle else [],
         )
 
-    def describe_block(self, block: int) -> str:
-        if block in self._pages.free_list():
-            return "free"
-        return "in use or cached"
-
-    def stall(self, requests: Mapping[str, EngineRequest]) -> InvariantError:
+    def stall(self, calls: Calls) -> InvariantError:
         waiting = [native.rid for native in self._sglang.waiting_queue]
-        rid = next(iter(waiting or requests))
+        rid = next(iter(waiting or calls))
         used, cached, free = self._pages.usage()
         state = "waits" if waiting else "has not ended"
         if chunked := self._sglang.chunked_req:
@@ -72,7 +62,7 @@ class Inspector:
             f"SGLang launches no step, yet the request {state}: {used} blocks are used, "
             f"{cached} cached and {free} free"
         )
-        request = requests.get(rid) or next(iter(requests.values()))
+        request = calls.open(rid).request
         return InvariantError(
             "makes_progress",
             detail,

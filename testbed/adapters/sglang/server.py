@@ -16,6 +16,7 @@ import torch.distributed as dist
 import zmq
 from greenlet import getcurrent, greenlet
 from sglang.srt import runtime_context
+from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.model_config import ModelImpl
 from sglang.srt.distributed import parallel_state
 from sglang.srt.environ import envs
@@ -29,10 +30,8 @@ from sglang.srt.server_args import ServerArgs
 from torch.testing._internal.distributed import fake_pg
 
 from testbed.adapters.sglang.settings import Settings
-from testbed.adapters.sglang.worker import Worker
+from testbed.adapters.sglang.worker import DraftWorker, Forward, Worker
 from testbed.core.errors import InputError
-
-Forward = Callable[[ScheduleBatch], GenerationBatchResult]
 
 
 class Mailbox(deque[Any]):
@@ -74,6 +73,10 @@ class _Scheduler(Scheduler):
             random_seed=self.server_args.random_seed,
         )
 
+    def maybe_init_draft_worker(self) -> None:
+        self.draft_worker = DraftWorker(self.tp_worker) if self._settings.drafts else None
+        self.external_corpus_manager = None
+
     def init_ipc_channels(self, port_args: Any) -> None:
         self.recv_from_tokenizer, self.load_snapshot_writer = self.inbox, None
         self.ipc_channels = SchedulerIpcChannels(
@@ -111,6 +114,10 @@ class Server:
         try:
             with self._environment():
                 arguments = ServerArgs(**settings.arguments)
+                arguments.resolve_once()
+                # It turns overlap off for drafts on a CPU, and we stand for a GPU.
+                in_turn = settings.arguments["disable_overlap_schedule"]
+                declare_resolution(arguments, "testbed", disable_overlap_schedule=in_turn)
                 ranks = runtime_context.SpawnRanks(world_rank=0, gpu_id=0)
                 self._context = runtime_context.create_context(
                     arguments, role="scheduler", ranks=ranks
@@ -128,6 +135,10 @@ class Server:
         self._loop.parent = getcurrent()
         with self.active():
             self.awaited = self._loop.switch()
+
+    def is_idle(self) -> bool:
+        with runtime_context.use_context(self._context):
+            return bool(self.scheduler.is_fully_idle())
 
     def close(self) -> None:
         with self.active():

@@ -54,6 +54,7 @@ _TYPES = get_type_hints(Schedule, include_extras=True) | get_type_hints(Memory, 
 class Settings(NamedTuple):
     arguments: dict[str, Any]  # of `ServerArgs`
     variables: dict[str, Any]  # by their names in `sglang.srt.environ.envs`
+    drafts: int
     window: int  # 0 without a window group
     pages: tuple[int, int]  # of the full-attention pool, and of the window's
 
@@ -85,15 +86,32 @@ def settings_of(replica: Replica) -> Settings:
         "gc_freeze_on_idle_secs": 0,
         "random_seed": scenario.seed % 2**32,
     }
-    return Settings(arguments | _scheduling(scenario) | given, variables, window, pages)
+    drafts = scenario.speculative.draft_tokens if scenario.speculative else 0
+    if drafts:  # this method needs no draft model, and one branch makes its tree a chain
+        arguments |= {
+            "speculative_algorithm": "NGRAM",
+            "speculative_num_draft_tokens": drafts + 1,
+            "speculative_ngram_max_bfs_breadth": 1,
+        }
+    arguments |= _scheduling(scenario, drafts) | given
+    return Settings(arguments, variables, drafts, window, pages)
 
 
-def _scheduling(scenario: Scenario) -> dict[str, Any]:
+def may_not_fit(settings: Settings, prompt_len: int, max_tokens: int) -> bool:
+    """With room for SGLang's margins: a page for rounding, a spare one, and two steps' drafts."""
+    size = settings.arguments["page_size"]
+    needed = prompt_len + max(max_tokens + 2 * size, PROMPT_MARGIN) + 2 * (settings.drafts + 1)
+    full, window = settings.pages
+    return bool(needed > full * size or (window and needed + size > window * size))
+
+
+def _scheduling(scenario: Scenario, drafts: int) -> dict[str, Any]:
     limits, pool = scenario.scheduler, scenario.pool
     budget = limits.max_num_batched_tokens
-    if budget < pool.block_size:
+    if budget < (least := max(pool.block_size, drafts + 1)):
         raise InputError(
-            f"scheduler.max_num_batched_tokens: SGLang prefills whole blocks of {pool.block_size}"
+            f"scheduler.max_num_batched_tokens: SGLang needs {least}, as it prefills whole blocks "
+            "and verifies all of a row's drafts"
         )
     if pool.eviction not in ("lru", "lfu"):
         raise InputError("the sglang engine does not support a plug-in as pool.eviction")
@@ -104,7 +122,8 @@ def _scheduling(scenario: Scenario) -> dict[str, Any]:
         "page_size": pool.block_size,
         "disable_radix_cache": not pool.prefix_cache,
         "radix_eviction_policy": pool.eviction,
-        "max_running_requests": min(limits.max_num_seqs, budget),  # its budget leaves decodes out
+        # Its own budget counts only prefills.
+        "max_running_requests": min(limits.max_num_seqs, budget // (drafts + 1)),
         "chunked_prefill_size": budget - budget % pool.block_size,
         "disable_overlap_schedule": limits.steps_in_flight == 1,
         "enable_priority_scheduling": by_priority,

@@ -14,7 +14,12 @@ from sglang.srt.model_executor.model_runner_components.layer_setup import ModelL
 from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
 from sglang.srt.runtime_context import get_parallel, get_schedule
 
+from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
+from sglang.srt.speculative.ngram_info import NgramVerifyInput
+
 from testbed.adapters.sglang.settings import Settings
+
+Forward = Callable[[ScheduleBatch], GenerationBatchResult]
 
 
 class _Pools(KVCacheConfigurator):
@@ -92,7 +97,7 @@ class Worker(TpModelWorker):
         self,
         settings: Settings,
         model_config: Any,
-        forward: Callable[[ScheduleBatch], GenerationBatchResult],
+        forward: Forward,
         **arguments: Any,
     ) -> None:
         self.settings, self.model_config, self._forward = settings, model_config, forward
@@ -113,3 +118,29 @@ class Worker(TpModelWorker):
 
     def forward_batch_generation(self, batch: ScheduleBatch, **_: Any) -> GenerationBatchResult:
         return self._forward(batch)
+
+
+class DraftWorker(BaseSpecWorker):
+    """Under speculation the scheduler launches every batch here. Our runner makes the drafts."""
+
+    def __init__(self, target: Worker) -> None:
+        super().__init__()
+        self._target_worker, self._draft_worker = target, None
+
+    def forward_batch_generation(
+        self, batch: ScheduleBatch, on_publish: Callable[..., None] | None = None, **_: Any
+    ) -> GenerationBatchResult:
+        """How many drafts are right is not known yet. The scheduler only relays these values."""
+        result = self._target_worker.forward_batch_generation(batch)
+        places = result.speculative_num_draft_tokens = self._target_worker.settings.drafts + 1
+        result.new_seq_lens = batch.seq_lens + batch.forward_mode.is_decode()
+        result.accept_lens = torch.ones_like(batch.seq_lens)
+        result.next_draft_input = NgramVerifyInput(
+            draft_token_num=places,
+            new_seq_lens=result.new_seq_lens,
+            accept_tokens=result.next_token_ids.repeat_interleave(places),
+            accept_lens=result.accept_lens,
+        )
+        if on_publish:
+            on_publish(result.new_seq_lens)
+        return result
