@@ -60,6 +60,8 @@ class FullChecks(Observer):
 
     def watch(self, replica: int, scheduler: Scheduler) -> None:
         self._schedulers[replica] = scheduler
+        if hasattr(scheduler, "may_refuse"):
+            self.ledger.may_refuse[replica] = scheduler.may_refuse
 
     def on(self, event: Event) -> None:
         seen = self.ledger.step(event) if isinstance(event, Scheduled) else event

@@ -87,6 +87,8 @@ class Ledger:
         snapshot: Callable[[int], SchedulerSnapshot],
     ) -> None:
         self.scenario, self.now, self.snapshot = scenario, now, snapshot
+        # By replica, for an engine with margins of its own: whether it may refuse a request.
+        self.may_refuse: dict[int, Callable[[EngineRequest], bool]] = {}
         self.builtin = scenario.engine.kind == "builtin"
         self.groups = kv_groups(scenario)
         self.draft_tokens = scenario.speculative.draft_tokens if scenario.speculative else 0
@@ -104,6 +106,8 @@ class Ledger:
 
     def may_not_fit(self, life: Life, output_tokens: int) -> bool:
         """Whether the whole pool may be too small for a request with that much output."""
+        if life.replica in self.may_refuse:
+            return self.may_refuse[life.replica](life.request)
         request, pool = life.request.source, self.side(life.replica).pool
         tokens, spare = request.prompt_len + output_tokens, 0
         if not self.builtin:  # it may ask for room up front, and keep some back

@@ -54,7 +54,11 @@ class StepChecks:
                 raise life.broke("held_until_transfer_ends", detail, int(block))
 
     def on_planned(self, event: events.Planned) -> None:
-        if event.replica in self._dead:
+        # Another engine may need steps to let go of the requests that were aborted as it died.
+        lives = map(self.ledger.life, event.plan.handles.tolist())
+        if event.replica in self._dead and (
+            self.ledger.builtin or not all(life.aborted for life in lives)
+        ):
             raise InvariantError("dead_replicas_do_nothing", f"replica {event.replica} took a step")
 
     def on_step(self, step: Step) -> None:

@@ -24,10 +24,8 @@ _OPTIONS: dict[str, list[Any]] = {
     "prefill_max_requests": [1, 2],
     "prefill_decode_interval": [1, 3],
     "min_free_slots_delay": [2],
-    "scheduler_recv_interval": [3],
     "radix_eviction_policy": ["slru", "priority"],
     "SGLANG_DISABLE_OVERLAP_AFTER_PREFILL": [True],
-    "SGLANG_SCHEDULER_MAX_RECV_PER_POLL": [1],
 }
 
 

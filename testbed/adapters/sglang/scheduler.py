@@ -49,7 +49,7 @@ class SglangScheduler(Scheduler):
     def add(self, requests: Sequence[EngineRequest]) -> None:
         """Samples are requests of their own, as SGLang's front end makes them."""
         for request in requests:
-            self._require_room_in_context(request)
+            self._require_supported(request)
             self._sglang.inbox.append(self._calls.submit(request))
 
     def abort(self, handles: Sequence[int]) -> None:
@@ -122,7 +122,12 @@ class SglangScheduler(Scheduler):
     def close(self) -> None:
         self._server.close()
 
-    def _require_room_in_context(self, request: EngineRequest) -> None:
+    def _require_supported(self, request: EngineRequest) -> None:
+        sampling, model = request.sampling, self._replica.scenario.model
+        if model.kind == "lengths" and sampling.min_tokens and sampling.end_tokens:
+            raise InputError(
+                "min_tokens: SGLang leaves it to logits, and the lengths model has none"
+            )
         length = request.source.prompt_len + request.max_tokens
         pool = self._sglang.max_total_num_tokens
         if self._replica.max_model_len is None and min(length, pool) > DEFAULT_CONTEXT:

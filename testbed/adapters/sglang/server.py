@@ -6,7 +6,7 @@ would wait for the outside: before it polls for requests, and before it reads a 
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -24,7 +24,6 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.ipc_channels import SchedulerIpcChannels
 from sglang.srt.managers.scheduler_components.output_sender import SenderWrapper
-from sglang.srt.managers.scheduler_components.recv_skipper import SchedulerRecvSkipper
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.server_args import ServerArgs
 from torch.testing._internal.distributed import fake_pg
@@ -88,8 +87,7 @@ class _Scheduler(Scheduler):
 
     def init_watch_dog_memory_saver_input_blocker(self) -> None:
         """The watchdog is a thread that signals the parent process when steps are slow."""
-        self.memory_saver_adapter = self.input_blocker = None
-        self.recv_skipper = SchedulerRecvSkipper.maybe_create()
+        self.memory_saver_adapter = self.input_blocker = self.recv_skipper = None
 
     def ingest_requests(self, stop_at_pause: bool = False) -> list[Any]:
         getcurrent().parent.switch(None)

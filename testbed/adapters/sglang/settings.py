@@ -31,7 +31,17 @@ _SCENARIO_KEYS = {
 # Arguments with one of these in their name need a GPU, a server, a real model or the wall clock.
 _UNREACHABLE = (
     *("hicache", "hierarchical", "lmcache", "flexkv", "linker", "hisparse", "engram", "unified"),
-    *("page_major", "mamba", "c128", "session", "prefill_only", "delayer", "dynamic", "uniboost"),
+    *(
+        "page_major",
+        "mamba",
+        "c128",
+        "session",
+        "prefill_only",
+        "delayer",
+        "dynamic",
+        "uniboost",
+        "recv",
+    ),
 )
 _VARIABLES = (
     "SGLANG_DISABLE_OVERLAP_AFTER_PREFILL",
@@ -39,7 +49,6 @@ _VARIABLES = (
     "SGLANG_MIN_NEW_TOKEN_RATIO_FACTOR",
     "SGLANG_NEW_TOKEN_RATIO_DECAY_STEPS",
     "SGLANG_RETRACT_DECODE_STEPS",
-    "SGLANG_SCHEDULER_MAX_RECV_PER_POLL",
     "SGLANG_SWA_EVICTION_INTERVAL",
     "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND",
 )
