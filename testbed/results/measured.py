@@ -56,9 +56,10 @@ def _from_vllm_bench(batch: Batch) -> Batch:
     first = batch.columns["ttfts"]
     try:
         last = batch.columns.get("latencies") or [
-            ttft + sum(gaps) for ttft, gaps in zip(first, batch.columns["itls"], strict=True)
+            float(ttft) + sum(map(float, gaps))
+            for ttft, gaps in zip(first, batch.columns["itls"], strict=True)
         ]
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):
         raise InputError(f"{batch.source}: `ttfts` and `itls` should hold numbers") from None
     columns = {"arrival": [0] * len(first), "first_token": first, "finish": last}
     header = {"arrival": "start_times", "first_token": "ttfts", "finish": "latencies"}

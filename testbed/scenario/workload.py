@@ -44,9 +44,8 @@ class Workload:
         self.trace_report: dict[str, Any] | None = self._rows.report if self._rows else None
         # Whether the end of a request can bring another, which any replica may get.
         self.reacts = any(stream.concurrency or stream.turns > 1 for stream in section.streams)
-        if section.trace and self._rows:
-            waits = any(turn.delay_ns is not None for turn in self._rows.turns.values())
-            self.reacts |= waits or self._rows.only_new_tokens or bool(section.trace.concurrency)
+        if section.trace and (rows := self._rows):
+            self.reacts |= rows.waits or rows.only_new_tokens or bool(section.trace.concurrency)
         self.total = (  # an estimate, where a stream has a duration
             len(section.requests)
             + sum(stream.expected_count() for stream in section.streams)
@@ -129,7 +128,7 @@ class Workload:
         name, start_ns = trace.name or "trace", to_ns(trace.start_ms)
         requests = _of_rows(rows, Maker(self._scenario, trace, name, vocab_size), vocab_size)
         sessions: Iterator[Session] = ([request] for request in requests)
-        if rows.turns:
+        if rows.waits or rows.only_new_tokens:
             sessions = iter(_linked(list(requests), rows, vocab_size))
         if trace.concurrency:
             yield from ClosedLoop(sessions, None).start(trace.concurrency, start_ns)
@@ -165,6 +164,9 @@ def _of_rows(rows: TraceRows, maker: Maker, vocab_size: int) -> Iterator[Request
                 request.recipe = (
                     HashedPrompt(vocab_size, ids, size) if size else GivenPrompt(ids % vocab_size)
                 )
+        for row, request in enumerate(requests, first) if rows.turns else ():
+            if turn := rows.turns.get(row):
+                request.session, request.turn = turn.session, turn.number
         yield from requests
 
 
@@ -172,11 +174,9 @@ def _linked(requests: list[Request], rows: TraceRows, vocab_size: int) -> list[S
     """Each request that has a time of its own, with the turns that wait for it."""
     sessions: list[Session] = [[request] for request in requests]
     for row, turn in rows.turns.items():
-        request = requests[row]
-        request.session, request.turn = turn.session, turn.number
         if turn.before < 0:
             continue
-        before = requests[turn.before]
+        before, request = requests[turn.before], requests[row]
         if turn.delay_ns is not None:
             before.followers += (NextTurn(request, turn.delay_ns, rows.only_new_tokens),)
             sessions[row] = sessions[turn.before]

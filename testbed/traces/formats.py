@@ -109,6 +109,8 @@ def _read_lengths(spec: Trace, table: Table, first: Batch, batches: Iterable[Bat
         "out_of_order": int(np.sum(np.diff(elapsed) < 0)),
         "without_hashes": int(np.sum(hash_count[kept] == NO_HASHES)),
     }
+    turns = sessions.turns(kept)
+    undelayed = f"turns without a time or a delay, which wait `think_ms`: {sessions.undelayed:,}"
     return TraceRows(
         _arrivals(spec, elapsed[kept] - elapsed[kept[0]], table.label),
         prompt_len[kept],
@@ -118,8 +120,9 @@ def _read_lengths(spec: Trace, table: Table, first: Batch, batches: Iterable[Bat
         hash_ids,
         block_size,
         report,
-        sessions.turns(kept),
-        spec.turn_input == "new",
+        turns,
+        only_new_tokens=spec.turn_input == "new",
+        notes=[undelayed] if sessions.undelayed else [],
     )
 
 
@@ -137,9 +140,7 @@ def _notes(spec: Trace, rows: TraceRows, first: Batch) -> Iterable[str]:
     later = {row: turn for row, turn in rows.turns.items() if turn.before >= 0}
     if not later and (spec.sessions == "wait" or spec.turn_input == "new" or spec.think_ms):
         yield "no session has a second turn, so sessions, turn_input and think_ms did nothing"
-    elif not any(turn.delay_ns is not None for turn in later.values()) and (
-        spec.think_ms or (later and "delay" in first.header)
-    ):
+    elif not rows.waits and (spec.think_ms or (later and "delay" in first.header)):
         yield "turns kept their recorded times; `sessions: wait` would apply delay or think_ms"
     if "turn_input" not in given and name not in ("bailian", "sharegpt"):
         so_far = rows.prompt_len + rows.output_len

@@ -1,6 +1,7 @@
 """What a trace comes to, whatever its format."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from testbed.traces.columns import Integers
@@ -30,3 +31,8 @@ class TraceRows:
     turns: dict[int, Turn] = field(default_factory=dict)  # by row, in rising order
     only_new_tokens: bool = False  # a later turn's prompt leaves out the turns before
     notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def waits(self) -> bool:
+        """Whether any turn waits for the one before."""
+        return any(turn.delay_ns is not None for turn in self.turns.values())

@@ -21,6 +21,7 @@ class SessionColumns:
         self._delays: dict[int, int] = {}
         self._last_timed: dict[str, int] = {}
         self.untimed: dict[int, int] = {}  # for a turn without a time, the last one that has one
+        self.undelayed = 0  # turns that have neither a time nor a delay
 
     def add(self, batch: Batch, first_row: int) -> Batch:
         """Returns the rows whose time is to be read."""
@@ -29,20 +30,25 @@ class SessionColumns:
         self._parents |= {first_row + row: name for row, name in _labels(batch, "parent").items()}
         if not names:
             return batch
-        if delayed := list(_labels(batch, "delay")):
-            cells = batch.only(delayed)
-            for at, delay in enumerate(self._delay_column.times_ns(cells, "ms")):
-                if not 0 <= delay <= limits.TIME_MS * 10**6:
-                    cells.fail(at, "delay", f"should be from 0 to {limits.TIME_MS:,} ms")
-                self._delays[first_row + delayed[at]] = round(delay)
         timed = _labels(batch, "time")
         for row, name in names.items():
             if row in timed:
                 self._last_timed[name] = first_row + row
             elif name in self._last_timed:
                 self.untimed[first_row + row] = self._last_timed[name]
+        self._read_delays(batch, first_row)
         rows = range(len(batch.numbers))
         return batch.only([row for row in rows if first_row + row not in self.untimed])
+
+    def _read_delays(self, batch: Batch, first_row: int) -> None:
+        """Only if a turn may wait, since a log's `delay` can be something else."""
+        may_wait = self._spec.paced or self._spec.sessions == "wait" or self.untimed
+        if may_wait and (delayed := list(_labels(batch, "delay"))):
+            cells = batch.only(delayed)
+            for at, delay in enumerate(self._delay_column.times_ns(cells, "ms")):
+                if not 0 <= delay <= limits.TIME_MS * 10**6:
+                    cells.fail(at, "delay", f"should be from 0 to {limits.TIME_MS:,} ms")
+                self._delays[first_row + delayed[at]] = round(delay)
 
     def spread(self, times: Integers) -> Integers:
         """A time for every row, from those of the rows that have one."""
@@ -69,6 +75,7 @@ class SessionColumns:
             untimed = spec.paced or row in self.untimed or earlier.delay_ns is not None
             if untimed or spec.sessions == "wait":
                 delay_ns = round(self._delays.get(row, to_ns(spec.think_ms)) / spec.speed)
+                self.undelayed += row in self.untimed and row not in self._delays
             turns[at] = Turn(earlier.session, earlier.number + 1, before, delay_ns)
         return turns
 

@@ -229,3 +229,9 @@ def test_a_saved_run_with_sessions_replays(tmp_path):
     trace = {"path": pd.DataFrame(TURNS), "sessions": "wait", "turn_input": "new"}
     run = testbed.run({"workload": {"trace": trace}}, "cpu", out=tmp_path / "run")
     assert digests(testbed.run(run.path, "cpu")) == digests(run)
+
+
+def test_a_delay_that_is_missing_or_not_applied_gets_a_note(replay):
+    missing, unused = ([*TURNS[:2], TURNS[2] | x] for x in ({"timestamp": None}, {"delay": "slow"}))
+    assert "without a time or a delay" in str(replay(missing).summary["notes"])
+    assert "`sessions: wait`" in str(replay(unused).summary["notes"])
