@@ -54,7 +54,7 @@ def describe(summary: dict[str, Any]) -> list[str]:
         f"{count:,} {name}" for name, count in summary["outcomes"].items() if count
     )
     simulated = setup(summary)
-    facts = {
+    facts: dict[str, str] = {
         **{name: simulated[name] for name in ("model", "GPUs") if name in simulated},
         "outcomes": outcomes or "none",
         "tokens": f"{shown['prompt_tokens']} prompt, {shown['cached_tokens']} of them cached "

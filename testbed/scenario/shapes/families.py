@@ -83,6 +83,7 @@ _GEMMA = _DENSE.assuming(head_dim=256, **_TIED)
 _GEMMA2 = _GEMMA.but(pattern=full_every("sliding_window_pattern")).assuming(
     sliding_window_pattern=2
 )
+_GATED = Family(attention=mixers.gated_attention).assuming(head_dim=128)
 _LATENT = Family(attention=mixers.latent_attention)
 _QWEN3_5 = Family(
     full_every("full_attention_interval", RECURRENT), mixers.gated_attention, mixers.gated_delta_net
@@ -121,7 +122,7 @@ _BY_NAMES = {
     # Dense
     "llama": _LLAMA,
     "granite olmo olmo2 hyperclovax minicpm internlm2": _MULTI_HEAD,
-    "stablelm exaone hunyuan_v1_dense": _DENSE,
+    "bitnet diffllama stablelm exaone hunyuan_v1_dense": _DENSE,
     "glm glm4 helium seed_oss internlm3 iquestcoder": _DENSE.assuming(head_dim=128),
     "ernie4_5": _DENSE.assuming(head_dim=128, **_TIED),
     "cohere": _MULTI_HEAD.assuming(**_TIED),
@@ -156,16 +157,22 @@ _BY_NAMES = {
     "mixtral phimoe": _MISTRAL.but(moe=_MIXTRAL_MOE),
     "olmoe flex_olmo granitemoe": Family(moe=_MIXTRAL_MOE),
     "granitemoeshared": Family(moe=_GRANITE_MOE),
+    "granitemoe_swa": _LISTED.but(moe=_GRANITE_MOE),
     "minimax_m2": Family(moe=_MIXTRAL_MOE).assuming(head_dim=128),
     "gpt_oss": _LISTED.but(moe=_MIXTRAL_MOE).assuming(head_dim=64),
     "qwen2_moe": Family(patterns.listed_if_used, moe=_QWEN_MOE),
     "qwen3_moe qwen3_vl_moe_text": Family(patterns.sliding_if_used, moe=Moe(patterns.qwen_experts)),
     "glm4_moe glm4v_moe_text deepseek": Family(moe=_DEEPSEEK_MOE),
+    "sarvam_moe": Family(moe=_DEEPSEEK_MOE).assuming(head_dim=64),
+    "param2moe": Family(moe=_DEEPSEEK_MOE).assuming(head_dim=64, **_TIED),
+    "minicpm5_moe": _GATED.but(moe=_DEEPSEEK_MOE),
+    "mellum": _LISTED.but(moe=Moe()).assuming(head_dim=128),
+    "flint kolibri1": _LISTED.but(moe=_QWEN_MOE).assuming(head_dim=128),
     "dots1": Family(patterns.listed_if_given, moe=_DEEPSEEK_MOE),
     "solar_open": Family(moe=Moe(shared_count="num_shared_experts")).assuming(head_dim=128),
     "hy_v3": Family(moe=_DEEPSEEK_MOE).assuming(head_dim=128),
     "exaone_moe": _LISTED.but(moe=_DEEPSEEK_MOE),
-    "afmoe": _LISTED.but(attention=mixers.gated_attention, moe=_LATER_MOE).assuming(head_dim=128),
+    "afmoe": _GATED.but(pattern=patterns.only_listed, moe=_LATER_MOE),
     "ernie4_5_moe": Family(
         moe=Moe(patterns.ernie_experts, shared_count="num_shared_experts")
     ).assuming(**_TIED),

@@ -52,7 +52,8 @@ def read_shape(config: Config) -> ModelShape:
     name = config.get("model_type")
     family = FAMILIES["olmo"] if name is None else FAMILIES.get(str(name))  # plain dense layers
     if family is None:
-        config.refuse("model_type", f"{name!r:.60} is an architecture that is not modelled")
+        hint = "if its layers are those of another family, name that one in a copy of the file"
+        config.refuse("model_type", f"{name!r:.60} is not modelled; {hint}")
     config.defaults = family.defaults
     stack = _Stack(config, family)
     if name == "nemotron_h":
