@@ -25,7 +25,7 @@ class Made(Enum):
     PERFETTO_TRACE = rb'\{"displayTimeUnit":"ms","traceEvents":\[\n[^\n]*, track"'
     SUMMARY = rb'\{\s*"format_version": \d+,.*"backend"'
     CHUNK_TABLE = rb"id,submission,sample,.*cached_local_tokens"
-    TRANSFER_TABLE = rb"replica,tier,direction,start_ms"
+    TRANSFER_TABLE = rb"replica,tier,direction,end_ms"
     SWEEP_MANIFEST = rb'\{\s*"format_version": \d+,\s*"vary"'
     SWEEP_TABLE = rb"([^\n]*,)?seeds,failed,[^\n]*error\r?\n|point,([^\n]*,)?seed,[^\n]*\berror\b"
     BENCHMARK_TABLE = rb"benchmark,subject,value,unit,[^\n]*cpu,gpu,software,date"

@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from testbed.core.outputs import Transfer
+
 # Queue and pool counts are those of the step's start, once its blocks have been allocated.
 STEP_COLUMNS = (
     "start_ns",
@@ -76,3 +78,5 @@ class Recorder(Protocol):
         """Take rows of (nanoseconds between two chunks of a sequence, how often that was)."""
 
     def add_chunk(self, chunk: ChunkRecord, /) -> None: ...
+
+    def add_transfer(self, replica: int, transfer: Transfer, end_ns: int, ok: bool, /) -> None: ...

@@ -58,11 +58,9 @@ class RunRecorder:
         if len(self._chunks) >= _BATCH_ROWS:
             self._flush_chunks()
 
-    def add_transfer(
-        self, replica: int, transfer: Transfer, start_ns: int, end_ns: int, ok: bool, /
-    ) -> None:
+    def add_transfer(self, replica: int, transfer: Transfer, end_ns: int, ok: bool, /) -> None:
         if self._sink:
-            self._transfers.add(replica, transfer, start_ns, end_ns, ok)
+            self._transfers.add(replica, transfer, end_ns, ok)
             if len(self._transfers.pending) >= _BATCH_ROWS:
                 self._flush_transfers()
 

@@ -9,7 +9,6 @@ _COLUMNS = {
     "replica": "int64",
     "tier": "string",
     "direction": "string",
-    "start_ms": "double",
     "end_ms": "double",
     "blocks": "int64",
     "new_blocks": "int64",  # of the tier, which held nothing before
@@ -22,13 +21,13 @@ class TransferRows:
         self.pending: list[tuple[Any, ...]] = []
         self._filled: dict[tuple[int, str], set[int]] = defaultdict(set)
 
-    def add(self, replica: int, transfer: Transfer, start_ns: int, end_ns: int, ok: bool) -> None:
+    def add(self, replica: int, transfer: Transfer, end_ns: int, ok: bool) -> None:
         filled = self._filled[replica, transfer.tier]
         before = len(filled)
         if ok and transfer.direction == "store":
             filled.update(transfer.tier_blocks.tolist())
-        times, blocks = (start_ns / 1e6, end_ns / 1e6), (len(transfer.blocks), len(filled) - before)
-        self.pending.append((replica, transfer.tier, transfer.direction, *times, *blocks, ok))
+        blocks = len(transfer.blocks), len(filled) - before
+        self.pending.append((replica, transfer.tier, transfer.direction, end_ns / 1e6, *blocks, ok))
 
 
 def transfers_table(rows: list[tuple[Any, ...]]) -> Any:

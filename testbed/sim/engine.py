@@ -285,6 +285,7 @@ class Engine:
         if ok:
             self.transfers.copy(transfer, source)
         self.probe.count("transfer" if ok else "transfer_failed")
+        self.log.recorder.add_transfer(self.replica, transfer, self.clock.now, ok)
         self.probe.emit(events.TransferEnded(self.replica, transfer, ok))
         self._report(self.scheduler.transfer_done(transfer, ok))
         if remote:

@@ -145,3 +145,35 @@ def test_a_figure_shows_itself_in_jupyter(two_bursts):
 def test_a_wrong_choice_is_named(crowded, draw, options, cause):
     with pytest.raises(testbed.InputError, match=cause):
         draw(crowded.path, **options)
+
+
+def test_the_wait_for_the_first_token_is_split_and_has_its_limit():
+    """One sequence at a time, in steps of 10 ms: the second waits for all three of the first."""
+    scenario = {
+        "cost": {"kind": "constant"},
+        "scheduler": {"max_num_seqs": 1, "max_num_batched_tokens": 16},
+        "goodput": {"ttft_ms": 25},
+        "workload": {"requests": [{"prompt_len": size, "max_tokens": 3} for size in (16, 32)]},
+    }
+    dots, bars = figures.first_token(testbed.run(scenario, "cpu")).axes
+    ttft, prefill, limit = (list(line.get_ydata()) for line in dots.lines)
+    assert (ttft, prefill, limit) == ([10, 50], [10, 20], [25, 25])
+    assert [bar.get_width() for bar in bars.patches] == [0, 30, 10, 20]
+
+
+def test_a_tier_is_drawn_from_its_transfers(tmp_path):
+    """The second prompt pushes the first out of the device, and the third loads it again."""
+    requests = [
+        {"at_ms": 100 * at, "prompt": [first] * 65, "max_tokens": 1}
+        for at, first in enumerate((1, 2, 1))
+    ]
+    scenario = {
+        "cost": {"kind": "constant"},
+        "pool": {"num_blocks": 5, "tiers": [{"name": "host", "num_blocks": 50}]},
+        "workload": {"requests": requests},
+    }
+    for _ in range(2):  # the second replaces the first
+        run = testbed.run(scenario, "cpu", out=tmp_path / "run")
+    moved = run.transfers.groupby("direction")["blocks"].sum()
+    assert 16 * moved["load"] == run.summary["cached_tokens_by_tier"]["host"] == 64
+    assert figures.tiers(run).axes[0].patches[0].get_data().values[-1] == 8
