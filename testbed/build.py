@@ -19,8 +19,9 @@ from testbed.core.plugins import load_plugin, policy_factory
 from testbed.core.probe import Probe
 from testbed.core.records import Recorder
 from testbed.core.scheduler import Scheduler
-from testbed.core.step import ModelRunner, Speculation
+from testbed.core.step import KVGroup, ModelRunner, Speculation
 from testbed.kv.connector import KVConnector
+from testbed.kv.groups import KVGroups
 from testbed.models import load_model
 from testbed.pool import create_pool
 from testbed.runners import create_runner, plug_in_sampler
@@ -30,12 +31,15 @@ from testbed.scenario.fields import name_and_args, to_ns
 from testbed.scenario.schema import Scenario
 from testbed.scenario.serving_schema import Transfer
 from testbed.scheduler.batch import RunningBatch
+from testbed.scheduler.drafts import Drafts
 from testbed.scheduler.forks import Beams, Samples
 from testbed.scheduler.lifecycle import Lifecycle
 from testbed.scheduler.loads import Loads
 from testbed.scheduler.policies import PREEMPTION_POLICIES, QUEUE_POLICIES
 from testbed.scheduler.queue import WaitingQueue
+from testbed.scheduler.rows import ENDLESS
 from testbed.scheduler.scheduler import BuiltinScheduler, Config
+from testbed.scheduler.windows import Windows
 from testbed.serving.cluster import Cluster
 from testbed.serving.dispatch import Dispatcher
 from testbed.serving.front_end import Delays, FrontEnd
@@ -69,6 +73,8 @@ PARTS: Parts = {
     "loads": Loads,
     "samples": Samples,
     "beams": Beams,
+    "drafts": Drafts,
+    "windows": Windows,
     "scheduler": BuiltinScheduler,
     "transfers": Transfers,
     "engine": Engine,
@@ -82,7 +88,7 @@ PARTS: Parts = {
     "front_end": FrontEnd,
 }
 
-_BUILTIN_LACKS = {"engine_args", "other_engine", "mamba", "reset_cache", "speculative", "windows"}
+_BUILTIN_LACKS = {"engine_args", "other_engine", "mamba", "reset_cache"}
 
 
 def build(
@@ -238,6 +244,17 @@ class _Assembly:
             eviction,
             hash_bits=sizes.hash_bits,
         )
+        scenario, groups = replica.scenario, self.model.kv_groups
+        if sizes.plugin and scenario.speculative:
+            pool.require("speculative", "truncate")
+        if grouped := groups != (KVGroup(),):
+            if sizes.tiers or scenario.replicas.prefill:
+                raise InputError(
+                    "the builtin engine does not support model.kv_groups with pool.tiers or replicas.prefill"
+                )
+            if sizes.plugin:
+                pool.require("model.kv_groups", "lookup", "lookup_window", "match_window", "slide")
+            pool = KVGroups(pool, groups, limits.max_num_batched_tokens * limits.steps_in_flight)
         tiers = {
             tier.name: create_pool(
                 tier.num_blocks or 0, sizes.block_size, hash_bits=sizes.hash_bits
@@ -249,6 +266,7 @@ class _Assembly:
             limits.max_num_batched_tokens,
             limits.steps_in_flight,
             takes_victims_tokens=replica.scenario.version == 1,
+            max_model_len=replica.max_model_len or ENDLESS,
         )
         batch = RunningBatch(pool, config.num_slots(), runs_ahead=not replica.prefill_only)
         policy = policy_factory(*name_and_args(limits.policy), QUEUE_POLICIES, "key", "rank")
@@ -261,17 +279,23 @@ class _Assembly:
         )
         lifecycle = parts["lifecycle"](replica.number, batch, queue, connector, self.probe)
         helpers = (parts[name](lifecycle) for name in ("loads", "samples", "beams"))
-        return parts["scheduler"](config, lifecycle, preemption(), *helpers)
+        drafts = windows = None
+        if speculation := _speculation(scenario):
+            bounds = config.max_num_batched_tokens, config.max_model_len, config.steps_in_flight
+            drafts = parts["drafts"](speculation, batch, *bounds)
+        if grouped:
+            windows = parts["windows"](batch, config.steps_in_flight)
+        return parts["scheduler"](config, lifecycle, preemption(), *helpers, drafts, windows)
 
     def runner(self, replica: Replica, num_slots: int) -> ModelRunner:
-        scenario, drafts = replica.scenario, replica.scenario.speculative
+        scenario = replica.scenario
         return self.parts["runner"](
             self.model,
             num_slots,
             scenario.pool.num_blocks,
             scenario.pool.block_size,
             replica.backend,
-            speculation=drafts and Speculation(drafts.draft_tokens, drafts.by_place()),
+            speculation=_speculation(scenario),
             stops=self.builtin,
             sampler=self.parts["sampler"](replica.backend),
             graph_sizes=scenario.scheduler.graph_sizes,
@@ -289,6 +313,11 @@ class _Assembly:
     def link(self, given: Tier | Transfer, shared: bool = True) -> Link:
         ns_per_token = self.scenario.kv_bytes_per_token() / given.gb_per_s if given.gb_per_s else 0
         return Link(self.clock, to_ns(given.latency_ms), ns_per_token, given.failure_rate, shared)
+
+
+def _speculation(scenario: Scenario) -> Speculation | None:
+    given = scenario.speculative
+    return given and Speculation(given.draft_tokens, given.by_place())
 
 
 @cache

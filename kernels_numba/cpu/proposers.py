@@ -1,31 +1,11 @@
-"""The proposers of draft tokens, which run on the host for every back end."""
+"""The n-gram proposer of draft tokens, which runs on the host for every back end."""
 
 from typing import Any
 
-from numpy import uint32, uint64
-
 from kernels_numba import batch_layout as at
-from kernels_numba.cpu.spans import loop, splitmix
+from kernels_numba.cpu.spans import loop
 
 LONGEST_NGRAM = 4
-
-
-@loop
-def fill_seeded_drafts(rows: Any, acceptance: Any, drafts: Any) -> None:
-    """Fill `drafts[line, row]`. Which are right depends only on the seed, position and place."""
-    places = len(acceptance) + 1
-    for i in range(drafts.shape[1]):
-        row, position = rows[i], rows[i].position
-        for first in range(0, len(drafts), places):
-            right = 0
-            for place in range(places):
-                draft = at.WRONG_DRAFT if place < row.drafts else at.NO_DRAFT
-                if right == place < row.drafts:
-                    coin = uint32(splitmix(~row.seed, position + place) >> uint64(32))
-                    if coin < acceptance[place] * 2.0**32:
-                        draft, right = at.RIGHT_DRAFT, right + 1
-                drafts[first + place, i] = draft
-            position += right + 1
 
 
 @loop

@@ -42,6 +42,7 @@ COUNTERS = {
     "thinking_closed": "a thinking span was closed by its budget",
     "output_dropped": "a step in flight held a request that had ended",
     "output_after_preemption": "a request was preempted while a step in flight sampled for it",
+    "draft_rejected": "the slots of rejected drafts went back to the pool",
     "tier_load": "a request loaded KV from a tier",
     "tier_store": "the KV of a finished request went to a tier",
     "waited_for_store": "a running request waited for blocks that a store held",

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from testbed.core.outputs import NO_HANDLES, EngineOutputs, StepLogprobs, Transfer
 from testbed.core.plan import BeamGroup, Candidates, Floats, Ints, Lane, Sampling
+from testbed.core.pool import ONE_A_STEP
 
 NULL_BLOCK = -1  # in a block table: a block that lies behind the window, or was never given
 
@@ -86,6 +87,8 @@ class StepPlan:
     tables: BlockTables
     max_steps: int = 1
     drafts: Ints | None = None  # how many of `counts` are drafts
+    # In later steps every row has all its drafts, and row i has `grown[s, i]` more slots by step s.
+    grown: Ints = field(default_factory=lambda: ONE_A_STEP)
     # Applied before the step, in this order.
     beam_updates: Sequence[BeamUpdate] = ()
     new: Sequence[NewRequest] = ()
@@ -95,6 +98,7 @@ class StepPlan:
     beams: Sequence[BeamGroup] = ()
     poisoned: Sequence[int] = ()  # slots whose logits get a NaN
     forced: Mapping[int, int] | None = None  # slot -> the token that it must emit
+    wrong_drafts: Sequence[int] = ()  # slots whose drafts are all to be rejected
 
     # The rest is for the engine, and no runner reads it.
     handles: NDArray[np.int64] = field(default_factory=lambda: NO_HANDLES)  # rows, then forks

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from kernels_numba.cpu.jit import jit
 from testbed.backends.cpu_model import layout, proposers
+from testbed.core.acceptance import right_drafts
 from testbed.core.plan import Ints
 from testbed.core.step import Speculation
 from testbed.runners.staging import StagedBatch
@@ -22,7 +25,7 @@ class SeededProposer:
 
     def stage(self, batch: StagedBatch) -> None:
         batch.drafts = np.empty((batch.lines, len(batch.rows)), np.int32)
-        proposers.fill_seeded_drafts(batch.rows, self._acceptance, batch.drafts)
+        _fill_seeded_drafts(batch.rows, self._acceptance, batch.drafts)
 
     def propose(self, slots: Ints) -> Ints:
         """How many drafts each slot has for its next step."""
@@ -43,6 +46,19 @@ class SeededProposer:
                     draft = foresee(slot, place)
                     batch.drafts[place, i] = draft if draft >= 0 else layout.WRONG_DRAFT
                 tokens[place - count] = max(draft, 0)
+
+
+@jit(_nrt=False, nogil=False)
+def _fill_seeded_drafts(rows: Any, acceptance: Any, drafts: Any) -> None:
+    most = len(acceptance)
+    for i in range(len(rows)):
+        position, count = np.int64(rows[i].position), np.int64(rows[i].drafts)
+        for first in range(0, len(drafts), most + 1):
+            right = right_drafts(rows[i].seed, position, count, acceptance)
+            for place in range(most + 1):
+                draft = layout.RIGHT_DRAFT if place < right else layout.WRONG_DRAFT
+                drafts[first + place, i] = draft if place < count else layout.NO_DRAFT
+            position, count = position + right + 1, most
 
 
 class NgramProposer(SeededProposer):

@@ -60,6 +60,9 @@ class Runner:
             self._mark_rows(plan)
         if proposer and batch.places > 1:
             proposer.stage(batch)
+            if plan.wrong_drafts:
+                wrong = np.isin(batch.rows["slot"], plan.wrong_drafts)
+                batch.drafts[wrong & (batch.drafts != layout.NO_DRAFT)] = layout.WRONG_DRAFT
 
         self._last_in_kernel = not batch.flags & layout.HOST_SAMPLING
         if self._last_in_kernel:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from testbed.core.plan import Ints
-from testbed.core.pool import SpanPool
+from testbed.core.pool import SpanPool, blocks_for
 from testbed.core.step import BeamUpdate, NewRequest
 from testbed.core.token_store import TokenStore
+from testbed.kv.groups import KVGroups
 from testbed.scheduler import rows
 from testbed.scheduler.request import RequestState, Status
 
@@ -16,6 +17,8 @@ from testbed.scheduler.request import RequestState, Status
 class RunningBatch:
     def __init__(self, pool: SpanPool, num_slots: int, runs_ahead: bool) -> None:
         self.pool, self.runs_ahead = pool, runs_ahead
+        self.groups = pool if isinstance(pool, KVGroups) else None
+        self.num_groups = self.groups.count if self.groups else 1
         self.free_slots = list(range(num_slots - 1, -1, -1))
         self.requests: dict[int, RequestState] = {}  # by open slot
         self.order = array("i")  # the slots that get tokens, by admission
@@ -26,6 +29,12 @@ class RunningBatch:
         # What the next plan tells the runner.
         self.new: list[NewRequest] = []
         self.beam_updates: list[BeamUpdate] = []
+
+    def blocks_needed(self, tokens: int) -> int:
+        """To compute a sequence of so many tokens."""
+        if self.groups:
+            return self.groups.blocks_needed(tokens)
+        return blocks_for(tokens, self.pool.block_size)
 
     def take_slots(self, state: RequestState, count: int) -> None:
         """The first of them has its table already."""
@@ -51,7 +60,8 @@ class RunningBatch:
         max_len = state.prompt_len + request.max_tokens
         ahead = self.runs_ahead and not (state.search or state.siblings or sampling.embedding)
         limit = rows.ENDLESS if state.search else max_len
-        self.state[slot] = (computed, 0, limit, 1, state.handle, ahead)
+        seed = request.seed - (request.seed >> 63 << 64)  # its bits, as a signed number
+        self.state[slot] = (computed, 0, limit, 1, state.handle, ahead, 0, state.prompt_len, seed)
         self.tokens.set(slot, tokens)
         self.requests[slot] = state
         state.status = Status.RUNNING

@@ -7,7 +7,6 @@ import numpy as np
 from testbed.core import events
 from testbed.core.outputs import EngineOutputs, Finished
 from testbed.core.plan import NO_TOKEN
-from testbed.core.pool import blocks_for
 from testbed.core.probe import Probe
 from testbed.core.step import ModelOutput
 from testbed.kv.connector import KVConnector
@@ -135,8 +134,10 @@ class Lifecycle:
     def blocks(self, state: RequestState) -> int:
         """The blocks that a request that does not run needs for its next step."""
         if state.search:
-            return state.search.blocks(state.prompt_len, self.pool.block_size)
-        return blocks_for(state.length(), self.pool.block_size)
+            return self.batch.num_groups * state.search.blocks(
+                state.prompt_len, self.pool.block_size
+            )
+        return self.batch.blocks_needed(state.length())
 
     def _outgrew(self, state: RequestState) -> bool:
         if (blocks := self.blocks(state)) <= self.pool.num_blocks:

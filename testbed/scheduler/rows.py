@@ -15,7 +15,9 @@ HANDLE = 4  # -1 in a free slot
 # 1 if its next step can be planned before its token is known. Not so before a fork or a handoff,
 # or for a beam or an embedding.
 RUNS_AHEAD = 5
-FIELDS = 6
+DRAFTS = 6  # for its next step
+PROMPT_LEN, SEED = 7, 8  # which decide the seeded proposer's drafts
+FIELDS = 9
 
 # The lines of a batch.
 SLOTS, COUNTS, STARTS = range(3)
@@ -36,6 +38,7 @@ def fill_batch(
     first_budget: int,
     free: int,
     block_size: int,
+    max_model_len: int,
     state: Any,
     known: Any,
     batch: Any,
@@ -52,10 +55,13 @@ def fill_batch(
         slot = order[at]
         width, computed = state[slot, WIDTH], state[slot, COMPUTED]
         length = known[slot] + state[slot, PENDING]
-        if length == computed or length >= state[slot, LIMIT]:  # it waits for a step in flight
+        surely = known[slot] + min(state[slot, PENDING], 1)  # if all drafts in flight are rejected
+        if length == computed or surely >= state[slot, LIMIT] or length >= max_model_len:
+            # It waits for a step in flight.
             at, steps, allowed = at + width, 1, budget
             continue
-        count = min(length - computed, allowed // width)
+        drafts = min(state[slot, DRAFTS], max_model_len - 1 - length)
+        count = min(length + drafts - computed, allowed // width)
         if count == 0:
             return len(order), size, 0, 1
         blocks = (computed + block_size - 1) // block_size
@@ -66,7 +72,7 @@ def fill_batch(
             row = size + beam
             batch[SLOTS, row], handles[row] = order[at + beam], state[slot, HANDLE]
             batch[COUNTS, row], batch[STARTS, row] = count, computed
-        goes_on = computed + count == length and state[slot, RUNS_AHEAD]
+        goes_on = computed + count >= length and state[slot, RUNS_AHEAD]
         steps = min(steps, state[slot, LIMIT] - length if goes_on else 1)
         at += width
         size += width
@@ -104,16 +110,17 @@ def launch(
     extents: Any,
 ) -> int:
     """Count a span's steps as scheduled, and take the tokens of the first `ended`."""
-    if ended and not _has_room(extents, slots, ended):
+    lines = ended * (len(tokens) // steps)
+    if lines and not _has_room(extents, slots, lines):
         return NEEDS_ROOM
     for row, slot in enumerate(slots):
         samples = (
-            state[slot, COMPUTED] + counts[row] == extents[LENGTH, slot] + state[slot, PENDING]
+            state[slot, COMPUTED] + counts[row] >= extents[LENGTH, slot] + state[slot, PENDING]
         )
         state[slot, COMPUTED] += counts[row] + steps - 1
         if samples and state[slot, RUNS_AHEAD]:
             state[slot, PENDING] += steps - ended
-        _append(data, extents, slot, tokens, ended, row)
+        _append(data, extents, slot, tokens, lines, row)
     return 0
 
 

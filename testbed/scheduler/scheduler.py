@@ -10,16 +10,18 @@ from testbed.core.errors import InvariantError
 from testbed.core.outputs import EngineOutputs, Finished, Handoff, Transfer
 from testbed.core.plan import Ints
 from testbed.core.policy import PreemptionPolicy, ReplicaView, RequestView
-from testbed.core.pool import OutOfBlocks, blocks_for
+from testbed.core.pool import ONE_A_STEP, OutOfBlocks
 from testbed.core.request import EngineRequest
 from testbed.core.scheduler import LONGEST_SPAN, SchedulerSnapshot, SpanScheduler
 from testbed.core.step import FINISHED_ERROR, FINISHED_STOP, ModelOutput, StepPlan
 from testbed.scheduler import rows
+from testbed.scheduler.drafts import Drafts
 from testbed.scheduler.forks import Beams, Samples
 from testbed.scheduler.lifecycle import Lifecycle
 from testbed.scheduler.loads import Loads
 from testbed.scheduler.plan_rows import PlanRows
 from testbed.scheduler.request import RequestState, Status
+from testbed.scheduler.windows import Windows
 
 ROW_FAILED = "the sampler failed its row: NaN, +inf or no token left"
 
@@ -30,6 +32,7 @@ class Config(NamedTuple):
     steps_in_flight: int = 1
     # As in version 1, a row that preempts another in its step gets that one's tokens.
     takes_victims_tokens: bool = False
+    max_model_len: int = rows.ENDLESS
 
     def num_slots(self) -> int:
         """Every running sequence takes a token of some step in flight."""
@@ -45,9 +48,12 @@ class BuiltinScheduler(SpanScheduler):
         loads: Loads,
         samples: Samples,
         beams: Beams,
+        drafts: Drafts | None = None,
+        windows: Windows | None = None,
     ) -> None:
         self.config, self.lifecycle, self.preemption = config, lifecycle, preemption
         self.loads, self.samples, self.beams = loads, samples, beams
+        self.drafts, self.windows = drafts, windows
         self.batch, self.queue, self.pool = lifecycle.batch, lifecycle.queue, lifecycle.pool
         self.connector, self.probe = lifecycle.connector, lifecycle.probe
         self.num_slots, self.steps_in_flight = config.num_slots(), config.steps_in_flight
@@ -73,7 +79,7 @@ class BuiltinScheduler(SpanScheduler):
 
     def refusal(self, state: RequestState) -> str | None:
         """Why a new request can never run here."""
-        if (blocks := blocks_for(state.length(), self.pool.block_size)) > self.pool.num_blocks:
+        if (blocks := self.batch.blocks_needed(state.length())) > self.pool.num_blocks:
             return f"the prompt needs {blocks} blocks of {self.pool.num_blocks}"
         if state.search and state.search.width > self.widest:
             return f"{state.search.width} beams, but a step takes {self.widest} sequences"
@@ -101,6 +107,8 @@ class BuiltinScheduler(SpanScheduler):
         self._rows = planned = self._buffers[0]
         planned.size = planned.extended = 0
         planned.budget, planned.max_steps = self.config.max_num_batched_tokens, rows.ENDLESS
+        if self.windows and batch.order:
+            self.windows.slide(self.in_flight)
         blocks_sufficed = self._schedule_running(planned) if batch.order else True
         if queue.size and (blocks_sufficed or not (batch.order or self.in_flight)):
             self._schedule_waiting(planned, now_ns)
@@ -116,6 +124,10 @@ class BuiltinScheduler(SpanScheduler):
             plan.max_steps = 1
         if batch.forking:
             self._plan_forks(plan)
+        if self.drafts and planned.size:
+            self.drafts.plan(plan)
+        if self.windows and planned.size and plan.max_steps > 1:
+            self.windows.limit(plan)
         if batch.new:
             plan.new, batch.new = batch.new, []
         if batch.beam_updates:
@@ -131,10 +143,10 @@ class BuiltinScheduler(SpanScheduler):
         batch, pool = self.batch, self.pool
         at, first_budget, sufficed = 0, planned.budget, True
         while True:
-            start, free = at, pool.num_blocks - pool.usage()[0]
+            start, free = at, (pool.num_blocks - pool.usage()[0]) // batch.num_groups
             at, planned.size, planned.budget, steps = rows.fill_batch(
                 batch.order, at, planned.size, planned.budget, first_budget, free, pool.block_size,
-                batch.state, batch.tokens.lengths, planned.batch, planned.handles,
+                self.config.max_model_len, batch.state, batch.tokens.lengths, planned.batch, planned.handles,
             )  # fmt: skip
             if steps:
                 planned.max_steps = min(planned.max_steps, steps)
@@ -199,8 +211,8 @@ class BuiltinScheduler(SpanScheduler):
             try:
                 self.admit(state, width, planned)
             except OutOfBlocks as refusal:
-                # Decoding only takes blocks, but it may fill some that this request hits.
-                if refusal.short <= self.steps_in_flight:
+                # Plain decoding only takes blocks, but it may fill some that this request hits.
+                if refusal.short <= self.steps_in_flight or self.drafts or self.windows:
                     planned.max_steps = 1
                 break
         if queue.ranks and queue.size and batch.free_slots:  # the next step may rank otherwise
@@ -213,7 +225,7 @@ class BuiltinScheduler(SpanScheduler):
         if search and search.beams[0]:  # first what all beams share; `Beams` does the rest
             trunk = search.beams[0][: search.next_split(0)]
             tokens = np.concatenate([tokens, np.array(trunk, np.int32)])
-            spare = self.lifecycle.blocks(state) - blocks_for(len(tokens), self.pool.block_size)
+            spare = self.lifecycle.blocks(state) - self.batch.blocks_needed(len(tokens))
         elif self.loads.start(state, width, tokens, self.in_flight):
             return
         slot = self.batch.free_slots[-1]
@@ -252,15 +264,15 @@ class BuiltinScheduler(SpanScheduler):
     def reserve(self, plan: StepPlan, steps: int) -> None:
         owed = self._zeros[: len(plan.slots)] if self._rows.extended else plan.counts
         if steps > 1 and self.batch.may_stop:  # steps that do not run must evict nothing
-            plan.max_steps = self.pool.reserve(plan.slots, owed, steps, self._usage)
+            plan.max_steps = self.pool.reserve(plan.slots, owed, steps, self._usage, plan.grown)
             self._reserved = owed
         else:
-            plan.max_steps = self.pool.extend_span(plan.slots, owed, steps, self._usage)
+            plan.max_steps = self.pool.extend_span(plan.slots, owed, steps, self._usage, plan.grown)
         plan.usage = self._usage
 
     def allocate(self, plan: StepPlan, steps: int) -> None:
         if self._reserved is not None:
-            self.pool.extend_span(plan.slots, self._reserved, steps, self._usage)
+            self.pool.extend_span(plan.slots, self._reserved, steps, self._usage, plan.grown)
             self._reserved = None
 
     def commit(self, plan: StepPlan, output: ModelOutput, ended: int) -> None:
@@ -269,14 +281,19 @@ class BuiltinScheduler(SpanScheduler):
             slots, plan.counts, steps, ended, output.tokens,
             self.batch.state, store.data, store.extents,
         ):  # fmt: skip
-            store.reserve(slots, ended)
+            store.reserve(slots, len(output.tokens))
         self.in_flight += steps - ended - 1
-        self._key_blocks(slots, steps)
+        if self.drafts:
+            self.drafts.launched(plan, steps)
+        self._key_blocks(slots, steps, plan.grown)
+        if self.windows:
+            self.windows.launched(plan, steps, self._usage)
         plan.shared_blocks = self.pool.shared_blocks()
 
-    def _key_blocks(self, slots: Ints, steps: int = 1) -> None:
+    def _key_blocks(self, slots: Ints, steps: int = 1, grown: Ints = ONE_A_STEP) -> None:
+        """Only known tokens count, so no draft gets a key before it has been accepted."""
         store = self.batch.tokens
-        self.pool.insert_tokens(slots, store.data, store.starts, steps, store.lengths)
+        self.pool.insert_tokens(slots, store.data, store.starts, steps, store.lengths, grown)
 
     # Taking a step's result.
 
@@ -309,6 +326,8 @@ class BuiltinScheduler(SpanScheduler):
             batch.state, store.data, store.extents, self._noted,
         )) == rows.NEEDS_ROOM:  # fmt: skip
             store.reserve(slots, len(output.tokens))
+        if self.drafts and self.drafts.settle(plan, slots, output, self.lifecycle.outputs):
+            self.probe.count("draft_rejected")
         if self.steps_in_flight > 1:  # its input was unknown when the step was planned
             running = np.array(batch.order, np.int32)
             self.pool.insert_tokens(running, store.data, store.starts, 1, store.lengths - 1)
@@ -379,6 +398,7 @@ class BuiltinScheduler(SpanScheduler):
 
     def snapshot(self) -> SchedulerSnapshot:
         pool, states = self.pool.snapshot(), self.lifecycle.requests.values()
+        groups = self.batch.num_groups
         kept = {
             "requests": self.lifecycle.requests,
             "slots": len(self.batch.free_slots) < self.num_slots,
@@ -388,7 +408,11 @@ class BuiltinScheduler(SpanScheduler):
             waiting=[state.handle for state in self.queue.in_order()],
             running=[state.handle for state in self.batch.running()],
             tables={
-                state.handle: [pool.tables[slot] for slot in state.slots[: state.rows]]
+                state.handle: [
+                    pool.tables[slot * groups + group]
+                    for slot in state.slots[: state.rows]
+                    for group in range(groups)
+                ]
                 for state in states
                 if state.rows
             },

@@ -59,20 +59,22 @@ class Steering:
 
     def before_execute(self, plan: StepPlan) -> None:
         slots = [*plan.slots.tolist(), *(child for child, _ in plan.forks)]
-        poisoned, forced = [], {}
+        poisoned, thinking, forced = [], [], {}
         for column, job in self._columns(plan):
             plan.max_steps = 1
             if "nan_logits" in job.faults:
                 poisoned.append(slots[column])
-            if (sampled := self._sampled.get(job.handle)) and sampled.forced is not None:
-                forced[slots[column]] = sampled.forced
-        plan.poisoned, plan.forced = poisoned, forced or None
+            if (sampled := self._sampled.get(job.handle)) and sampled.thinking:
+                thinking.append(slots[column])  # any of its tokens may be the last that is free
+                if sampled.forced is not None:
+                    forced[slots[column]] = sampled.forced
+        plan.poisoned, plan.wrong_drafts, plan.forced = poisoned, thinking, forced or None
 
     def after_execute(self, plan: StepPlan, output: ModelOutput) -> None:
         for column, job in self._columns(plan):
             if (sampled := self._sampled.get(job.handle)) is None:
                 continue
-            if output.next_drafts is not None:
+            if output.next_drafts is not None and sampled.thinking:
                 output.next_drafts[column] = 0
             for line, token in enumerate(output.tokens[:, column].tolist()):
                 if token >= 0 and sampled.forced is not None:

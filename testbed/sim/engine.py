@@ -187,7 +187,9 @@ class Engine:
         if self._flights and steps > 1 and self._flights[-1].output.finish.any():
             steps = 1  # the scheduler is about to learn that the batch changes
         until = self.clock.horizon()
-        steps = self.cost.time_span(plan.computed, plan.counts, size, steps, start_ns, until, ends)
+        steps = self.cost.time_grown_span(
+            plan.grown, plan.computed, plan.counts, size, steps, start_ns, until, ends
+        )
         if spans:
             spans.reserve(plan, steps)
         output = self._execute(plan)

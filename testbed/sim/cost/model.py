@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernels_numba.cpu.jit import jit
+from testbed.core.pool import ONE_A_STEP
 from testbed.sim.cost.curves import Curve, Floats, Grid
 
 # Slots at the head of the packed array. From `_TOKENS` on, each is a counted list's offset.
@@ -47,8 +48,8 @@ class Kernels(NamedTuple):
 class Cost:
     """Prices steps in whole nanoseconds, at least 1 each.
 
-    `cost.time_span(...)` is this module's `time_span(cost.packed, ...)`. A row of up to
-    `1 + drafts` tokens is a decode, and a drafter has `drafter_share` of the model's layers.
+    `time_grown_span` and `time_span` are this module's `time_span`, with and without `grown`. A
+    row of up to `1 + drafts` tokens is a decode, and a drafter has `drafter_share` of the model's layers.
     """
 
     def __init__(
@@ -71,7 +72,8 @@ class Cost:
         counted = [np.concatenate([[len(values)], values]) for values in lists]
         numbers = [kernels.skew, kernels.chunks_apart, host_ns, host_hides, drafts, drafter_share]
         self.packed = np.concatenate([numbers, offsets, *counted])
-        self.time_span = partial(time_span, self.packed)
+        self.time_grown_span = partial(time_span, self.packed)
+        self.time_span = partial(time_span, self.packed, ONE_A_STEP)
 
 
 @jit
@@ -199,6 +201,7 @@ def _step_ns(packed: Floats, starts: Ints, counts: Ints, size: int, step: int) -
 @jit
 def time_span(
     packed: Floats,
+    grown: Ints,
     starts: Ints,
     counts: Ints,
     size: int,
@@ -210,12 +213,16 @@ def time_span(
     """Price a span over `size` rows, write when each step ends, and return how many there are.
 
     In the first step row i computes `counts[i]` tokens after its first `starts[i]`, and in each
-    later step one more. There is always one step, and more up to `max_steps` while the next
-    starts before `until_ns`.
+    later step one more, or with `grown` one and its drafts. There is always one step, and more up
+    to `max_steps` while the next starts before `until_ns`.
     """
     steps = 0
     while True:
-        now_ns += _step_ns(packed, starts, counts, size, steps)
+        if steps and len(grown):
+            width = np.full(size, 1 + packed[_DRAFTS], counts.dtype)
+            now_ns += _step_ns(packed, starts + counts + grown[steps] - width, width, size, 0)
+        else:
+            now_ns += _step_ns(packed, starts, counts, size, steps)
         ends_ns[steps] = now_ns
         steps += 1
         if steps >= max_steps or now_ns >= until_ns:

@@ -1,0 +1,138 @@
+"""KV groups: layers with full attention and with sliding windows, which draw on one pool."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from testbed.core.pool import ONE_A_STEP, PRUNE, Int32s, Int64s, OutOfBlocks, SpanPool, blocks_for
+from testbed.core.step import KVGroup
+
+
+class KVGroups:
+    """Stands where a `SpanPool` would, and gives each slot a table in every group.
+
+    Group g of a slot is the pool's sequence `slot * len(groups) + g`, under a salt of its own.
+    """
+
+    def __init__(self, pool: SpanPool, groups: Sequence[KVGroup], tokens_in_flight: int) -> None:
+        self.pool, self.windows = pool, [group.window for group in groups]
+        self.num_blocks, self.block_size, self.count = pool.num_blocks, pool.block_size, len(groups)
+        self.usage, self.shared_blocks = pool.usage, pool.shared_blocks
+        # While a prompt is computed, a window holds the tokens in flight too, and may begin
+        # anywhere in a block.
+        self._most_blocks = [
+            blocks_for(window - 1 + tokens_in_flight, self.block_size) + 1 if window else 2**31
+            for window in self.windows
+        ]
+        self._offsets = np.arange(self.count, dtype=np.int32)
+
+    def __getattr__(self, name: str) -> Any:
+        """What names no sequence, such as the tables and holds, is the pool's own."""
+        return getattr(self.pool, name)
+
+    def blocks_needed(self, tokens: int) -> int:
+        """The most that a sequence holds at once while it computes so many tokens."""
+        return sum(min(blocks_for(tokens, self.block_size), most) for most in self._most_blocks)
+
+    def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
+        """The longest prefix for which every group has what the next token reads."""
+        hit, before = len(tokens), -1
+        by_window = sorted(enumerate(self.windows), key=lambda group: group[1])
+        while hit and hit != before:  # a shorter prefix has another window, which may be missing
+            before = hit
+            for group, window in by_window:
+                arguments = tokens[: hit + 1], _salt(salt, group)
+                hit = (
+                    self.pool.lookup_window(*arguments, window)
+                    if window
+                    else self.pool.lookup(*arguments)
+                )
+        return hit
+
+    def match(
+        self, slot: int, tokens: Int32s, salt: str | None, chunk: int = 0, spare: int = 0
+    ) -> int:
+        """Refused unless the whole sequence would fit, and so would `chunk` tokens past its hit."""
+        pool, size, hit = self.pool, self.block_size, self.lookup(tokens, salt)
+        prefix, end = tokens[: hit + 1], blocks_for(min(hit + chunk, len(tokens)), size)
+        short = spare + pool.usage()[0] - self.num_blocks
+        for group, window in enumerate(self.windows):
+            behind = max(hit + 1 - window, 0) // size if window else 0
+            whole = min(blocks_for(len(tokens), size) - behind, self._most_blocks[group])
+            short += max(whole, end - behind)
+            if hit:
+                short -= pool.hits_in_use(prefix, _salt(salt, group), window)
+        if short > 0:
+            raise OutOfBlocks(short)
+        for group, window in enumerate(self.windows):
+            arguments = slot * self.count + group, prefix, _salt(salt, group)
+            pool.match_window(*arguments, window) if window else pool.match(*arguments)
+        return hit
+
+    def admit(
+        self, slot: int, tokens: Int32s, salt: str | None, budget: int, spare: int = 0
+    ) -> int:
+        hit = self.match(slot, tokens, salt, budget, spare)
+        chunk = tokens[hit : hit + budget]
+        slots, counts = np.array([[slot], [len(chunk)]], np.int32)
+        self.extend(slots, counts)
+        self.insert(slots, counts, chunk)
+        return hit
+
+    def extend(self, slots: Int32s, counts: Int32s) -> None:
+        self.pool.extend(self._seqs(slots), counts.repeat(self.count))
+
+    def extend_span(
+        self, slots: Int32s, counts: Int32s, steps: int, usage: Int64s, grown: Int32s = ONE_A_STEP
+    ) -> int:
+        return self.pool.extend_span(self._seqs(slots), counts.repeat(self.count), steps, usage)
+
+    def reserve(
+        self, slots: Int32s, counts: Int32s, steps: int, usage: Int64s, grown: Int32s = ONE_A_STEP
+    ) -> int:
+        return self.pool.reserve(self._seqs(slots), counts.repeat(self.count), steps, usage)
+
+    def insert(self, slots: Int32s, counts: Int32s, tokens: Int32s) -> None:
+        for group in range(self.count):
+            self.pool.insert(slots * self.count + group, counts, tokens)
+
+    def insert_tokens(
+        self,
+        slots: Int32s,
+        tokens: Int32s,
+        starts: Int64s,
+        steps: int,
+        limits: Int64s,
+        grown: Int32s = ONE_A_STEP,
+    ) -> None:
+        starts, limits = starts.repeat(self.count), limits.repeat(self.count)
+        self.pool.insert_tokens(self._seqs(slots), tokens, starts, steps, limits)
+
+    def truncate(self, slots: Int32s, lengths: Int32s) -> None:
+        self.pool.truncate(self._seqs(slots), lengths.repeat(self.count))
+
+    def slide(self, slots: Int32s, positions: Int32s) -> None:
+        self.pool.slide(self._seqs(slots), positions.repeat(self.count))
+
+    def slide_span(self, slots: Int32s, positions: Int32s, steps: int, usage: Int64s) -> None:
+        self.pool.slide_span(self._seqs(slots), positions.repeat(self.count), steps, usage)
+
+    def steps_while_shared(self, slots: Int32s, positions: Int32s, steps: int) -> int:
+        return self.pool.steps_while_shared(self._seqs(slots), positions.repeat(self.count), steps)
+
+    def reparent(self, slots: Int32s, parents: Int32s) -> Int32s:
+        sources = np.where(parents.repeat(self.count) == PRUNE, PRUNE, self._seqs(parents))
+        return self.pool.reparent(self._seqs(slots), sources.astype(np.int32))
+
+    def release(self, slots: Int32s) -> None:
+        self.pool.release(self._seqs(slots))
+
+    def _seqs(self, slots: Int32s) -> Int32s:
+        return (slots[:, None] * self.count + self._offsets).reshape(-1)
+
+
+def _salt(salt: str | None, group: int) -> str:
+    return f"group {group} of {salt!r}"
