@@ -73,7 +73,7 @@ def fill_batch(
             batch[SLOTS, row], handles[row] = order[at + beam], state[slot, HANDLE]
             batch[COUNTS, row], batch[STARTS, row] = count, computed
         goes_on = computed + count >= length and state[slot, RUNS_AHEAD]
-        steps = min(steps, state[slot, LIMIT] - length if goes_on else 1)
+        steps = min(steps, state[slot, LIMIT] - surely if goes_on else 1)
         at += width
         size += width
         budget = allowed = budget - width * count
