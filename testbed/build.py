@@ -250,7 +250,8 @@ class _Assembly:
         if grouped := groups != (KVGroup(),):
             if sizes.tiers or scenario.replicas.prefill:
                 raise InputError(
-                    "the builtin engine does not support model.kv_groups with pool.tiers or replicas.prefill"
+                    "the builtin engine does not support model.kv_groups "
+                    "with pool.tiers or replicas.prefill"
                 )
             if sizes.plugin:
                 pool.require("model.kv_groups", "lookup", "lookup_window", "match_window", "slide")

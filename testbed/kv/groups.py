@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -134,5 +136,12 @@ class KVGroups:
         return (slots[:, None] * self.count + self._offsets).reshape(-1)
 
 
+@lru_cache(maxsize=1024)
 def _salt(salt: str | None, group: int) -> str:
-    return f"group {group} of {salt!r}"
+    return json.dumps([group, salt])
+
+
+def group_and_salt(pool_salt: str) -> tuple[int, str | None]:
+    """What a salt that the pool was given stands for."""
+    group, salt = json.loads(pool_salt)
+    return group, salt

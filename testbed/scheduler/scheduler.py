@@ -146,7 +146,8 @@ class BuiltinScheduler(SpanScheduler):
             start, free = at, (pool.num_blocks - pool.usage()[0]) // batch.num_groups
             at, planned.size, planned.budget, steps = rows.fill_batch(
                 batch.order, at, planned.size, planned.budget, first_budget, free, pool.block_size,
-                self.config.max_model_len, batch.state, batch.tokens.lengths, planned.batch, planned.handles,
+                self.config.max_model_len, batch.state, batch.tokens.lengths,
+                planned.batch, planned.handles,
             )  # fmt: skip
             if steps:
                 planned.max_steps = min(planned.max_steps, steps)

@@ -49,7 +49,8 @@ class Cost:
     """Prices steps in whole nanoseconds, at least 1 each.
 
     `time_grown_span` and `time_span` are this module's `time_span`, with and without `grown`. A
-    row of up to `1 + drafts` tokens is a decode, and a drafter has `drafter_share` of the model's layers.
+    row of up to `1 + drafts` tokens is a decode, and a drafter has `drafter_share` of the
+    model's layers.
     """
 
     def __init__(
