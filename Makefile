@@ -52,7 +52,7 @@ $(BIN)/python:
 
 .venv-%/.core: pyproject.toml requirements/%.txt requirements/%-no-deps.txt
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --quiet --requirement requirements/$*.txt --editable .
+	.venv-$*/bin/python -m pip install --quiet --no-compile --requirement requirements/$*.txt --editable .
 	.venv-$*/bin/python -m pip install --quiet --no-deps --no-compile --requirement requirements/$*-no-deps.txt
 	touch $@
 

@@ -53,6 +53,7 @@ class Scheduler(ABC):
     """
 
     num_slots: int  # a plan's slots lie below this
+    recomputes_failed_handoffs = False  # otherwise the request fails, and its client may retry
 
     @abstractmethod
     def add(self, requests: Sequence[EngineRequest]) -> EngineOutputs | None:

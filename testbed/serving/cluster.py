@@ -263,7 +263,7 @@ class Cluster:
             self._release(transfer.handle)
             if ok:
                 held.job.transferred_tokens = transfer.end - transfer.start
-            else:
+            elif not self.engines[held.job.replica].scheduler.recomputes_failed_handoffs:
                 self._fail(held.job, "the KV transfer failed")
 
     def _transfer_of(self, job: Job) -> Transfer | None:

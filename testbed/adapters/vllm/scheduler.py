@@ -59,6 +59,8 @@ class VllmScheduler(Scheduler):
             pool = scenario.pool
             self._mamba = MambaStates(groups.mamba, pool.block_size, pool.prefix_cache)
         self._usage, self._inspector = Usage(self._vllm), Inspector(self._vllm, groups, self._mamba)
+        given = scenario.engine.args.get("kv_transfer_config", {})
+        self.recomputes_failed_handoffs = given.get("kv_load_failure_policy") == "recompute"
         self._checked = scenario.checks == "full"
         self._id = _StableId if self._transfers else str
         self._open: dict[str, EngineRequest] = {}  # those without a `Finished`
