@@ -201,3 +201,14 @@ def test_points_run_again_once_their_plug_in_or_its_helper_is_edited(
         testbed.sweep(SCENARIO, vary, out=tmp_path / "out", allow_plugins=True)
         counts.append(len(started))
     assert counts == [2, 2, 3, 4]
+
+
+def test_a_class_that_no_worker_could_import_travels_to_it():
+    class NewestFirst:
+        def key(self, request):
+            return -request.arrival_ns
+
+    vary, serial = {"scheduler.policy": ["fcfs", NewestFirst]}, {"scheduler.max_num_seqs": 1}
+    found = testbed.sweep(SCENARIO, vary, overrides=serial, workers=1)
+    assert list(found["failed"]) == [0, 0]
+    assert found["ttft_ms.p99"][1] > found["ttft_ms.p99"][0]

@@ -13,9 +13,9 @@ _IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re
 _OURS = {"testbed", "kernels_numba", "kernels_cupy"}
 
 
-def code_fingerprint(modules: Iterable[str]) -> str:
+def code_fingerprint(names: Iterable[str]) -> str:
     """Over their whole packages, and over the user's own modules that those import."""
-    named = {module.partition(".")[0] for module in modules}
+    named = {re.split(r"\W", name)[0] for name in names} - {""}
     seen, pending, files = named | _OURS, list(named - _OURS), {}
     while pending:
         package = pending.pop()
@@ -38,5 +38,5 @@ def _sources(package: str, installed_too: bool) -> list[Path]:
     files: list[Path] = []
     for place in map(Path, places):
         if installed_too or not {"site-packages", "dist-packages"} & set(place.parts):
-            files += [place, *place.rglob("*.py"), *place.rglob("*.so")]
+            files += [place, *place.rglob("*.py")]
     return [path for path in files if path.is_file()]

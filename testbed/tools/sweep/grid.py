@@ -21,7 +21,7 @@ from testbed.scenario.yaml_io import parse_yaml
 from testbed.sim.cost.profile import Profile
 from testbed.tools.executor import Failure, run_tasks
 from testbed.tools.sweep.search import Search
-from testbed.tools.sweep.shipping import Luggage
+from testbed.tools.sweep.shipping import Luggage, passed_classes
 from testbed.tools.sweep.store import Store
 from testbed.tools.sweep.table import as_cells, by_point
 from testbed.tools.sweep.worker import Task, run_task
@@ -112,7 +112,9 @@ class Sweep:
             if isinstance(scenario.cost, Tables):  # a worker will not know the folder's name
                 folder, gpus = Profile.of(scenario.cost)
                 data["cost"] |= {"path": str(folder), "tensor_parallel": gpus}
-            return Task(_key(data, luggage, self._search, luggage.code(scenario)), data)
+            classes = passed_classes(scenario)
+            code = luggage.code(scenario) + classes.hex()
+            return Task(_key(data, luggage, self._search, code), data, classes)
         except InputError as error:
             return Failure(str(error), bad_input=True)
 

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import pickle
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 from testbed.core.errors import InputError
+from testbed.core.plugins import PASSED
 from testbed.scenario.read import named_paths, plain_copy
 from testbed.scenario.schema import Scenario
 from testbed.sim.cost.profile import meta_path
@@ -36,11 +40,14 @@ class Luggage:
         self._code_fingerprint = cache(code_fingerprint)
 
     def code(self, scenario: Scenario) -> str:
-        """A fingerprint of what is loaded and never shipped: plug-ins and a local model."""
-        modules = frozenset(name.partition(":")[0] for name in scenario.plugins())
-        weights = Path(scenario.model.name).glob("*") if scenario.model.kind == "hf" else []
-        stamps = [(path.name, path.stat().st_mtime_ns) for path in weights if path.is_file()]
-        return self._code_fingerprint(modules) + repr(sorted(stamps))
+        """A fingerprint of what is loaded and never shipped: plug-ins, engine and local models."""
+        names = [name.rpartition("=")[2] for name in scenario.plugins()]
+        names += [] if scenario.engine.kind == "builtin" else [scenario.engine.kind]
+        trace = scenario.workload.trace
+        local = [getattr(scenario.model, "name", None), trace and trace.tokenizer]
+        paths = [path for name in local if name for path in (Path(name), *Path(name).glob("*"))]
+        stamps = [(path.name, path.stat().st_mtime_ns) for path in paths if path.is_file()]
+        return self._code_fingerprint(frozenset(names)) + repr(sorted(stamps))
 
     def pack(self, data: dict[str, Any]) -> dict[str, Any]:
         """A copy with fingerprints for paths. In `data` itself, what travels gets them too."""
@@ -87,6 +94,15 @@ def _files(path: Path) -> dict[str, Path]:
     if "dense.csv" in inside and (meta := meta_path(path)).exists():
         inside["meta.yaml"] = meta
     return inside or {"": path}
+
+
+def passed_classes(scenario: Scenario) -> bytes:
+    """Those that a script or a notebook has put in the scenario, which no worker could import."""
+    classes = {str(name): PASSED[name] for name in scenario.plugins() if name in PASSED}
+    try:
+        return cloudpickle.dumps(classes)
+    except (pickle.PicklingError, TypeError) as error:
+        raise InputError(f"{', '.join(classes)} cannot be sent to a worker: {error}") from None
 
 
 @contextmanager

@@ -1,9 +1,11 @@
 """What a worker does with one run of a sweep."""
 
+import pickle
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from testbed.core.errors import InvariantError
+from testbed.core.plugins import PASSED
 from testbed.results.run import Run
 from testbed.scenario.read import Draft
 from testbed.tools.executor import Failure
@@ -14,6 +16,7 @@ from testbed.tools.sweep.shipping import Contents, unpacked
 class Task(NamedTuple):
     key: str  # of everything that decides the result
     data: dict[str, Any]
+    classes: bytes  # pickled, by the names that they have in `data`
 
 
 def run_task(
@@ -26,6 +29,7 @@ def run_task(
         scenario = Draft(task.data).changed(overrides).validate(allow_plugins=True)
         return simulate(scenario, backend, keep_tables=keep_tables)
 
+    PASSED.update(pickle.loads(task.classes))
     with unpacked(task.data, luggage):
         try:
             if search is None:
