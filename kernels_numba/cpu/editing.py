@@ -7,12 +7,14 @@ import numpy as np
 from kernels_numba.cpu.lanes import (
     WIDE,
     WIDTH,
-    choose,
+    advance,
+    first_lane,
     lane_numbers,
     load,
     load_wide,
     pointer,
     prefetch,
+    quarters,
     reinterpret,
     repeat,
     store,
@@ -49,26 +51,48 @@ def _widen(halves: Any, dtype: int) -> Any:
     return reinterpret(reinterpret(value, np.int32) | (halves & 0x8000) << 16, np.float32)
 
 
+@small_helper
+def _store_allowed(logits: Any, start: int, x: Any, word: int) -> None:
+    """Store a wide vector, with a ban on each lane whose bit is not set."""
+    bits, words = 1 << lane_numbers(), repeat(np.int32(word))
+    for i, part in enumerate(quarters(x)):
+        bans = where((words & bits << WIDTH * i) == 0, repeat(MASKED), 0)
+        store(logits, start + WIDTH * i, part + bans)
+
+
+@small_helper
+def _store_row(logits: Any, start: int, x: Any, words: np.ndarray) -> None:
+    if len(words):
+        _store_allowed(logits, start, x, words[start // WIDE])
+    else:
+        store(logits, start, x)
+
+
 @helper
-def copy_row(row: Row, address: int, stride: int, dtype: int, from_probs: bool) -> None:
-    """Fill `row` from the items at `address`, which are `stride` items apart."""
+def copy_row(
+    row: Row, address: int, stride: int, dtype: int, from_probs: bool, words: np.ndarray
+) -> None:
+    """Fill `row` from the items at `address`, which are `stride` items apart, under the bitmask
+    `words` if that is not empty. The last vector may reach past the row, where there is room."""
     floats, halves = pointer(address, np.float32), pointer(address, np.uint16)
     whole = row.vocab // WIDE * WIDE if stride == 1 else 0
     if dtype == FLOAT32:
         for i in range(0, whole, WIDE):
             prefetch(floats, i + AHEAD)
             prefetch(floats, i + AHEAD + WIDE // 2)
-            store(row.logits, i, load_wide(floats, i))
+            _store_row(row.logits, i, load_wide(floats, i), words)
         for i in range(whole, row.vocab):
             row.logits[i] = floats[i * stride]
     else:
         for i in range(0, whole, WIDE):
             prefetch(halves, i + 2 * AHEAD)
-            store(row.logits, i, _widen(to_int32(load_wide(halves, i)), dtype))
+            _store_row(row.logits, i, _widen(to_int32(load_wide(halves, i)), dtype), words)
         for i in range(whole, row.vocab):  # the bits first, and then their values
             row.logits[i] = reinterpret(np.int32(halves[i * stride]), np.float32)
-        for i in range(whole, row.vocab, WIDE):
-            store(row.logits, i, _widen(reinterpret(load_wide(row.logits, i), np.int32), dtype))
+    for i in range(whole, row.vocab, WIDE):
+        x = load_wide(row.logits, i)
+        x = x if dtype == FLOAT32 else _widen(reinterpret(x, np.int32), dtype)
+        _store_row(row.logits, i, x, words)
     for i in range(0, row.vocab if from_probs else 0, WIDE):
         x = flush_lanes(load_wide(row.logits, i))
         store(row.logits, i, where(x == 0, MASKED, where(x > 0, x, np.nan)))
@@ -84,25 +108,43 @@ def _is_penalised(settings: Any) -> bool:
 
 
 @small_helper
+def _penalised_lanes(x: Any, times: Any, repetition: Any, frequency: Any, presence: Any) -> Any:
+    x = flush_lanes(x)
+    x = flush_lanes(where(x > 0, x / repetition, x * repetition))
+    less = flush_lanes(x - flush_lanes(times * flush(frequency))) - flush(presence)
+    return where(times > 0, less, x)
+
+
+@small_helper
 def penalised(logit: Any, times: int, repetition: Any, frequency: Any, presence: Any) -> Any:
     """The logit of a token of the history, which was generated so many times."""
-    x = flush(logit)
-    x = flush(choose(x > 0, x / repetition, x * repetition))
-    less = flush(x - flush(flush(frequency) * np.float32(np.int32(times)))) - flush(presence)
-    return choose(times > 0, less, x)
+    x, count = repeat(logit), repeat(np.float32(np.int32(times)))
+    return first_lane(_penalised_lanes(x, count, repetition, frequency, presence))
 
 
 @helper
-def _penalise(logits: Any, marks: Any, history: np.ndarray, settings: Any) -> None:
-    """Penalise each token of the history once. A mark is 1 + the times that it was generated."""
-    for token in history:
-        marks[token] = 1
-    for token in history[settings.prompt_len :]:
-        marks[token] += 1
+def _penalise(
+    logits: Any, counts: Any, room: np.ndarray, history: np.ndarray, settings: Any
+) -> None:
+    """Every logit is read before any is written, so a repeated token just gets one value twice.
+    A token of the prompt that was also generated gets its last value from the later place."""
+    n, prompt, tokens = len(history), settings.prompt_len, pointer(history.ctypes.data, np.int32)
+    values = pointer(room.ctypes.data, np.float32)
+    times = advance(values, n + WIDTH)
+    for i in range(n):
+        values[i], times[i] = logits[tokens[i]], i >= prompt
+    if settings.frequency_penalty != 0:
+        for i in range(prompt, n):
+            counts[tokens[i]] = 0
+        for i in range(prompt, n):
+            counts[tokens[i]] += 1
+        for i in range(prompt, n):
+            times[i] = counts[tokens[i]]
     penalties = settings.repetition_penalty, settings.frequency_penalty, settings.presence_penalty
-    for token in history:  # without branches, which a history would make unpredictable
-        x, mark = logits[token], marks[token]
-        logits[token], marks[token] = choose(mark > 0, penalised(x, mark - 1, *penalties), x), 0
+    for i in range(0, n, WIDTH):
+        store(values, i, _penalised_lanes(load(values, i), load(times, i), *penalties))
+    for i in range(n):
+        logits[tokens[i]] = values[i]
 
 
 @helper
@@ -132,47 +174,54 @@ def _ban_words(logits: Any, history: np.ndarray, words: np.ndarray) -> None:
 @helper
 def apply_mask(logits: Any, words: np.ndarray, vocab: int) -> None:
     """`logits` is a pointer."""
-    bits, whole = 1 << lane_numbers(), min(len(words), vocab // 32)
+    whole = min(len(words), vocab // 32)
     for i in range(whole):
         if words[i] != -1:
-            for at in range(0, 32, WIDTH):
-                bans = where((repeat(np.int32(words[i])) & bits << at) == 0, repeat(MASKED), 0)
-                store(logits, 32 * i + at, load(logits, 32 * i + at) + bans)
+            _store_allowed(logits, 32 * i, load_wide(logits, 32 * i), words[i])
     for token in range(32 * whole, min(32 * len(words), vocab)):
         logits[token] += np.float32(0) if words[whole] >> token % 32 & 1 else MASKED
 
 
 @helper
-def is_edited(lists: EditLists, line: int, mask_line: int, settings: Any) -> bool:
+def _any_listed(tokens: np.ndarray) -> Any:
+    """Whether a list holds more than -1, which is padding and a word that allows everything."""
+    listed = np.int32(-1)
+    for i in range(len(tokens)):
+        listed = np.int32(listed & tokens[i])
+    return listed != -1
+
+
+@helper
+def is_edited(lists: EditLists, line: int, words: np.ndarray, settings: Any) -> bool:
     """Whether a row asks for any edit. One that does not can be read where it lies."""
-    allowed = listed = np.int32(-1)
-    for word in lists.allowed_bitmask[mask_line]:
-        allowed = np.int32(allowed & word)
-    for token in lists.bias_tokens[line]:
-        listed = np.int32(listed & token)
-    for token in lists.bad_words[line]:
-        listed = np.int32(listed & token)
     return (
-        (allowed != -1)
-        | (listed >= 0)
-        | _is_penalised(settings)
-        | (settings.no_repeat_ngram_size != 0)
-        | (settings.history_len - settings.prompt_len < settings.min_tokens)
+        changes_values(lists, line, settings)
+        or settings.no_repeat_ngram_size != 0
+        or settings.history_len - settings.prompt_len < settings.min_tokens
+        or _any_listed(lists.bad_words[line])
+        or _any_listed(words)
     )
 
 
 @helper
+def changes_values(lists: EditLists, line: int, settings: Any) -> bool:
+    """Whether a row has edits other than bans. They may overflow, so bans must come after them."""
+    return _is_penalised(settings) or _any_listed(lists.bias_tokens[line])
+
+
+@helper
 def apply_edits(
-    row: Row, marks: Any, lists: EditLists, line: int, mask_line: int, settings: Any
+    row: Row, counts: Any, room: np.ndarray, lists: EditLists, line: int, settings: Any
 ) -> None:
-    """Edit a working copy. `marks` is room for one int32 a token."""
+    """Make all edits but the bitmask in a working copy. `counts` has room for one int32 a token,
+    and `room` for two a token of the history and two vectors more."""
     logits = row.logits
     for i, token in enumerate(lists.bias_tokens[line]):
         if token >= 0:
             logits[token] = flush(logits[token]) + flush(lists.bias_values[line, i])
     history = lists.history[line][: settings.history_len]
     if _is_penalised(settings):
-        _penalise(logits, marks, history, settings)
+        _penalise(logits, counts, room, history, settings)
     if settings.no_repeat_ngram_size:
         ban_repeats(logits, history, settings.no_repeat_ngram_size)
     if settings.history_len - settings.prompt_len < settings.min_tokens:
@@ -180,4 +229,3 @@ def apply_edits(
             if token >= 0:
                 logits[token] += MASKED
     _ban_words(logits, history, lists.bad_words[line])
-    apply_mask(logits, lists.allowed_bitmask[mask_line], row.vocab)

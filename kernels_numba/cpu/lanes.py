@@ -167,18 +167,6 @@ def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
     return _operation(kind, [mask, a, b], ir.IRBuilder.select, mask, kind, kind)
 
 
-@intrinsic
-def choose(_: Any, condition: Any, a: Any, b: Any) -> Any:
-    """`a if condition else b` for scalars, which LLVM is told not to make a branch of."""
-
-    def emit(builder: Any, *values: Any) -> Any:
-        chosen = builder.select(*values)
-        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
-        return chosen
-
-    return _operation(a, [condition, a, b], emit, types.boolean, a, a)
-
-
 def _larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 

@@ -34,6 +34,7 @@ from kernels_numba.cpu.weights import (
     helper,
     min_p_floor,
     scale_of,
+    small_helper,
     weigh_one,
 )
 
@@ -41,6 +42,7 @@ __all__ = ["Filters", "Kept", "draw", "filter_row", "new_scratch", "sample_row"]
 
 NO_TARGET = (1 << 63) - 1
 COLDEST = np.float32(1e-6)  # a lower temperature is greedy
+UNKNOWN = np.float32(np.nan)
 TOP_K_FIRST, JOINT, MIN_P_FIRST = range(3)
 _WORTH_SAMPLING = 4096  # tokens
 
@@ -103,8 +105,14 @@ def _gather_nucleus(
         attempt += 1
 
 
-@helper
+@small_helper
 def filter_row(row: Row, c: Candidates, f: Filters) -> Kept:
+    return filter_scanned_row(row, c, f, UNKNOWN)
+
+
+@helper
+def filter_scanned_row(row: Row, c: Candidates, f: Filters, best: Any) -> Kept:
+    """`best` is what a scan of the row has given, or UNKNOWN."""
     temperature, k = f.temperature, f.top_k if 0 < f.top_k < row.vocab else row.vocab
     top_p, min_p, use_k = flush(f.top_p), flush(f.min_p), k < row.vocab
     if temperature < COLDEST:
@@ -114,7 +122,9 @@ def filter_row(row: Row, c: Candidates, f: Filters) -> Kept:
     unfiltered = not (use_k or use_p or min_p > 0)
     min_p_first = f.order == MIN_P_FIRST and min_p > 0
     of_whole_row = use_p and (f.order == JOINT or not (use_k or min_p_first))
-    best, whole = scan(row, scale, unfiltered or of_whole_row)
+    whole = 0
+    if unfiltered or of_whole_row or np.isnan(best):
+        best, whole = scan(row, scale, unfiltered or of_whole_row)
     if unfiltered or best == MASKED:
         return Kept(whole, 0, best, temperature, scale, k, NO_TARGET, LOWEST)
 

@@ -14,14 +14,30 @@ from kernels_numba.cpu.drafts import (
     distribution,
     draw_residual,
 )
-from kernels_numba.cpu.editing import FLOAT32, EditLists, apply_edits, copy_row, is_edited
+from kernels_numba.cpu.editing import (
+    FLOAT32,
+    EditLists,
+    apply_edits,
+    apply_mask,
+    changes_values,
+    copy_row,
+    is_edited,
+)
 from kernels_numba.cpu.jit import jit
 from kernels_numba.cpu.lanes import pointer, take_ticket
 from kernels_numba.cpu.logprobs import unfiltered, write_logprobs
 from kernels_numba.cpu.philox import uniform_bits
 from kernels_numba.cpu.ranking import Candidates
 from kernels_numba.cpu.rejection import reject
-from kernels_numba.cpu.sampling import COLDEST, Filters, Kept, draw, filter_row, list_tile
+from kernels_numba.cpu.sampling import (
+    COLDEST,
+    Filters,
+    Kept,
+    draw,
+    filter_row,
+    filter_scanned_row,
+    list_tile,
+)
 from kernels_numba.cpu.scanning import TILE, Row, lay_out, scan
 from kernels_numba.cpu.weights import helper
 
@@ -78,13 +94,19 @@ class Outputs(NamedTuple):
 
 @helper
 def _open_row(
-    batch: Batch, source: Source, s: Any, place: int, scratch: np.ndarray, writable: bool
+    batch: Batch,
+    source: Source,
+    s: Any,
+    place: int,
+    scratch: np.ndarray,
+    words: np.ndarray,
+    writable: bool,
 ) -> tuple[Row, Candidates]:
     address = source.address + s.source * source.row_bytes + place * source.place_bytes
     in_place = source.dtype == FLOAT32 and source.stride == 1 and not (writable or batch.from_probs)
     row, c = lay_out(scratch, address if in_place else 0, batch.vocab)
     if not in_place:
-        copy_row(row, address, source.stride, source.dtype, batch.from_probs)
+        copy_row(row, address, source.stride, source.dtype, batch.from_probs, words)
     return row, c
 
 
@@ -130,9 +152,13 @@ def sample_rows(
     out: Outputs,
     next_line: np.ndarray,
     scratch: np.ndarray,
-    draft_scratch: np.ndarray,
+    spare: np.ndarray,
 ) -> None:
-    """Take rows from the counter `next_line` until none is left."""
+    """Take rows from the counter `next_line` until none is left.
+
+    `spare` is for the penalties, and then for a row of draft logits.
+    """
+    raw = batch.logprobs == RAW
     while True:
         line = take_ticket(pointer(next_line.ctypes.data, np.int64))
         if line >= len(all_settings):
@@ -143,11 +169,21 @@ def sample_rows(
         by_chance = batch.draft_logits.address != 0 and not greedy
         for place in range(s.drafts + 1):
             at = line * batch.places + place
-            edited = batch.edited and is_edited(lists, line, at, s)
-            row, c = _open_row(batch, batch.logits, s, place, scratch, edited)
+            words = lists.allowed_bitmask[at]
+            no_words, edited = words[:0], batch.edited and is_edited(lists, line, words, s)
+            mask_last = edited and changes_values(lists, line, s)
+            first_words = words if edited and not mask_last else no_words
+            row, c = _open_row(batch, batch.logits, s, place, scratch, first_words, edited)
             if edited:
-                apply_edits(row, c.tokens, lists, line, at, s)
-            kept = filter_row(row, c, filters)
+                apply_edits(row, c.tokens, spare, lists, line, s)
+            if mask_last:
+                apply_mask(row.logits, words, row.vocab)
+            # These filters need no mass, so the one pass over the row can take the raw one.
+            if weighed := raw and not edited and (greedy or 0 < s.top_k < row.vocab):
+                whole = unfiltered(row, batch.from_probs)
+                kept = filter_scanned_row(row, c, filters, whole.best)
+            else:
+                whole = kept = filter_row(row, c, filters)
             if not kept.total or s.position < 0:
                 break
             if out.probs.size:
@@ -157,7 +193,7 @@ def sample_rows(
             token, draft = -1, np.int64(draft_tokens[line, place] if place < s.drafts else -1)
             if by_chance and draft >= 0:
                 drafted, _ = _open_row(
-                    batch, batch.draft_logits, s, place, draft_scratch, np.bool_(False)
+                    batch, batch.draft_logits, s, place, spare, no_words, np.bool_(False)
                 )
                 token, accepted = _judge_draft(row, c, kept, drafted, draft, s)
                 if token < 0:
@@ -172,11 +208,13 @@ def sample_rows(
                 accepted = token == draft
             out.tokens[at] = token
 
-            raw = batch.logprobs == RAW
             if raw and edited:
-                row, c = _open_row(batch, batch.logits, s, place, scratch, np.bool_(False))
-            if raw and (edited or kept.size or s.temperature != 1):
-                kept = unfiltered(row, batch.from_probs)
+                row, c = _open_row(
+                    batch, batch.logits, s, place, scratch, no_words, np.bool_(False)
+                )
+            if raw and not weighed and (edited or kept.size or s.temperature != 1):
+                whole = unfiltered(row, batch.from_probs)
+            kept = whole if raw else kept
             if batch.logprobs != NO_LOGPROBS:
                 top = out.top_tokens[at], out.top_logprobs[at]
                 out.logprobs[at] = write_logprobs(row, c, kept, raw, batch.from_probs, token, *top)

@@ -126,7 +126,10 @@ def _run(call: SampleCall, probs_width: int) -> sampling_batch.Outputs:
         np.full((lines, call.top_logprobs), -np.inf, np.float32),
         np.zeros((lines, probs_width), np.float32),
     )
-    lists = _NO_EDITS if call.edits is None else _edit_lists(call.edits, rows, places)
+    if call.edits is None:
+        lists = _NO_EDITS._replace(allowed_bitmask=_NO_INTEGERS.reshape(lines, 0))
+    else:
+        lists = _edit_lists(call.edits, rows, places)
     if call.edits is not None and places > 1:
         lists = lists._replace(history=_grown(lists.history, settings["history_len"], draft_tokens))
     task = batch, settings, lists, draft_tokens, out, np.zeros(1, np.int64)
@@ -156,12 +159,11 @@ def _source(logits: np.ndarray, dtype: str) -> sampling_batch.Source:
     )
 
 
-def _take_rows(batch: sampling_batch.Batch, *arrays: Any) -> None:
-    if getattr(_local, "vocab", 0) < batch.vocab:
-        # The second is for a row of draft logits. Memory that is never touched costs nothing.
-        _local.scratch = new_scratch(batch.vocab), new_scratch(batch.vocab)
-        _local.vocab = batch.vocab
-    sampling_batch.sample_rows(batch, *arrays, *_local.scratch)
+def _take_rows(batch: sampling_batch.Batch, settings: Any, lists: Any, *arrays: Any) -> None:
+    size = max(batch.vocab, lists.history.shape[1])
+    if getattr(_local, "size", 0) < size:  # memory that is never touched costs nothing
+        _local.scratch, _local.size = (new_scratch(size), new_scratch(size)), size
+    sampling_batch.sample_rows(batch, settings, lists, *arrays, *_local.scratch)
 
 
 def _settings(call: SampleCall) -> np.ndarray:
