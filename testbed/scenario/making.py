@@ -9,8 +9,9 @@ from testbed.core.request import Request
 from testbed.scenario import draws
 from testbed.scenario.fields import to_ns
 from testbed.scenario.prompts import RandomPrompt, text_key
+from testbed.scenario.request_schema import RequestOptions
 from testbed.scenario.schema import Scenario
-from testbed.scenario.workload_schema import ManyRequests, RequestOptions, Stream, Variant
+from testbed.scenario.workload_schema import ManyRequests, Stream, Variant
 
 
 def merged_options(scenario: Scenario, *layers: RequestOptions) -> RequestOptions:

@@ -27,9 +27,10 @@ from testbed.scenario.fields import (
     named_part,
 )
 from testbed.scenario.presets import model_config
+from testbed.scenario.request_schema import Sampling
 from testbed.scenario.serving_schema import ServingSections
 from testbed.scenario.shapes.version1 import read_uniform_shape
-from testbed.scenario.workload_schema import Sampling, WorkloadSection
+from testbed.scenario.workload_schema import WorkloadSection
 
 DEFAULT_BLOCKS = 28_000
 AUTO_BLOCKS = 0  # until `Draft.validate` has worked them out

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from testbed.scenario.fields import Place
+from testbed.scenario.request_schema import ExplicitRequest, Sampling
 from testbed.scenario.schema import Scenario
-from testbed.scenario.workload_schema import ExplicitRequest, Sampling
 
 
 def tokens_outside(scenario: Scenario, vocab_size: int) -> Iterator[tuple[Place, str]]:

@@ -1,6 +1,7 @@
 """A scenario's requests as one lazy stream, in order of arrival."""
 
 import heapq
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
@@ -18,7 +19,7 @@ from testbed.scenario.prompts import GivenPrompt, HashedPrompt, RandomPrompt, te
 from testbed.scenario.schema import HfModel, Scenario
 from testbed.scenario.sessions import ClosedLoop, ExpectedOutput, NextTurn, Session
 from testbed.scenario.vocabulary import tokens_outside
-from testbed.scenario.workload_schema import Stream, Trace
+from testbed.scenario.workload_schema import Stream, Trace, WorkloadSection
 from testbed.traces.formats import read_trace
 from testbed.traces.rows import TraceRows
 
@@ -46,6 +47,8 @@ class Workload:
         self.reacts = any(stream.concurrency or stream.turns > 1 for stream in section.streams)
         if section.trace and (rows := self._rows):
             self.reacts |= rows.waits or rows.only_new_tokens or bool(section.trace.concurrency)
+        if self.reacts:
+            _refuse_shared_ids(section)
         self.total = (  # an estimate, where a stream has a duration
             len(section.requests)
             + sum(stream.expected_count() for stream in section.streams)
@@ -184,6 +187,17 @@ def _linked(requests: list[Request], rows: TraceRows, vocab_size: int) -> list[S
         elif rows.only_new_tokens:
             ExpectedOutput(before, request, vocab_size)
     return [each for each, request in zip(sessions, requests, strict=True) if each[0] is request]
+
+
+def _refuse_shared_ids(section: WorkloadSection) -> None:
+    """Submissions of an id are counted ahead, which needs to know the order of their arrivals."""
+    generated = re.compile(rf"({'|'.join(map(re.escape, section.names()))})-\d+(-t\d+)?")
+    for request in section.requests:
+        if generated.fullmatch(request.id or ""):
+            raise InputError(
+                f"request {request.id!r}: beside a closed loop or turns that wait, "
+                "it cannot share an id with a stream or a trace"
+            )
 
 
 def _count_submissions(requests: Iterator[Request], reusable: set[str]) -> Iterator[Request]:

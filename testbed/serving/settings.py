@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from testbed.core.plan import Model, Sampling
 from testbed.core.request import Beams
 from testbed.scenario.fields import to_ns
-from testbed.scenario.workload_schema import RequestOptions
+from testbed.scenario.request_schema import RequestOptions
 
 
 @dataclass(frozen=True, slots=True)

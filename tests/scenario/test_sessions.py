@@ -235,3 +235,9 @@ def test_a_delay_that_is_missing_or_not_applied_gets_a_note(replay):
     missing, unused = ([*TURNS[:2], TURNS[2] | x] for x in ({"timestamp": None}, {"delay": "slow"}))
     assert "without a time or a delay" in str(replay(missing).summary["notes"])
     assert "`sessions: wait`" in str(replay(unused).summary["notes"])
+
+
+def test_an_explicit_request_cannot_take_the_id_of_one_that_waits():
+    workload = {"streams": [{"concurrency": 1, "count": 9, **SHORT}], "requests": [request("s0-5")]}
+    with pytest.raises(InputError, match="cannot share an id"):
+        simulate(workload=workload)
