@@ -49,6 +49,6 @@ def _require_equal(
     request: str | None = None,
 ) -> None:
     for key in keys:
-        if single.get(key) != spans.get(key):
+        if repr(single.get(key)) != repr(spans.get(key)):  # NaN is not equal to itself
             detail = f"{key} is {single.get(key)} in single steps, and {spans.get(key)} in spans"
             raise InvariantError("spans_equal_single_steps", detail, request)

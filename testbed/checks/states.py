@@ -24,7 +24,7 @@ STATES = {
     "tier_store_failed": ("pool.tiers.failure_rate", "a store to a tier failed"),
     "aborted_in_load": ("pool.tiers", "a request was aborted during its load from a tier"),
     "cache_reset": (_RESET, "the prefix cache was reset"),
-    "cache_reset_refused": (f"{_RESET}=idle", "a reset was refused, since blocks were in use"),
+    "cache_reset_refused": (_RESET, "a reset was refused, since blocks were in use"),
     "at_max_model_len": ("scheduler.max_model_len", "an output was cut short by max_model_len"),
 }
 

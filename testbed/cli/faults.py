@@ -17,8 +17,8 @@ def command(as_json: options.Json = False) -> None:
         return print(json.dumps(rows, indent=2))
     for fault in FAULTS.values():
         say(
-            f"{fault.name + ' ?' * fault.doubtful:<24}{fault.finding}",
-            f"{'':<24}caught by {fault.invariant}; from the review of {fault.source}",
+            f"{fault.name + ' ?' * fault.doubtful:<25}{fault.finding}",
+            f"{'':<25}caught by {fault.invariant}; from {fault.source}",
         )
     say(
         "",

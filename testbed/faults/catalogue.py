@@ -2,15 +2,18 @@
 
 from typing import NamedTuple
 
-from testbed.faults import front_end, output, pool, sampler
+from testbed.faults import front_end, output, pool, sampler, scheduler
 
 _RTP = "alibaba/rtp-llm PR 1447"
 _IDS = "sgl-project/sglang PR 34160"
 _STREAMER = "sgl-project/sglang PR 25635"
+_VLLM = "vllm-project/vllm"
+_RISK = "a risk of the feature"
 
 CAVEAT = (
-    "Each fault is modelled on a review finding: a reviewer's claim or a stated risk, not a "
-    "confirmed bug. Those marked ? look mistaken against RTP-LLM's source at other commits."
+    "A fault from RTP-LLM or SGLang is modelled on a review finding: a reviewer's claim or a "
+    "stated risk, not a confirmed bug. Those marked ? look mistaken against RTP-LLM's source at "
+    "other commits. One from vLLM is the kind of bug that its issue or pull request describes."
 )
 
 
@@ -75,6 +78,15 @@ _ALL = (
           _RTP, "emitted_equals_sampled", "outputs", output.ReadsLastColumn),
     Fault("graph_stale_padding", "a batch that shrinks leaves old rows in the captured buffers",
           _RTP, "padded_equals_unpadded", "batch", output.KeepsOldRows),
+    Fault("freed_in_flight", "a load fills freed blocks that a step in flight still touches",
+          f"{_VLLM} 45357", "no_load_under_a_step", "loads", scheduler.LoadsUnderStep),
+    Fault("stale_output_applied", "a token in flight is sent after a preemption, and drawn again",
+          f"{_VLLM} 48245", "emitted_equals_sampled", "lifecycle", scheduler.AppliesStaleOutput),
+    Fault("withdrawn_victim_cached", "a victim is taken out of the step that has keyed its blocks",
+          f"{_VLLM} 43569", "cached_block_holds_its_key", "scheduler",
+          scheduler.KeysBlocksAsItAllocates),
+    Fault("failed_load_used", "a request runs on the blocks of a load that failed",
+          _RISK, "kv_matches_tokens", "loads", scheduler.IgnoresFailedLoads),
 )  # fmt: skip
 FAULTS = {fault.name: fault for fault in _ALL}
 

@@ -78,7 +78,7 @@ class CacheChecks:
     def repeat(self, action: str, arguments: tuple[Any, ...], result: Any = None) -> None:
         if self._twin:
             wanted = getattr(self._twin, action)(*arguments)
-            if action in ("admit", "match") and wanted != result:
+            if action in ("admit", "match", "match_window") and wanted != result:
                 detail = f"{action} found {result} tokens, where the cache holds {wanted}"
                 raise InvariantError("default_policy", detail)
 

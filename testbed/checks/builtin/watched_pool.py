@@ -9,7 +9,16 @@ import numpy as np
 from testbed.checks.builtin.cache import CacheChecks
 from testbed.checks.journal import Journal, Note, listed
 from testbed.core.errors import InvariantError
-from testbed.core.pool import PRUNE, Int32s, Int64s, OutOfBlocks, PoolSnapshot, SpanPool, blocks_for
+from testbed.core.pool import (
+    ONE_A_STEP,
+    PRUNE,
+    Int32s,
+    Int64s,
+    OutOfBlocks,
+    PoolSnapshot,
+    SpanPool,
+    blocks_for,
+)
 from testbed.pool import audit
 
 # An engine rarely asks for too much. So once this few blocks are to spare, an update is first
@@ -70,7 +79,24 @@ class WatchedPool:
         self._update("extend", slots, need, seqs, counts)
         self._follow("extend", slots, (seqs, counts))
 
-    def extend_span(self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s) -> int:
+    def match_window(self, seq: int, tokens: Int32s, salt: str | None, window: int) -> int:
+        hit = int(self._update("match_window", [seq], None, seq, tokens, salt, window))
+        hits = [block for block in self.seen.tables[seq] if block >= 0]
+        self._cache.opened(seq, salt, hits, tokens[:hit].tolist())
+        self._follow("match_window", [seq], (seq, tokens, salt, window), hit)
+        return hit
+
+    def slide(self, seqs: Int32s, positions: Int32s) -> None:
+        self._update("slide", seqs.tolist(), None, seqs, positions)
+        self._follow("slide", seqs.tolist(), (seqs, positions))
+
+    def truncate(self, seqs: Int32s, lengths: Int32s) -> None:
+        self._update("truncate", seqs.tolist(), None, seqs, lengths)
+        self._follow("truncate", seqs.tolist(), (seqs, lengths))
+
+    def extend_span(
+        self, seqs: Int32s, counts: Int32s, steps: int, usage: Int64s, grown: Int32s = ONE_A_STEP
+    ) -> int:
         """Steps come singly here, so this only reports the usage."""
         if counts.any():
             self.extend(seqs, counts)
@@ -91,13 +117,19 @@ class WatchedPool:
             self._cache.named(seq, self._cache.tokens(seq) + more.tolist(), self.seen)
 
     def insert_tokens(
-        self, seqs: Int32s, tokens: Int32s, starts: Int64s, steps: int = 1, *limits: Int64s
+        self,
+        seqs: Int32s,
+        tokens: Int32s,
+        starts: Int64s,
+        steps: int,
+        limits: Int64s,
+        grown: Int32s = ONE_A_STEP,
     ) -> None:
-        self._update("insert_tokens", [], None, seqs, tokens, starts, steps, *limits)
-        self._cache.repeat("insert_tokens", (seqs, tokens, starts, steps, *limits))
+        self._update("insert_tokens", [], None, seqs, tokens, starts, steps, limits)
+        self._cache.repeat("insert_tokens", (seqs, tokens, starts, steps, limits))
         for seq in seqs.tolist():
-            length = min([self.seen.lengths[seq], *(each[seq] for each in limits)])
-            self._cache.named(seq, tokens[starts[seq] :][:length].tolist(), self.seen)
+            known = tokens[starts[seq] :][: min(self.seen.lengths[seq], limits[seq])]
+            self._cache.named(seq, known.tolist(), self.seen)
 
     def reparent(self, seqs: Int32s, parents: Int32s) -> Int32s:
         old, parent_of = self.seen, dict(zip(seqs.tolist(), parents.tolist(), strict=True))

@@ -65,6 +65,8 @@ class Base:
         if "kind" not in changed.data.get("model", {}):
             written.get("model", {}).pop("kind", None)
         keys = {key: _plain(value) for key, value in _flatten(written)}
+        if keys.get("engine.kind") == "builtin":
+            del keys["engine.kind"]
         if any(key.startswith(_NAME_TOKENS) for key in keys):
             keys["model.vocab_size"] = scenario.model.vocab_size
         return cls(keys, _parameters(scenario.sampler) if scenario.sampler else None)

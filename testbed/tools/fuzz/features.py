@@ -24,6 +24,7 @@ SCHEDULER_THEMES = {
               "failed_loads"),
     "loads": ("tiers", "windows", "repeats", "tiny_pool", "procession", "long_prompts",
               "tiny_blocks"),
+    "sessions": ("sessions", "tiny_blocks", "tiny_pool", "drafts", "in_flight"),
     "hand-off": ("handoff", "outages", "aborts", "shared_prefixes", "retries"),
     "decode side": ("handoff", "windows", "drafts", "tiny_pool", "long_prompts", "small_steps"),
 }  # fmt: skip
@@ -32,6 +33,7 @@ OTHER_THEMES = {
     "narrow beams": ("beams", "tiny_pool", "few_tokens", "edits"),
     "many beams": ("beams", "tiny_pool", "tiny_blocks", "stops", "crowd"),
     "forks": ("samples", "aborts", "tiny_pool", "shared_prefixes"),
+    "ranking": ("ranking", "small_steps", "crowd", "shared_prefixes", "tiny_pool"),
     "ids": ("id_reuse", "aborts", "timeouts", "batches", "delays", "samples"),
     "dispatch": ("workers", "exceptions", "samples", "crowd"),
     "stopping": ("stops", "few_tokens", "streaming", "thinking", "end_token"),
@@ -70,6 +72,7 @@ NEEDS = {
     "priority": "scheduler.policy=priority",
     "resets": "event.reset_cache",
     "samples": "request.n",
+    "sessions": "workload.streams",
     "thinking": "request.max_thinking_tokens",
     "tiers": "pool.tiers",
     "windows": "model.kv_groups",
@@ -82,7 +85,7 @@ def choose_features(rng: Random, base: Base) -> dict[str, float]:
     def usable(name: str) -> bool:
         return base.allows(NEEDS.get(name, name))
 
-    ours, density = base.engine == "builtin", rng.choice([0.05, 0.2, 0.2, 0.35, 0.5])
+    ours, density = base.engine == "builtin", rng.choice([0.02, 0.05, 0.1, 0.2, 0.4])
     on = {}
     for name in FEATURES:
         rarity = 3 if name in RARE else 1 if ours or name in SCHEDULER_FEATURES else 8

@@ -29,8 +29,9 @@ class Finding(NamedTuple):
             lines.append(f"# It is the known finding {self.known}.")
         for key, value in self.scenario.items():
             if key == "workload":
-                lines += ["workload:", "  requests:"]
-                lines += [f"    - {_one_line(request)}" for request in value["requests"]]
+                lines.append("workload:")
+                for source, items in value.items():
+                    lines += [f"  {source}:", *(f"    - {_one_line(item)}" for item in items)]
             elif key == "events":
                 lines += ["events:", *(f"  - {_one_line(event)}" for event in value)]
             else:

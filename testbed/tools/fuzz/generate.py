@@ -9,7 +9,6 @@ from copy import deepcopy
 from typing import Any
 
 from testbed.core.pool import blocks_for
-from testbed.scenario.overrides import override
 from testbed.tools.fuzz.base import Base
 from testbed.tools.fuzz.features import choose_features
 from testbed.tools.fuzz.requests import STEP_MS, Requests, prompt_len
@@ -21,11 +20,18 @@ def generate(seed: int, base: Base) -> dict[str, Any]:
     data = _Scenario(rng, choose_features(rng, base), base).make(seed)
     base.profile.adapt(data, rng)
     for key, value in base.keys.items():
-        override(data, key, deepcopy(value))
+        _set(data, key, deepcopy(value))
     for key in ("workload", "checks", "events"):  # they read best last
         if key in data:
             data[key] = data.pop(key)
     return data
+
+
+def _set(data: dict[str, Any], key: str, value: Any) -> None:
+    *sections, last = key.split(".")
+    for section in sections:
+        data = data.setdefault(section, {})
+    data[last] = value
 
 
 class _Scenario:
@@ -48,7 +54,7 @@ class _Scenario:
         block_size = self.pick("pool.block_size", *sizes)
         maker = Requests(self.rng, self.on, self.base, vocab, block_size)
         requests = maker.make()
-        self._pool(requests, block_size)
+        self._pool([*requests, *self._sessions(block_size)], block_size)
         self._scheduler()
         self._decode_loop(requests, block_size)
         self._serving(vocab)
@@ -74,7 +80,7 @@ class _Scenario:
             last["events"] = sorted(events, key=lambda event: event["at_ms"])
         data: dict[str, Any] = {}
         for key, value in (self.keys | deepcopy(self.base.keys) | last).items():
-            override(data, key, value)
+            _set(data, key, value)
         return data
 
     def _allows_all(self, kind: str, keys: dict[str, Any]) -> bool:
@@ -91,6 +97,20 @@ class _Scenario:
         if "permuted_rows" in self.on:
             self.pick("model.permute_logits", True)
         return vocab
+
+    def _sessions(self, block_size: int) -> list[dict[str, Any]]:
+        """Later turns hit blocks of output. Returns each session's last turn, for the pool's size."""
+        if "sessions" not in self.on:
+            return []
+        rng = self.rng
+        stream = {"count": rng.randint(1, 2), "concurrency": rng.randint(1, 2)}
+        stream |= {"turns": rng.randint(2, 3), "think_ms": rng.choice([0, 0, 5, 40])}
+        stream |= {
+            key: rng.randint(1, min(2 * block_size, 12)) for key in ("prompt_len", "max_tokens")
+        }
+        self.pick("workload.streams", [stream])
+        last = stream["turns"] * (stream["prompt_len"] + stream["max_tokens"])
+        return [{"prompt_len": last, "max_tokens": 1}] * stream["count"]
 
     def _pool(self, requests: list[dict[str, Any]], block_size: int) -> None:
         def blocks(request: dict[str, Any], output: int) -> int:
@@ -125,6 +145,8 @@ class _Scenario:
         if "policies" in self.on:
             self.pick("scheduler.policy", "fcfs", "priority", "sjf")
             self.pick("scheduler.preemption", "last_admitted", "lowest_priority", "lowest_priority")
+        if "ranking" in self.on and self.base.engine == "builtin":
+            self.pick("scheduler.policy", "longest_prefix", "fair_share")
         if "priority" in self.on:
             self.pick("scheduler.policy", "priority")
             self.pick("scheduler.preemption", "lowest_priority")
@@ -161,6 +183,8 @@ class _Scenario:
         tier = {"name": name, "num_blocks": rng.choice([2, 6, 20, 200, 200])}
         if rng.random() < 0.8:
             tier["latency_ms"] = rng.choice([3, 10, 15, 40])
+        if rng.random() < 0.3:  # a few milliseconds a token, shared by the transfers under way
+            tier["gb_per_s"] = rng.choice([0.05, 0.5])
         if "failed_loads" in self.on:
             tier["failure_rate"] = rng.choice([0.2, 0.5])
         return {key: value for key, value in tier.items() if self.base.allows(f"pool.tiers.{key}")}
@@ -175,6 +199,8 @@ class _Scenario:
                 self.pick("delays.tokenize_ms_per_token", 0.5, 1)
         if "streaming" in self.on:
             self.pick("streaming.interval", 1, 2, 3)
+            if rng.random() < 0.6:  # the run in spans then has chunks to compare
+                self.pick("streaming.save_chunks", True)
         if "workers" in self.on:
             self.pick("dispatch.workers", 1, 2, 2, 3, 4)
             if rng.random() < 0.9:  # else real threads
@@ -184,14 +210,33 @@ class _Scenario:
             if rng.random() < 0.5:
                 self.pick("thinking.start_token", rng.randrange(vocab))
 
+    def _prefill_side(self) -> None:
+        if self.base.engine != "builtin":  # its adapter has fitted only the decode side's keys
+            return
+        blocks = self.keys["pool.num_blocks"]
+        choices = {
+            "num_blocks": [blocks // 2 + 1, 2 * blocks],
+            "max_num_seqs": [1, 3],
+            "max_num_batched_tokens": [3, 64],
+            "steps_in_flight": [1, 2],
+        }
+        for key in self.rng.sample(list(choices), 2):
+            self.pick(f"replicas.prefill_settings.{key}", *choices[key])
+
     def _replicas(self, requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Also returns the events that kill some."""
         if "replicas" in self.on or self.base.fixes("replicas.router"):
             self.pick("replicas.count", 2, 3)
-            self.pick("replicas.router", "round_robin", "least_loaded", "prefix_aware")
+            self.pick(
+                "replicas.router", "round_robin", "least_loaded", "prefix_aware", "cache_aware"
+            )
         if "handoff" in self.on:
             self.pick("replicas.prefill", 1, 1, 2)
             self.pick("replicas.transfer.latency_ms", 0, 5, 15, 40)
+            if self.rng.random() < 0.3:
+                self._prefill_side()
+            if self.rng.random() < 0.2:
+                self.pick("replicas.transfer.gb_per_s", 0.05, 0.5)
             if "outages" in self.on:
                 self.pick("replicas.transfer.failure_rate", 0, 0.3)
         if "outages" not in self.on:

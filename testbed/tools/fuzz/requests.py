@@ -88,7 +88,9 @@ class Requests:
         if self.uses("stops", 1.2):
             keys |= self._stops(beams="beam_width" in keys)
         if self.uses("end_token", 0.4):
-            keys["ignore_eos"] = True
+            keys |= {"ignore_eos": True} | rng.choice([{}, {"skip_special_tokens": True}])
+        if self.uses("streaming", 0.6):
+            keys["detokenize"] = True
         if "beam_width" not in keys and self.uses("thinking"):
             keys["max_thinking_tokens"] = rng.randint(0, 4)
         if sampling := self._sampling():
@@ -156,6 +158,8 @@ class Requests:
         ranked = self.base.fixes("scheduler.policy", "scheduler.preemption")
         if ranked or self.uses("policies", 2) or self.uses("priority", 2):
             keys["priority"] = rng.randint(-1, 2)
+        if self.uses("ranking", 2):
+            keys["tenant"] = rng.choice("xy")
         if self.uses("timeouts") or self.uses("retries"):
             keys["timeout_ms"] = self._delay_ms()
         if self.uses("retries", 1.2):

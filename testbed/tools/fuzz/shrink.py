@@ -72,12 +72,14 @@ def _changed(data: Data, place: Place, value: Any = None) -> Data:
 
 
 def _requests(data: Data) -> Iterator[tuple[Place, Data]]:
-    for number, request in enumerate(data["workload"]["requests"]):
+    for number, request in enumerate(data["workload"].get("requests", ())):
         yield ("workload", "requests", number), request
 
 
 def _fewer_items(data: Data) -> Iterator[Data]:
-    requests = data["workload"]["requests"]
+    if len(data["workload"]) > 1:
+        yield from (_changed(data, ("workload", source)) for source in data["workload"])
+    requests = data["workload"].get("requests", ())
     if len(requests) > 1:
         for request in requests:
             yield _changed(data, ("workload", "requests"), [request])
@@ -115,7 +117,7 @@ def _fewer_keys(data: Data) -> Iterator[Data]:
 
 def _earlier(data: Data) -> Iterator[Data]:
     """Move everything to the start of the run together."""
-    if start := min(request.get("at_ms", 0) for _, request in _requests(data)):
+    if start := min((request.get("at_ms", 0) for _, request in _requests(data)), default=0):
         copy = deepcopy(data)
         for item in (*copy["workload"]["requests"], *copy.get("events", ())):
             item["at_ms"] = max(item["at_ms"] - start, 0)
