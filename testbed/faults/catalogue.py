@@ -86,7 +86,7 @@ _ALL = (
           f"{_VLLM} 43569", "cached_block_holds_its_key", "scheduler",
           scheduler.KeysBlocksAsItAllocates),
     Fault("failed_load_used", "a request runs on the blocks of a load that failed",
-          _RISK, "kv_matches_tokens", "loads", scheduler.IgnoresFailedLoads),
+          _RISK, "cached_block_holds_its_key", "loads", scheduler.IgnoresFailedLoads),
 )  # fmt: skip
 FAULTS = {fault.name: fault for fault in _ALL}
 

@@ -9,6 +9,7 @@ SCHEDULER_THEMES = {
     "preemption": ("tiny_pool", "tiny_blocks", "small_steps", "policies", "long_outputs",
                    "long_prompts", "crowd"),
     "priority": ("priority", "tiny_pool", "tiny_blocks", "small_steps", "long_prompts", "crowd"),
+    "overtaking": ("priority", "overtaking", "tiny_pool", "tiny_blocks", "long_outputs", "crowd"),
     "cache": ("shared_prefixes", "tiny_blocks", "salts", "weak_hash", "policies", "repeats"),
     "eviction": ("shared_prefixes", "tiny_pool", "procession"),
     "resets": ("resets", "shared_prefixes", "repeats", "long_outputs", "in_flight"),
@@ -44,6 +45,7 @@ OTHER_THEMES = {
     "stops in spans": ("long_outputs", "stops", "end_token", "edits", "logprobs", "streaming"),
 }
 THEMES = SCHEDULER_THEMES | OTHER_THEMES
+TWICE = ("narrow beams", "many beams", "overtaking", "ids")  # their states are the rarest
 # A user's component gets about half of all seeds for the themes that call on it most.
 THEMES_OF_COMPONENT = {
     "pool.eviction": ("eviction",),
@@ -94,7 +96,7 @@ def choose_features(rng: Random, base: Base) -> dict[str, float]:
     if rng.random() < 0.9:
         themes = [name for key in base.components() for name in THEMES_OF_COMPONENT.get(key, ())]
         if not themes or rng.random() < 0.5:
-            themes = list(THEMES if ours else SCHEDULER_THEMES)
+            themes = [*THEMES, *TWICE] if ours else list(SCHEDULER_THEMES)
         theme = rng.choice([THEMES[name] for name in themes if usable(THEMES[name][0])])
         on |= {name: 0.75 for name in theme if rng.random() < 0.9}
     return {name: share for name, share in on.items() if usable(name)}

@@ -99,7 +99,7 @@ class _Scenario:
         return vocab
 
     def _sessions(self, block_size: int) -> list[dict[str, Any]]:
-        """Later turns hit blocks of output. Returns each session's last turn, for the pool's size."""
+        """Later turns hit blocks of output. Returns each last turn, for the pool's size."""
         if "sessions" not in self.on:
             return []
         rng = self.rng

@@ -43,7 +43,11 @@ class Requests:
             if requests:
                 self._relate(request, self.rng.choice(requests))
             requests.append(request | self._generation() | self._call())
-        return sorted(requests, key=lambda request: request["at_ms"])
+        requests.sort(key=lambda request: request["at_ms"])
+        if "overtaking" in self.on:  # a victim then stands before the row that needs its blocks
+            for place, request in enumerate(requests):
+                request |= {"priority": -place, "at_ms": request["at_ms"] + STEP_MS * (place > 0)}
+        return requests
 
     def _relate(self, request: Data, other: Data) -> None:
         if self.uses("id_reuse", 0.4):  # the id of one of its samples, or one that begins alike
