@@ -60,7 +60,8 @@ class Calls(dict[str, Call]):
         )
 
     def abort(self, handle: int) -> Any:
-        self[rid := rid_of(handle)].aborted = True
+        if (rid := rid_of(handle)) in self:  # or else it has ended in the output being read
+            self[rid].aborted = True
         return messages.AbortReq(rid=rid)
 
     def open(self, rid: str) -> Call:
@@ -101,7 +102,8 @@ class Calls(dict[str, Call]):
         if call.fails_at is not None and call.sent > call.fails_at:
             return "error", "the sampler failed its row: NaN, +inf or no token left"
         if kind == "abort" and reason.get("status_code"):
-            return "error" if call.sent else "rejected", f"SGLang: {reason['message']}"
+            crashed = reason["status_code"] == HTTPStatus.INTERNAL_SERVER_ERROR
+            return "error" if call.sent or crashed else "rejected", f"SGLang: {reason['message']}"
         if kind == "abort":
             if not call.aborted:
                 name = call.request.source.id

@@ -1,3 +1,84 @@
-"""The bugs that reports/sglang.md lists, each recognised by its cause."""
+"""The bugs of SGLang that reports/sglang.md lists, and how to tell each from any other."""
 
-KNOWN = ()
+from typing import Any, NamedTuple
+
+from testbed.core import events
+from testbed.core.errors import InvariantError
+from testbed.core.fuzzing import KnownFinding, ScenarioData
+from testbed.core.pool import blocks_for
+
+
+class Stall(NamedTuple):
+    """The request that is first in line while SGLang launches nothing. Sizes are in tokens."""
+
+    chunked: bool  # it is between two chunks of its prefill, and not in the queue
+    tokens: int
+    prefix: int  # of `tokens`: cached, or computed
+    to_generate: int
+    held_by_others: int
+    page: int
+    chunk: int
+    full_pool: int
+    window: int  # the tokens before a query's own; 0 without a window group
+    window_pool: int
+    window_free: int  # or evictable
+
+    def paged(self, tokens: int) -> int:
+        return blocks_for(tokens, self.page) * self.page
+
+    @property
+    def window_charge(self) -> int:
+        """What admission asks of the window pool."""
+        rest = self.paged(self.tokens - self.prefix)
+        beyond = max(min(rest, self.chunk) - self.window, 0)
+        return beyond + min(rest + self.to_generate, self.window) + self.page
+
+    @property
+    def window_hit(self) -> int:
+        """The most of the window pool that its cache hit locks."""
+        return min(self.prefix, self.paged(self.window) + self.page)
+
+
+def _prompt_fills_pool(stall: Stall) -> bool:
+    return stall.to_generate == 0 and stall.tokens + stall.page >= stall.full_pool
+
+
+def _hit_blocks_admission(stall: Stall) -> bool:
+    room = stall.window_pool - stall.window_charge
+    return not stall.chunked and 0 < room <= stall.window_hit
+
+
+def _no_chunk_fits(stall: Stall) -> bool:
+    """It would cut the chunk to fit, but reserves for the output first, and then no page is left."""
+    room = stall.window_pool - stall.window_hit - min(stall.to_generate, stall.window) - stall.page
+    return not stall.chunked and 0 < stall.window_pool <= stall.window_charge and room < stall.page
+
+
+def _chunk_starves_itself(stall: Stall) -> bool:
+    return stall.chunked and stall.window > 0 and stall.window_free <= stall.page
+
+
+def _stall(name: str, cause: Any) -> KnownFinding:
+    def explains(error: InvariantError, scenario: ScenarioData) -> bool:
+        stall = error.facts.get("stall")
+        return stall is not None and not stall.held_by_others and cause(stall)
+
+    return KnownFinding(name, ["1.0.1"], ["makes_progress"], explains)
+
+
+def _aborted_among_drafts(error: InvariantError, scenario: ScenarioData) -> bool:
+    last, handle = error.events[-1], error.facts.get("handle")
+    return (
+        isinstance(last, events.Updated)
+        and last.plan.drafts is not None
+        and (handle, "aborted") in [finished[:2] for finished in last.outputs.finished]
+    )
+
+
+KNOWN = [
+    _stall("prompt-fills-pool", _prompt_fills_pool),
+    _stall("hit-blocks-admission", _hit_blocks_admission),
+    _stall("no-chunk-fits", _no_chunk_fits),
+    _stall("chunk-starves-itself", _chunk_starves_itself),
+    KnownFinding("abort-past-max-tokens", ["1.0.1"], ["stops_as_alone"], _aborted_among_drafts),
+]

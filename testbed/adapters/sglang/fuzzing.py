@@ -1,5 +1,6 @@
 """What the fuzzer may ask of SGLang, and which of SGLang's own options it varies."""
 
+import math
 from random import Random
 from typing import Any
 
@@ -37,7 +38,7 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
     # Admission keeps a page spare, and the longest prompt is 6 tokens short of the pool.
     pool["num_blocks"] += 1 + blocks_for(6, size)
     args = {key: rng.choice(values) for key, values in _OPTIONS.items() if rng.random() < 0.06}
-    _choose_policy(limits, rng, args)
+    _choose_policy(limits, pool.get("prefix_cache", True), rng, args)
     _choose_window(scenario, rng, args)
     if rng.random() < 0.3:
         args["enable_mixed_chunk"] = True
@@ -51,11 +52,12 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
         scenario.setdefault("engine", {})["args"] = args
 
 
-def _choose_policy(limits: dict[str, Any], rng: Random, args: dict[str, Any]) -> None:
+def _choose_policy(limits: dict[str, Any], cached: bool, rng: Random, args: dict[str, Any]) -> None:
     policies = ["lpm", "lof"]
     if limits.get("policy") != "priority":
         limits.pop("preemption", None)
-        policies += ["lpm", "dfs-weight", "random", "hrrn", "shortest-prefill-first"]
+        policies += ["lpm", "dfs-weight", "random", "hrrn"]
+        policies += ["shortest-prefill-first"] * cached
     elif rng.random() < 0.7:
         args |= {"disable_priority_preemption": False}
         args |= {"priority_scheduling_preemption_threshold": 0}
@@ -68,12 +70,17 @@ def _choose_window(scenario: ScenarioData, rng: Random, args: dict[str, Any]) ->
     windows = [group["window"] for group in model.pop("kv_groups", ()) if isinstance(group, dict)]
     if not windows:
         return
-    model["kv_groups"] = ["full", {"window": max(windows[0], 2)}]
-    pool["num_blocks"] += pool["num_blocks"] // 2 + 2
+    window, ratio = max(windows[0], 2), 0.8
+    model["kv_groups"] = ["full", {"window": window}]
     if rng.random() < 0.8:  # by default it frees a window's blocks once in 128 steps
         args["SGLANG_SWA_EVICTION_INTERVAL"] = rng.choice([1, 1, 2, pool["block_size"]])
     if rng.random() < 0.4:
-        args["swa_full_tokens_ratio"] = rng.choice([0.3, 0.5, 1.0])
+        args["swa_full_tokens_ratio"] = ratio = rng.choice([0.3, 0.5, 1.0])
+    # It starts with one page more than a window, and most such pools stall at once.
+    least = blocks_for(window, pool["block_size"]) + rng.choice([2, 4, 4, 6])
+    pool["num_blocks"] = max(
+        pool["num_blocks"] * 3 // 2, math.ceil(least * (1 + ratio) / ratio) + 1
+    )
 
 
 PROFILE = FuzzProfile(version(), LACKS, adapt, COUNTERS, KNOWN)

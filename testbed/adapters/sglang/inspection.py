@@ -12,12 +12,11 @@ import numpy as np
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from testbed.adapters.sglang.calls import Calls, native_salt
+from testbed.adapters.sglang.findings import Stall
 from testbed.adapters.sglang.pages import Numbers, Pages
 from testbed.core.errors import InvariantError
 from testbed.core.scheduler import CachedBlock, SchedulerSnapshot
-from testbed.core.step import NULL_BLOCK, KVGroup
-
-_FULL = KVGroup()
+from testbed.core.step import NULL_BLOCK
 
 
 def radix_key(tokens: "array[int]", salt: str | None) -> RadixKey:
@@ -52,24 +51,37 @@ class Inspector:
         )
 
     def stall(self, calls: Calls) -> InvariantError:
-        waiting = [native.rid for native in self._sglang.waiting_queue]
-        rid = next(iter(waiting or calls))
-        used, cached, free = self._pages.usage()
-        state = "waits" if waiting else "has not ended"
-        if chunked := self._sglang.chunked_req:
-            rid, state = chunked.rid, f"stays at token {chunked.prefix_len} of its prefill"
+        """No step is in flight and none is launched, so the first in line will wait for ever."""
+        chunked, (used, cached, free) = self._sglang.chunked_req, self._pages.usage()
+        first = chunked or next(iter(self._sglang.waiting_queue), None)
+        if first is None:
+            name = next(iter(calls.values())).request.source.id
+            return InvariantError("makes_progress", "SGLang is idle, and has not ended it", name)
+        state = f"stays at token {first.prefix_len} of its prefill" if chunked else "waits"
         detail = (
-            f"SGLang launches no step, yet the request {state}: {used} blocks are used, "
+            f"SGLang launches no step, and the request {state}: {used} blocks are used, "
             f"{cached} cached and {free} free"
         )
-        request = calls.open(rid).request
-        return InvariantError(
-            "makes_progress",
-            detail,
-            request.source.id,
-            handle=request.handle,
-            used=used,
-            chunked=chunked is not None,
+        name = calls.open(first.rid).request.source.id
+        return InvariantError("makes_progress", detail, name, stall=self._stall_of(first))
+
+    def _stall_of(self, first: Any) -> Stall:
+        pages, chunked = self._pages, first is self._sglang.chunked_req
+        unlocked = self._tree_blocks(True)
+        own = {b for table in self._tables(first, unlocked) for b in table} if chunked else set()
+        spare = {*unlocked, *pages.free_list()}
+        return Stall(
+            chunked=chunked,
+            tokens=first.seqlen,
+            prefix=first.prefix_len,
+            to_generate=first.sampling_params.max_new_tokens - len(first.output_ids),
+            held_by_others=len(set(range(pages.count)) - spare - own) * pages.size,
+            page=pages.size,
+            chunk=self._sglang.chunked_prefill_size,
+            full_pool=pages.by_pool[0] * pages.size,
+            window=self._sglang.sliding_window_size or 0,
+            window_pool=pages.by_pool[1] * pages.size,
+            window_free=sum(block >= pages.by_pool[0] for block in spare) * pages.size,
         )
 
     def _tree_blocks(self, unlocked: bool) -> list[int]:

@@ -18,7 +18,7 @@ Numbers = NDArray[np.int64]
 class Pages:
     def __init__(self, scheduler: Any, settings: Settings, groups: tuple[KVGroup, ...]) -> None:
         self.size: int = scheduler.page_size
-        self.groups, self._full_pages, self.count = groups, settings.pages[0], sum(settings.pages)
+        self.groups, self.by_pool, self.count = groups, settings.pages, sum(settings.pages)
         self._allocator, self._tree = scheduler.token_to_kv_pool_allocator, scheduler.tree_cache
         self._requests = scheduler.req_to_token_pool
 
@@ -64,7 +64,7 @@ class Pages:
 
     def _numbered(self, pages: Numbers, group: KVGroup) -> Numbers:
         return (
-            np.where(pages > 0, pages - 1 + self._full_pages, NULL_BLOCK)
+            np.where(pages > 0, pages - 1 + self.by_pool[0], NULL_BLOCK)
             if group.window
             else pages - 1
         )

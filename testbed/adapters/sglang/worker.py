@@ -11,7 +11,7 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.model_runner_components.layer_setup import ModelLayerInfo
-from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig
+from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig, MemoryPoolConfigurator
 from sglang.srt.runtime_context import get_parallel, get_schedule
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.ngram_info import NgramVerifyInput
@@ -68,6 +68,9 @@ class _Runner(ModelRunner):
         given = {field.name: getattr(stock, field.name) for field in fields(stock) if field.init}
         self.kv_cache_configurator = _Pools(**given)
         full, window = (pages * self.page_size for pages in self.settings.pages)
+        MemoryPoolConfigurator.validate_swa_pool_size(
+            window, self.sliding_window_size, self.page_size
+        )
         self.kv_cache_configurator.sizes = MemoryPoolConfig(
             max_total_num_tokens=full,
             full_max_total_num_tokens=full if window else None,
