@@ -49,7 +49,7 @@ def _hit_blocks_admission(stall: Stall) -> bool:
 
 
 def _no_chunk_fits(stall: Stall) -> bool:
-    """It would cut the chunk to fit, but reserves for the output first, and then no page is left."""
+    """It would cut the chunk to fit, but its reserve for the output leaves no page."""
     room = stall.window_pool - stall.window_hit - min(stall.to_generate, stall.window) - stall.page
     return not stall.chunked and 0 < stall.window_pool <= stall.window_charge and room < stall.page
 
