@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from functools import partial
 from typing import Any
 
 from testbed.backends import cpu_model
@@ -21,16 +20,12 @@ from testbed.runners.sampler import HostSampler
 from testbed.runners.staging import StagedBatch
 from testbed.runners.states import RequestStates
 from testbed.runners.tables import HostTables
-from testbed.sampling import sample
+from testbed.sampling import Sampler as BuiltInSampler
 from testbed.sampling.arrays import HOST
 from testbed.sampling.outside import OutsideSampler
 from testbed.sampling.validation import checked_call
 
-__all__ = ["HostTables", "built_in_sampler", "create_runner", "plug_in_sampler"]
-
-
-def built_in_sampler(backend: str) -> Sampler:
-    return partial(sample, backend=backend)
+__all__ = ["HostTables", "create_runner", "plug_in_sampler"]
 
 
 def plug_in_sampler(function: Callable[..., Any], name: str) -> Sampler:
@@ -80,7 +75,7 @@ def create_runner(
         return not with_kv or (fused and usual)
 
     states = RequestStates(slots, model.vocab_size, in_kernel, edits=with_kv, stops=stops)
-    grammars, built_in = Grammars(model), built_in_sampler(backend if with_kv else "cpu")
+    grammars, built_in = Grammars(model), BuiltInSampler(backend if with_kv else "cpu")
     rank_beams: Any = cpu_model.rank_beams
     paged: Any
     host_sampler: Any

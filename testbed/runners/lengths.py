@@ -64,6 +64,10 @@ class LengthsWithoutKv:
                 logprobs.top_tokens[place, column, 0] = token
                 logprobs.top_logprobs[place, column, 0] = 0
 
+    def verify(self, logits: Any, draws: Sequence[Draw], *_: Any) -> Sequence[Draw]:
+        """Without logits, all rows are drawn place by place."""
+        return draws
+
     def foresee(self, logits: Any, slot: int, place: int) -> int:
         record = self._states.records[slot]
         position = int(self._states.history.lengths[slot] - record["prompt_len"]) + place

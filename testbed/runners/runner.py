@@ -206,8 +206,10 @@ class Runner:
         drafts: dict[int, list[int]],
         output: ModelOutput,
     ) -> None:
-        """Draw place by place. A row ends at the first token that differs from its draft."""
+        """A row ends at the first token that differs from its draft."""
         tokens, place = output.tokens, 0
+        if drafts:
+            draws = self._sampler.verify(logits, draws, sources, drafts, tokens, output.logprobs)
         while draws:
             self._sampler.draw(logits, draws, place, plan.forced or {}, tokens, output.logprobs)
             draws = [

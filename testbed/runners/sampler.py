@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from testbed.core.errors import InputError
 from testbed.core.outputs import StepLogprobs
-from testbed.core.plan import FAILED, Ints, Sampler, Sampling
+from testbed.core.plan import FAILED, NO_TOKEN, Ints, Sampler, Sampling
 from testbed.runners.grammars import Grammars
 from testbed.runners.states import RequestStates, bitmask, logprob_mode
+from testbed.sampling import Sampler as BuiltInSampler
 from testbed.sampling.arrays import to_numpy
 
 _HISTORY_SETTINGS = (
@@ -55,7 +56,7 @@ def edit_arguments(
         arguments["prompt_len"] = states.records["prompt_len"][slots]
     if any(sampling.logit_bias for sampling in settings):
         arguments["logit_bias"] = [dict(sampling.logit_bias) for sampling in settings]
-    if any(sampling.allowed_tokens is not None or sampling.guided for sampling in settings):
+    if any(sampling.allowed_tokens is not None for sampling in settings):
         masks = [bitmask(sampling.allowed_tokens, states.vocab) for sampling in settings]
         arguments["allowed_bitmask"] = np.stack(masks)
     return arguments
@@ -68,7 +69,11 @@ class HostSampler:
     """
 
     def __init__(
-        self, states: RequestStates, grammars: Grammars, built_in: Sampler, plug_in: Sampler | None
+        self,
+        states: RequestStates,
+        grammars: Grammars,
+        built_in: BuiltInSampler,
+        plug_in: Sampler | None,
     ) -> None:
         self._states, self._grammars = states, grammars
         self._built_in, self._plug_in = built_in, plug_in
@@ -83,19 +88,10 @@ class HostSampler:
         logprobs: StepLogprobs | None,
     ) -> None:
         """Fill line `place` of `tokens` and `logprobs`. The history grows by so many drafts."""
-        calls: dict[tuple[Any, ...], list[tuple[Draw, Sampling]]] = defaultdict(list)
-        for draw in draws:
-            s = self._states.sampling[draw.slot]
-            if is_forced := draw.slot in forced:
-                only = (forced[draw.slot],)
-                s = Sampling(allowed_tokens=only, logprobs=s.logprobs, top_logprobs=s.top_logprobs)
-            edited = s.edits_logits or bool(s.guided)
-            calls[is_forced, s.filter_order, s.algorithm, logprob_mode(s), edited].append((draw, s))
         if self._plug_in:
             logits = to_numpy(logits)
-        for (is_forced, *_), members in calls.items():
-            columns, slots, sources = map(list, zip(*(draw for draw, _ in members), strict=True))
-            settings = [sampling for _, sampling in members]
+        for is_forced, members, settings in self._calls(draws, forced):
+            columns, slots, sources = map(list, zip(*members, strict=True))
             arguments = self._arguments(slots, settings, place)
             if sources != list(range(len(logits))):
                 arguments["indices"] = np.array(sources, np.int32)
@@ -108,10 +104,71 @@ class HostSampler:
             if logprobs and "logprobs" in arguments:
                 _copy_logprobs(result, settings, logprobs, place, columns)
 
+    def verify(
+        self,
+        logits: Any,
+        draws: Sequence[Draw],
+        sources: Mapping[int, list[int]],
+        drafts: Mapping[int, list[int]],
+        tokens: Ints,
+        logprobs: StepLogprobs | None,
+    ) -> list[Draw]:
+        """Have `testbed.verify` fill all lines of the rows that it can judge; return the others.
+
+        It is no plug-in's, lists no top logprobs, and gives no tokens for a row that fails late.
+        """
+        states, places = self._states, len(tokens)
+        judged = [
+            draw
+            for draw in draws
+            if draw.slot in drafts and drafts[draw.slot][0] >= 0
+            if not (self._plug_in or states.sampling[draw.slot].top_logprobs)
+        ]
+        for _, members, settings in self._calls(judged, {}):
+            columns, slots, _ = map(list, zip(*members, strict=True))
+            arguments = self._arguments(slots, settings, 0)
+            rows = [(sources[slot] + sources[slot][-1:] * places)[:places] for slot in slots]
+            if "allowed_bitmask" in arguments:
+                arguments["allowed_bitmask"] = masks = arguments["allowed_bitmask"][:, None].repeat(
+                    places, 1
+                )
+                for i, slot in enumerate(slots):
+                    for place in range(1, len(sources[slot])):
+                        masks[i, place] = self._mask(slot, settings[i], place)
+            proposed = np.array([drafts[slot][:-1] for slot in slots], np.int32).clip(min=-1)
+            result = self._built_in.verify(logits[rows, :], proposed, **arguments)
+            drawn = to_numpy(result.tokens).T
+            tokens[:, columns] = np.where(drawn < 0, NO_TOKEN, drawn)
+            if logprobs and "logprobs" in arguments:
+                logprobs.sampled[:, columns] = to_numpy(result.logprobs).T
+        return [draw for draw in draws if tokens[0, draw.column] == NO_TOKEN]
+
     def foresee(self, logits: Any, slot: int, place: int) -> int:
         """What the built-in sampler draws from one row at a place, for the seeded proposer."""
         arguments = self._arguments([slot], [self._states.sampling[slot]], place)
         return int(to_numpy(self._built_in(logits[None], **arguments).tokens)[0])
+
+    def _calls(
+        self, draws: Sequence[Draw], forced: Mapping[int, int]
+    ) -> Iterator[tuple[bool, Sequence[Draw], list[Sampling]]]:
+        """The rows that can share a call: whether they are forced, their draws and settings."""
+        calls: dict[tuple[Any, ...], dict[Draw, Sampling]] = defaultdict(dict)
+        for draw in draws:
+            s = self._states.sampling[draw.slot]
+            if is_forced := draw.slot in forced:
+                only = (forced[draw.slot],)
+                s = Sampling(allowed_tokens=only, logprobs=s.logprobs, top_logprobs=s.top_logprobs)
+            edited = s.edits_logits or bool(s.guided)
+            calls[is_forced, s.filter_order, s.algorithm, logprob_mode(s), edited][draw] = s
+        return ((key[0], list(members), list(members.values())) for key, members in calls.items())
+
+    def _mask(self, slot: int, sampling: Sampling, ahead: int) -> Ints:
+        states = self._states
+        mask = bitmask(sampling.allowed_tokens, states.vocab)
+        if sampling.guided:
+            output = states.tokens(slot, ahead)[states.records["prompt_len"][slot] :]
+            return mask & self._grammars.mask(slot, sampling, output)
+        return mask
 
     def _arguments(self, slots: list[int], settings: list[Sampling], ahead: int) -> dict[str, Any]:
         states, first = self._states, settings[0]
@@ -127,12 +184,11 @@ class HostSampler:
             arguments["logprobs"] = mode
             if most := max(sampling.top_logprobs for sampling in settings):
                 arguments["top_logprobs"] = most
-        if first.edits_logits or first.guided:
+        if any(sampling.edits_logits for sampling in settings):
             arguments |= edit_arguments(states, slots, settings, ahead)
-        for i, (slot, sampling) in enumerate(zip(slots, settings, strict=True)):
-            if sampling.guided:
-                output = states.tokens(slot, ahead)[records["prompt_len"][i] :]
-                arguments["allowed_bitmask"][i] &= self._grammars.mask(slot, sampling, output)
+        if any(sampling.guided for sampling in settings):
+            masks = [self._mask(slot, s, ahead) for slot, s in zip(slots, settings, strict=True)]
+            arguments["allowed_bitmask"] = np.stack(masks)
         return arguments
 
 

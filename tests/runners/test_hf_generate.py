@@ -36,7 +36,7 @@ def generated(model, request):
     return [row[: min(end, default=None)] for row, end in zip(rows, ends, strict=True)]
 
 
-def check_against_generate(model, requests, num_blocks):
+def check_against_generate(model, requests, num_blocks, **overrides):
     requests = [{"id": f"r{i}", "at_ms": 5 * i, **request} for i, request in enumerate(requests)]
     run = testbed.run(
         {
@@ -47,7 +47,8 @@ def check_against_generate(model, requests, num_blocks):
             "sampling": {"temperature": 0},
             "workload": {"requests": requests},
         },
-        backend="cpu",
+        "cpu",
+        overrides,
     )
     for request in requests:
         rows = run.requests[run.requests["id"] == request["id"]].sort_values("sample")
@@ -72,6 +73,18 @@ def test_every_beam_rule_on_tiny_models(folder):
     ]
     run = check_against_generate(load_model("hf", name=folder), requests, num_blocks=30)
     assert run.summary["outcomes"]["stop"] > 0
+
+
+@pytest.mark.parametrize("proposer", [{"method": "ngram"}, {"acceptance": 0.6}])
+def test_speculation_leaves_the_output_that_of_generate(folder, proposer):
+    edits = [{"min_tokens": 14}, {"min_tokens": 9, "repetition_penalty": 0.3}, {}]
+    requests = [
+        {"prompt": [*prompt_of(9).tolist(), 3 + i], "max_tokens": 14, "sampling": edits[i % 3]}
+        for i in range(6)
+    ]
+    overrides = {"speculative": {"draft_tokens": 3, **proposer}, "scheduler.steps_in_flight": 2}
+    run = check_against_generate(load_model("hf", name=folder), requests, 14, **overrides)
+    assert 0 < run.summary["speculative"]["accepted"] < run.summary["speculative"]["drafted"]
 
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+import testbed
 from testbed.core.errors import InputError
 from testbed.models import load_model
-from testbed.runners import built_in_sampler
 from tests.support.rig import Rig, prompt_of
 
 
@@ -17,7 +17,7 @@ def test_kernels_fill_the_rows_of_the_numpy_statement(backend, vocab):
 
     def recording(logits, **parameters):
         seen.append(logits.copy())
-        return built_in_sampler("cpu")(logits, **parameters)
+        return testbed.sample(logits, **parameters)
 
     rig = Rig(model, backend, sampler=recording)
     for slot, length in enumerate([1, 9, 70]):

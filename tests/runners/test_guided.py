@@ -1,0 +1,98 @@
+"""Guided decoding, on a tiny model with random weights that could never keep to a form unaided."""
+
+import json
+import re
+
+import pytest
+
+import testbed
+from testbed.core.errors import InputError
+
+pytest.importorskip("llguidance")
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "size": {"enum": [1, 22, 333]},
+        "tags": {"type": "array", "items": {"type": "boolean"}, "minItems": 4, "maxItems": 5},
+    },
+    "required": ["size", "tags"],
+    "additionalProperties": False,
+}
+FORMS = {
+    "json": {"json_schema": SCHEMA},
+    "regex": {"regex": "(ab|é){6,9}c"},
+    "choice": {"choice": ["yes", "no.*"]},
+}
+
+
+@pytest.fixture(scope="module")
+def scenario(tmp_path_factory):
+    transformers, tokenizers = (
+        pytest.importorskip("transformers"),
+        pytest.importorskip("tokenizers"),
+    )
+    pytest.importorskip("torch").set_num_threads(1)
+    transformers.set_seed(0)
+    path, pieces = tmp_path_factory.mktemp("bytes"), tokenizers.ByteLevelBPETokenizer()
+    pieces.train_from_iterator(
+        ["true,false,ab ab"] * 2, 270, special_tokens=["<end>"], show_progress=False
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=pieces._tokenizer, eos_token="<end>"
+    ).save_pretrained(path)
+    config = transformers.GPT2Config(
+        vocab_size=280, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(path)
+    requests = [
+        {"id": name, "prompt": "ab true,", "max_tokens": 60, "guided": form}
+        for name, form in FORMS.items()
+    ]
+    return {
+        "model": {"kind": "hf", "name": str(path)},
+        "pool": {"block_size": 2, "num_blocks": 100},
+        "workload": {"requests": [{"id": "free", "prompt": "ab", "max_tokens": 60, "ignore_eos": True}, *requests]},
+    }
+
+
+@pytest.fixture(scope="module")
+def plain(scenario):
+    return testbed.run(scenario, "cpu")
+
+
+def test_each_output_has_its_form_and_then_ends(plain):
+    rows = plain.requests.set_index("id")
+    assert set(rows.loc[list(FORMS), "outcome"]) == {"stop"}
+    pytest.importorskip("jsonschema").validate(json.loads(rows.loc["json", "text"]), SCHEMA)
+    assert re.fullmatch(FORMS["regex"]["regex"], rows.loc["regex", "text"])
+    assert rows.loc["choice", "text"] in FORMS["choice"]["choice"]
+
+
+@pytest.mark.parametrize("proposer", [{"method": "ngram"}, {"acceptance": 0.6}])
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_a_grammar_rolls_back_with_drafts_and_survives_preemption(
+    scenario, plain, proposer, steps_in_flight
+):
+    overrides = {"speculative": {"draft_tokens": 3, **proposer}, "pool.num_blocks": 32}
+    summary = testbed.run(
+        scenario, "cpu", overrides | {"scheduler.steps_in_flight": steps_in_flight}
+    ).summary
+    assert summary["token_digest"] == plain.summary["token_digest"]
+    assert 0 < summary["speculative"]["accepted"] < summary["speculative"]["drafted"]
+    assert summary["preemptions"] > 0
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ({"workload.requests.2.guided": {"regex": "(a"}}, "requests.2.*guided.regex"),
+        ({"workload.requests.1.guided": {"json_schema": {"type": "thing"}}}, "guided.json_schema"),
+        ({"model": {"kind": "synthetic"}}, "needs an hf model"),
+    ],
+)
+def test_what_cannot_be_guided_is_refused(scenario, overrides, cause):
+    with pytest.raises(InputError, match=cause):
+        testbed.run(
+            scenario | {"model": overrides.pop("model", scenario["model"])}, "cpu", overrides
+        )
