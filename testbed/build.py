@@ -25,6 +25,7 @@ from testbed.kv.groups import KVGroups
 from testbed.models import load_model
 from testbed.pool import create_pool
 from testbed.runners import create_runner, plug_in_sampler
+from testbed.runners.grammars import new_matcher
 from testbed.runners.staging import StagedBatch
 from testbed.scenario.engine_schema import Tier
 from testbed.scenario.fields import name_and_args, to_ns
@@ -122,6 +123,10 @@ class _Assembly:
         self.model: Model = load_model(
             settings.pop("kind"), **settings, kv_groups=kv_groups(scenario)
         )
+        for place, options in scenario.workload.all_options():
+            if options.guided:  # a bad grammar is refused before anything runs
+                key = ".".join(map(str, (*place, "guided")))
+                new_matcher(self.model, *options.guided.grammar(), key)
         self.has_tokenizer = scenario.model.kind == "hf" and self.model.has_text
         limits = self.model.max_length, scenario.scheduler.max_model_len
         self.max_model_len = min(filter(None, limits), default=None)

@@ -110,6 +110,37 @@ def test_the_azure_hour_beside_dynamo(timed_run, record, data, tmp_path):
             record("simulator.azure", "cpu over dynamo", peer / ours, "x", **case)
 
 
+FEATURES = {
+    "stops_penalty_logprobs": {
+        "model.end_token": 7,
+        "sampling.min_tokens": 4,
+        "sampling.repetition_penalty": 1.1,
+        "sampling.logprobs": "raw",
+    },
+    "steps_in_flight": {"scheduler.steps_in_flight": 2},
+    "speculation": {"speculative": {"draft_tokens": 3, "acceptance": 0.7}},
+    "ngram": {"speculative": {"draft_tokens": 3, "method": "ngram"}},
+    "windows": {"model.kv_groups": ["full", {"window": 128}]},
+    "tiers": {"pool.tiers": [{"name": "host", "num_blocks": 100_000}]},
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_feature_beside_the_plain_azure_hour(timed_run, record, data, backend, feature):
+    """The ratio is of the times for an output token, since an end token makes outputs shorter."""
+    if not backend.real or (backend != "cpu" and feature == "ngram"):
+        pytest.skip("needs a GPU" if not backend.real else "single steps take minutes there")
+    trace, per_token = {"trace": data / AZURE}, {}
+    for name, overrides in {"plain": {}, feature: FEATURES[feature]}.items():
+        warm_up(backend, overrides)
+        seconds, summary = timed_run(
+            "feature", "chat", backend, overrides, trace, feature=feature, run=name
+        )
+        per_token[name] = seconds / summary["output_tokens"]
+    ratio = per_token["plain"] / per_token[feature]
+    record("simulator.feature", f"{backend} over its plain run", ratio, "x", feature=feature)
+
+
 @pytest.mark.gpu
 def test_the_azure_hour_on_a_gpu(timed_run, data, gpu_backend):
     warm_up(gpu_backend)

@@ -52,7 +52,12 @@ def scenario(tmp_path_factory):
     return {
         "model": {"kind": "hf", "name": str(path)},
         "pool": {"block_size": 2, "num_blocks": 100},
-        "workload": {"requests": [{"id": "free", "prompt": "ab", "max_tokens": 60, "ignore_eos": True}, *requests]},
+        "workload": {
+            "requests": [
+                {"id": "free", "prompt": "ab", "max_tokens": 60, "ignore_eos": True},
+                *requests,
+            ]
+        },
     }
 
 
