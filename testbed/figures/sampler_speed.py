@@ -20,6 +20,22 @@ _FILTERS = {
     "p95": "top-p 0.95",
     "plain": "no filter",
 }
+STEP_CASES = {
+    "greedy": "greedy",
+    "plain": "no filter",
+    "k50_p90": "k=50, p=0.9",
+    "p95": "p=0.95",
+    "logprob": "no filter, with a logprob",
+    "top20": "k, p and 20 logprobs",
+    "penalties": "k, p and penalties",
+    "mask": "k, p and a bitmask",
+    "everything": "p, mask, penalties, logprobs",
+    "draft_tokens": "k, p and 4 drafts",
+    "draft_logits": "k, p and 4 drafts with logits",
+    "draft_logits_plain": "4 drafts with logits",
+}
+_BENCHMARKS = ("sampler", "sampler.grid", "sampler.step", "sampler.variants")
+_COLUMNS = 4
 _USUAL = {"device": "gpu", "vocab": 128_256, "dtype": "bfloat16", "shape": "zipf"}
 
 Looks = dict[str, dict[str, Any]]
@@ -28,33 +44,41 @@ Looks = dict[str, dict[str, Any]]
 def samplers(results: Results, **case: Any) -> Figure:
     """Time from logits to tokens, from the results of `pytest --benchmark` or their file.
 
-    Keywords choose among the cases, as in `device="cpu"` or `shape="flat"`. Where there is a
-    choice, it falls by default on the GPU, and on Zipf rows of 128,256 bfloat16 logits.
+    Keywords choose among the cases, as in `device="cpu"` or `benchmark="sampler.step"`. Where there
+    is a choice, it falls on bare calls, on the GPU, and on Zipf rows of 128,256 bfloat16 logits.
     """
     table = _choose(as_table(results), case)
     present = list(table["filter"].unique())
-    filters = [name for name in _FILTERS if name in present] or present
+    is_step = table["benchmark"].iloc[0] in _BENCHMARKS[2:]
+    titles = STEP_CASES if is_step else _FILTERS
+    filters = [name for name in titles if name in present] or present
     looks = _looks(set(table["subject"]))
-    one_size = table["rows"].nunique() == 1
-    height = 1.4 + 0.3 * len(looks) if one_size else 3.6
-    picture, panels = style.canvas(height, 1, len(filters), sharex=True, sharey=True)
-    for panel, name in zip(panels, filters, strict=True):
+    one_size, lines = table["rows"].nunique() == 1, -(-len(filters) // _COLUMNS)
+    height = 1.2 + lines * (0.2 + 0.3 * len(looks) if one_size else 2.4 if lines == 1 else 1.9)
+    columns = min(len(filters), _COLUMNS)
+    picture, panels = style.canvas(height, lines, columns, sharex=True, sharey=True)
+    for panel, name in zip(panels, filters, strict=False):
         (_dots if one_size else _curves)(panel, table[table["filter"] == name], looks)
-        style.title(panel, _FILTERS.get(name, style.literal(name)))
+        style.title(panel, titles.get(name, style.literal(name)))
+        panel.label_outer()
+    for panel in panels[len(filters) :]:
+        panel.set_visible(False)
     if not one_size:
-        panels[0].set_ylabel("µs a call, log scale")
+        for panel in panels[::columns]:
+            panel.set_ylabel("µs a call, log scale")
         style.legend(picture, [(Line2D([], [], **look), look["label"]) for look in looks.values()])
 
     first = table.iloc[0]
     hardware = first["cpu"] if first["device"] == "cpu" else first["gpu"]
     rows = f"{first['rows']:,} " if one_size else ""
     inputs = f"{rows}{first['shape']} rows of {first['vocab']:,} {first['dtype']} logits"
-    picture.suptitle(style.literal(f"Sampling {inputs} on {hardware}", 120), fontsize=11)
+    what = "An engine step's sampling:" if is_step else "Sampling"
+    picture.suptitle(style.literal(f"{what} {inputs} on {hardware}", 120), fontsize=11)
     return picture
 
 
 def _choose(table: pd.DataFrame, case: dict[str, Any]) -> pd.DataFrame:
-    table = table[table["benchmark"] == "sampler"].dropna(axis=1, how="all")
+    table = table[table["benchmark"].isin(_BENCHMARKS)].dropna(axis=1, how="all")
     if not {"rows", "filter", *_USUAL} <= set(table.columns):
         raise InputError("the results hold no times of the benchmark `sampler`")
     for key, value in case.items():
@@ -62,6 +86,8 @@ def _choose(table: pd.DataFrame, case: dict[str, Any]) -> pd.DataFrame:
             there = table[key].dropna().unique().tolist() if key in table else "none"
             raise InputError(f"no case of the sampler has {key}={value!r}; there are: {there}")
         table = table[table[key] == value]
+    first = min(table["benchmark"].unique(), key=_BENCHMARKS.index)
+    table = table[table["benchmark"] == first]
     for key, usual in _USUAL.items():
         there = (table[key] == usual).any()
         table = table[table[key] == (usual if there else table[key].mode().iloc[0])]
