@@ -31,7 +31,7 @@ class Recorder:
         self._last, self._figures, self._started = None, [], time.perf_counter()
 
     def timed(
-        self, name, subject, work, unit, /, *, rounds=3, setup=None, per=1, clock="cpu", **case
+        self, name, subject, work, unit, /, *, rounds=3, setup=None, per=1, clock="wall", **case
     ):
         def timer():
             return CLOCKS[clock]() / per
@@ -95,7 +95,7 @@ def timed(recorder):
     """`timed("pool.extend", "cpu", work, "us", sequences=1024)` times `work()`.
 
     The subject is what was timed: a back end, a peer or a floor. `setup()` runs before each of the
-    `rounds`, untimed; a time is divided by `per`; `clock` is "cpu" or "wall". Other keywords
+    `rounds`, untimed; a time is divided by `per`; `clock` is "wall" or "cpu". Other keywords
     describe the case.
     """
     return recorder.timed

@@ -34,21 +34,27 @@ def clock_for(library: str, device: int) -> "CpuClock | GpuClock":
 
 
 class CpuClock:
-    """Wall time, with a round for each call."""
+    """A round for each call: wall time, or on one thread CPU time, which a busy host spares."""
+
+    kind = "cpu" if cpu_sampling.THREADS == 1 else "wall"
 
     def name(self) -> str:
-        return f"{processor_name()}, {cpu_sampling.THREADS} threads"
+        return f"{processor_name()}, {cpu_sampling.THREADS} thread{'s' * (self.kind == 'wall')}"
 
     def copy(self, logits: Array) -> Array:
         return logits.clone() if hasattr(logits, "clone") else logits.copy()
 
     def time(self, step: Step, inputs: list[Array], before: Step = id) -> Timing:
         times: list[float] = []
-        while sum(times) < _CPU_BUDGET_S * (4 if len(times) < 3 else 1):
+        now, began = (
+            time.process_time if self.kind == "cpu" else time.perf_counter,
+            time.monotonic(),
+        )
+        while not times or time.monotonic() - began < _CPU_BUDGET_S * (8 if len(times) < 3 else 1):
             before(logits := inputs[len(times) % len(inputs)])
-            started = time.perf_counter()
+            started = now()
             step(logits)
-            times.append(time.perf_counter() - started)
+            times.append(now() - started)
         return Timing([each * 1e6 for each in times], np.nan, False)
 
     def time_after_writing(self, step: Step, source: Array) -> Timing:
@@ -76,6 +82,8 @@ class GpuClock:
     An ordinary kernel runs before each call, so that no call can start while the last one ends.
     A graph of those kernels alone is timed too, and its time is subtracted.
     """
+
+    kind = "device"
 
     def __init__(self, library: str) -> None:
         self.library = importlib.import_module(library)

@@ -12,7 +12,6 @@ import pandas as pd
 from testbed.adapters import samplers
 from testbed.core.errors import InputError
 from testbed.results.benchmark_json import summed_up
-from testbed.sampling.arrays import HOST
 from testbed.tools.bench import cells, step_cases
 from testbed.tools.bench.cells import Cell
 from testbed.tools.bench.clocks import Timing, clock_for
@@ -82,7 +81,7 @@ def measure(chosen: list[Cell], contestants: list[Entry]) -> Iterator[list[Recor
                 | cell._asdict()
                 | {"shape": Path(cell.shape).stem, "device": clock.name(), "floor_us": floor}
                 | {"us": statistics.median(timing.rounds_us), **timing._asdict()}
-                | {"ok": not note, "note": note, "on_gpu": first.device != HOST}
+                | {"ok": not note, "note": note, "clock": clock.kind}
             )
         if records:
             yield records
@@ -90,7 +89,7 @@ def measure(chosen: list[Cell], contestants: list[Entry]) -> Iterator[list[Recor
 
 def table_of(records: list[Record]) -> pd.DataFrame:
     """The columns of `testbed bench sampler --out`."""
-    table = pd.DataFrame(records).drop(columns=["rounds_us", "on_gpu"])
+    table = pd.DataFrame(records).drop(columns=["rounds_us", "clock"])
     return table[[*table.columns.drop("suite"), "suite"]]
 
 
@@ -125,14 +124,15 @@ def figures_of(records: list[Record]) -> Iterator[Measured]:
     first, timed = records[0], [record for record in records if record["ok"]]
     name = "sampler" if first["suite"] == "standard" else f"sampler.{first['suite']}"
     case = {key: first[key] for key in Cell._fields if key != "suite"}
-    case["device"], clock = ("gpu", "device") if first["on_gpu"] else ("cpu", "wall")
+    clock = first["clock"]
+    case["device"] = "gpu" if clock == "device" else "cpu"
     if timed:
         yield Measured(name, "floor", [timed[0]["floor_us"]], "us", clock, case)
     fastest = min((record["us"] for record in timed if record["role"] == PEER), default=None)
     for record in timed:
         subject = record["sampler"]
         yield Measured(name, subject, record["rounds_us"], "us", clock, case)
-        if first["on_gpu"] and name == "sampler":
+        if clock == "device" and name == "sampler":
             yield Measured("sampler.host", subject, [record["host_us"]], "us", "wall", case)
         if fastest and record["role"] != PEER:
             yield Measured(f"{name}.speedup", subject, [fastest / record["us"]], "x", clock, case)
