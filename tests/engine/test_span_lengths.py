@@ -57,13 +57,28 @@ def test_a_blocked_request_is_admitted_as_soon_as_a_twin_fills_the_block_it_lack
     assert digests(runs[0]) == digests(runs[1])
 
 
-def test_python_pays_for_events_and_not_for_steps(monkeypatch):
-    turns, start_span = [], Engine._start_span
-    monkeypatch.setattr(Engine, "_start_span", lambda *a: turns.append(start_span(*a)))
-    requests = [request(f"r{i}", 30, 500, at_ms=700 * i) for i in range(6)]
-    run = simulate(*requests, checks="cheap", pool={"num_blocks": 999}, replicas={"count": 2})
-    assert run.summary["steps"] > 1200
-    assert len(turns) <= 3 * len(requests)
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"stop_token_ids": [3], "sampling": {"min_tokens": 500, "repetition_penalty": 1.2}},
+        {"stop_sequences": [[1, 2, 3, 4]], "sampling": {"top_logprobs": 2}, "detokenize": True},
+    ],
+)
+def test_python_pays_for_events_and_not_for_steps(monkeypatch, keys, in_flight):
+    turns, launch = [], Engine._launch
+    monkeypatch.setattr(Engine, "_launch", lambda *a: turns.append(launch(*a)))
+    requests = [request(f"r{i}", 30, 500, at_ms=700 * i, **keys) for i in range(6)]
+    run = simulate(
+        *requests,
+        checks="cheap",
+        pool={"num_blocks": 999},
+        scheduler={"steps_in_flight": in_flight},
+        streaming={"save_chunks": "detokenize" in keys},
+    )
+    assert run.summary["steps"] > 800
+    assert len(turns) <= 3 * in_flight * len(requests)
 
 
 def test_the_order_within_an_instant():

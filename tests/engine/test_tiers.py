@@ -1,0 +1,102 @@
+"""KV below the device and between replicas, and the links that it crosses."""
+
+import pytest
+
+import testbed
+from testbed.core.errors import InputError
+from testbed.core.outputs import Transfer
+from testbed.sim.clock import Clock
+from testbed.sim.link import Link
+from tests.support.runs import column, digests, request, simulate
+
+# 64 tokens of the default model's KV cross such a link in 8 ms.
+RATE = 64 * 131_072 / 8e6
+# Each prompt is computed, pushed off the device, and asked for again.
+TURNS = [request(name, 70, 2, at_ms=100 * i) for i, name in enumerate("abab")]
+
+
+def tiered(*requests, blocks=5, host=(), **sections):
+    tier = {"name": "host", "num_blocks": 64, **dict(host)}
+    return simulate(*requests, pool={"num_blocks": blocks, "tiers": [tier]}, **sections)
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_hits_come_up_and_change_no_token(backend, in_flight):
+    sections = {"scheduler": {"steps_in_flight": in_flight}, "streaming": {"save_chunks": True}}
+    run = tiered(*TURNS, host={"gb_per_s": RATE}, backend=backend, **sections)
+    assert run.summary["cached_tokens_by_tier"] == {"device": 0, "host": 128}
+    assert column(run, "first_token_ms") == {"a": [10, 218], "b": [110, 318]}
+    assert column(run, "cached_tokens_by_tier")["a"][1] == {"device": 0, "host": 64}
+    assert run.chunks["cached_tokens_by_tier"].iloc[-1] == {"device": 0, "host": 64}
+    assert digests(run)[1] == digests(simulate(*TURNS))[1]
+
+
+def test_a_load_stalls_nobody_else():
+    steady = request("steady", 4, 8, at_ms=195)
+    run = tiered(*TURNS[:3], steady, blocks=6, host={"latency_ms": 50})
+    assert column(run, "finish_ms")["steady"] == 275
+    assert column(run, "first_token_ms")["a"][1] == 265
+
+
+def test_loads_that_fail_are_recomputed():
+    events = [{"at_ms": 200, "fail_transfer": "a"}]
+    run = tiered(*TURNS, host={"latency_ms": 5}, events=events)
+    assert column(run, "cached_tokens") == {"a": [0, 0], "b": [0, 64]}
+    assert column(run, "first_token_ms")["a"][1] == 215
+    assert digests(run)[1] == digests(simulate(*TURNS))[1]
+
+
+def test_a_store_that_fails_leaves_nothing_to_hit():
+    assert tiered(*TURNS, host={"failure_rate": 1}).summary["cached_tokens"] == 0
+
+
+def test_an_aborted_load_keeps_its_blocks_until_it_ends():
+    aborted, waits = TURNS[2] | {"abort_after_ms": 5}, request("c", 70, 1, at_ms=210)
+    run = tiered(*TURNS[:2], aborted, waits, host={"latency_ms": 50})
+    assert column(run, "admitted_ms")["c"] == 250
+
+
+def test_a_small_device_over_a_host_tier_hits_as_one_large_pool(data):
+    scenario = {
+        "model": {"kind": "lengths"},
+        "pool": {"num_blocks": 3000, "block_size": 512},
+        "scheduler": {"max_num_seqs": 1, "max_num_batched_tokens": 131_072},
+        "workload": {"trace": data / "traces/mooncake_conversation.jsonl"},
+    }
+    tiers = {"pool.tiers": [{"name": "host", "num_blocks": 250_000}]}
+    summary = testbed.run(scenario, "cpu", tiers).summary
+    assert summary["cached_tokens"] == sum(summary["cached_tokens_by_tier"].values()) == 54_063_104
+
+
+def test_transfers_share_a_link():
+    clock, ends = Clock(), {}
+    link = Link(clock, latency_ns=5, ns_per_token=1.0, failure_rate=0)
+
+    def done(transfer):
+        ends[transfer.handle] = clock.now
+
+    for handle, (at, tokens) in enumerate([(0, 100), (50, 10), (1000, 7)]):
+        transfer = Transfer(handle, "load", "host", [], [], 0, tokens)
+        clock.at(at, lambda each: link.send(each, done), transfer)
+    clock.run()
+    assert ends == {1: 75, 0: 115, 2: 1012}
+
+
+@pytest.mark.parametrize(("version", "finish_ms"), [(1, 28), (2, 36)])
+def test_handoffs_share_their_link_since_version_2(version, finish_ms):
+    replicas = {"prefill": 1, "transfer": {"gb_per_s": RATE}}
+    run = simulate(request("a", 64, 2), request("b", 64, 2), replicas=replicas, version=version)
+    assert max(column(run, "finish_ms").values()) == finish_ms
+
+
+def test_the_prefill_side_has_settings_of_its_own():
+    own = {"max_num_batched_tokens": 16, "num_blocks": 4, "steps_in_flight": 2}
+    requests = request("a", 60, 20), request("too-long", 70, 1)
+    run = simulate(*requests, replicas={"prefill": 1, "prefill_settings": own})
+    assert column(run, "outcome") == {"a": "length", "too-long": "rejected"}
+    assert column(run, "first_token_ms")["a"] == 40
+
+
+def test_tiers_need_names_of_their_own():
+    with pytest.raises(InputError, match="a name of its own"):
+        tiered(request("a"), host={"name": "device"})
