@@ -5,6 +5,8 @@ from typing import Any
 
 from testbed.core.lazy import submodule
 
+__version__ = "0.1.0"
+
 # Loaded on first use, so that a command pays only for what it runs.
 _HOMES = {
     "BackendError": "testbed.core.errors",

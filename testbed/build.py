@@ -6,10 +6,9 @@ A plug-in or a planted fault replaces an entry of the table, and nothing else kn
 from collections.abc import Mapping
 from functools import cache, partial
 from importlib import import_module
-from importlib.metadata import version
 from typing import Any
 
-from testbed import backends
+from testbed import __version__, backends
 from testbed.checks.idle import IdleAudit
 from testbed.core.errors import InputError
 from testbed.core.events import ClientEvent
@@ -140,7 +139,9 @@ class _Assembly:
 
     def engine_kind(self) -> EngineKind:
         if self.builtin:
-            return EngineKind(frozenset(FEATURES) - _BUILTIN_LACKS, _own_version, self.scheduler)
+            return EngineKind(
+                frozenset(FEATURES) - _BUILTIN_LACKS, lambda: __version__, self.scheduler
+            )
         return import_module(f"testbed.adapters.{self.scenario.engine.kind}").ENGINE
 
     def system(self) -> System:
@@ -324,11 +325,6 @@ class _Assembly:
 def _speculation(scenario: Scenario) -> Speculation | None:
     given = scenario.speculative
     return given and Speculation(given.draft_tokens, given.by_place())
-
-
-@cache
-def _own_version() -> str:
-    return version("decode-testbed")
 
 
 def _with_plugins(parts: Parts, scenario: Scenario) -> Parts:

@@ -22,6 +22,9 @@ class StepLogprobs(NamedTuple):
     top_tokens: Ints  # [lines, columns, n]: best first, padded with -1; n is the most asked for
     top_logprobs: Floats
 
+    def lines(self, start: int, stop: int | None) -> StepLogprobs:
+        return StepLogprobs(*[part[start:stop] for part in self])
+
 
 class Hypothesis(NamedTuple):
     """A finished beam."""

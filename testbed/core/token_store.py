@@ -39,6 +39,12 @@ class TokenStore:
         start = self.starts.item(slot)
         return self.data[start : start + self.width * self.lengths.item(slot)]
 
+    def clear(self, slot: int, room: int) -> None:
+        """Empty a list, and give it room for so many items."""
+        self.lengths[slot] = 0
+        if room > self._capacities.item(slot):
+            self._move(slot, room)
+
     def set(self, slot: int, words: Any) -> None:
         self.lengths[slot] = 0
         self.append(slot, words)

@@ -61,6 +61,7 @@ class BuiltinScheduler(SpanScheduler):
         self.in_flight = 0  # steps
         self._buffers = deque(PlanRows(self.num_slots) for _ in range(self.steps_in_flight))
         self._rows = self._buffers[0]
+        self._no_outputs = EngineOutputs()  # replaced once a plan has used it
         self._usage = np.zeros((LONGEST_SPAN, 3), np.int64)
         self._zeros, self._noted = np.zeros((2, self.num_slots), np.int32)
         self._reserved: Ints | None = None  # the counts of a span whose blocks are not yet taken
@@ -100,10 +101,10 @@ class BuiltinScheduler(SpanScheduler):
     # Planning a step.
 
     def schedule(self, now_ns: int) -> StepPlan | None:
-        batch, queue = self.batch, self.queue
+        batch, queue, lifecycle = self.batch, self.queue, self.lifecycle
         if self.in_flight >= self.steps_in_flight or not (batch.order or queue.size):
             return None
-        self.lifecycle.outputs = outputs = EngineOutputs()
+        lifecycle.outputs = outputs = self._no_outputs
         self._rows = planned = self._buffers[0]
         planned.size = planned.extended = 0
         planned.budget, planned.max_steps = self.config.max_num_batched_tokens, rows.ENDLESS
@@ -118,9 +119,9 @@ class BuiltinScheduler(SpanScheduler):
 
         slots, counts, starts, handles = planned.views(planned.size)
         plan = StepPlan(slots, starts, counts, self.pool, planned.max_steps, handles=handles)
-        if (
-            self.lifecycle.forking or self.loads.behind_step
-        ):  # the step in flight will change the batch
+        if happened:
+            plan.outputs, self._no_outputs = outputs, EngineOutputs()
+        if lifecycle.forking or self.loads.behind_step:  # the step in flight will change the batch
             plan.max_steps = 1
         if batch.forking:
             self._plan_forks(plan)
@@ -132,7 +133,6 @@ class BuiltinScheduler(SpanScheduler):
             plan.new, batch.new = batch.new, []
         if batch.beam_updates:
             plan.beam_updates, batch.beam_updates = batch.beam_updates, []
-        plan.outputs = outputs if happened else None
         plan.running, plan.waiting = len(batch.order) + len(plan.forks), queue.size
         self.in_flight += 1
         self._buffers.rotate()
@@ -303,13 +303,12 @@ class BuiltinScheduler(SpanScheduler):
         self.lifecycle.outputs = outputs = EngineOutputs(
             (), plan.handles, output.tokens, output.logprobs
         )
-        if len(plan.slots):
-            finished = self._take_tokens(plan, output)
-            if plan.native:
-                self._fork_and_finish(plan, output, finished)
-            else:
-                for state, how in finished.items():
-                    self.lifecycle.finish(state, how)
+        finished = self._take_tokens(plan, output) if output.steps else {}
+        if plan.native:
+            self._fork_and_finish(plan, output, finished)
+        elif finished:
+            for state, how in finished.items():
+                self.lifecycle.finish(state, how)
         if self.lifecycle.aborted:
             for state in [state for state, due in self.lifecycle.aborted.items() if due]:
                 self.lifecycle.drop(state)
@@ -337,19 +336,13 @@ class BuiltinScheduler(SpanScheduler):
             self.lifecycle.outputs.embeddings = {
                 owners[s]: each for s, each in output.embeddings.items()
             }
-        finished = {}
+        finished, lifecycle = {}, self.lifecycle
         for column in self._noted[:count].tolist() if count else ():
-            state, finish = (
-                self.lifecycle.requests.get(plan.handles.item(column)),
-                output.finish.item(column),
-            )
+            state = lifecycle.requests.get(plan.handles.item(column))
             running = state is not None and state.status is Status.RUNNING
-            if (
-                (running or self.lifecycle.take_stale(state, column, output))
-                and state
-                and not state.search
-            ):
-                finished[state] = self._finished(state, finish)
+            ends = running or lifecycle.take_stale(state, column, output)
+            if ends and state and not state.search:
+                finished[state] = self._finished(state, output.finish.item(column))
         return finished
 
     def _finished(self, state: RequestState, finish: int) -> Finished:

@@ -1,6 +1,6 @@
 """The engines' side of the wire. It knows handles, and no caller's id."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import NamedTuple, Protocol
@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 
 from testbed.core import events
 from testbed.core.errors import InvariantError
-from testbed.core.outputs import PREFILL, EngineOutputs, Handoff, Transfer
+from testbed.core.outputs import PREFILL, EngineOutputs, Handoff, StepLogprobs, Transfer
+from testbed.core.plan import Ints
 from testbed.core.policy import ReplicaView, RequestView, Router
 from testbed.core.request import EngineRequest
-from testbed.core.step import StepPlan
+from testbed.core.step import ModelRunner, StepPlan
 from testbed.serving.job import Ending, Job
 from testbed.serving.results import Results
 from testbed.serving.steering import Steering
-from testbed.sim.engine import Engine, Listener
+from testbed.sim.engine import Engine, Listener, Times
 from testbed.sim.transfers import Source
 
 NO_REPLICA: Ending = ("error", "no replica is alive")
@@ -150,57 +151,69 @@ class Cluster:
             if job.admitted_ns < 0:
                 job.admitted_ns, job.cached = self.clock.now, new.cached or (new.computed,)
                 if not (job.closed or settings.beams):
-                    self.buffer.open(job.handle, settings.sampling, settings.interval)
+                    most = new.max_len - new.prompt_len
+                    self.buffer.open(job.handle, settings.sampling, most, settings.interval)
             if settings.steered:
                 self.steering.follow(job, new)
             elif job.faults:
                 self.steering.jobs[job.handle] = job
 
-    def take(self, engine: Engine, outputs: EngineOutputs, ends_ns: NDArray[np.int64]) -> None:
-        jobs, endings = self.jobs, {}
-        if outputs.embeddings or outputs.searched:
-            self._note_first_outputs(outputs, ends_ns.item(-1))
-        if outputs.handles is not None and outputs.tokens is not None and outputs.tokens.size:
-            self.buffer.append(outputs.handles, outputs.tokens, outputs.logprobs, ends_ns)
+    def take_span(
+        self, handles: NDArray[np.int64], tokens: Ints, logprobs: StepLogprobs | None, ends: Times
+    ) -> None:
+        self.buffer.append(handles, tokens, logprobs, ends)
+        if self._watched:
+            self._dispatch(handles, tokens, ends, (), None)
+
+    def take(self, engine: Engine, outputs: EngineOutputs, ends_ns: Times) -> None:
+        jobs, handles, tokens, endings = self.jobs, outputs.handles, outputs.tokens, None
+        if outputs.embeddings or outputs.searched or outputs.preempted or outputs.drafted:
+            self._note(outputs, ends_ns.item())
+        if handles is not None and tokens is not None and tokens.size:
+            self.buffer.append(handles, tokens, outputs.logprobs, ends_ns)
             if self._watched:
-                endings = self._dispatch(engine, outputs, ends_ns)
-        if outputs.drafted:
-            self.drafted += outputs.drafted
-            self.accepted += outputs.accepted
-        for handle in outputs.preempted:
-            if handle in jobs:
-                jobs[handle].preemptions += 1
+                finished = {each.handle for each in outputs.finished}
+                runner = engine.runner if self.reads_lanes else None
+                endings = self._dispatch(handles, tokens, ends_ns, finished, runner)
         for handle, outcome, reason, beams in outputs.finished:
             if (job := jobs.get(handle)) is None:
                 detail = f"replica {engine.replica} finished a request that it did not have"
                 raise InvariantError("completed_once", f"{detail}, as {outcome}")
             job.beams = beams
-            self._end(job, endings.pop(job, None) or (outcome, reason))
-        for job, ending in endings.items():  # the engine cannot know of these
+            self._end(job, (endings and endings.pop(job, None)) or (outcome, reason))
+        for job, ending in endings.items() if endings else ():  # the engine cannot know of these
             self.callers.complete(job, ending)
             self._kill_crashed()
             if job.handle in jobs:
                 engine.abort(job.handle)
 
-    def _note_first_outputs(self, outputs: EngineOutputs, now_ns: int) -> None:
+    def _note(self, outputs: EngineOutputs, now_ns: int) -> None:
+        self.drafted += outputs.drafted
+        self.accepted += outputs.accepted
+        for handle in outputs.preempted:
+            if handle in self.jobs:
+                self.jobs[handle].preemptions += 1
         embeddings = outputs.embeddings or {}
         for handle in (*embeddings, *outputs.searched):
             if (job := self.jobs.get(handle)) and job.first_token_ns < 0:
                 job.first_token_ns, job.embedding = now_ns, embeddings.get(handle)
 
     def _dispatch(
-        self, engine: Engine, outputs: EngineOutputs, ends_ns: NDArray[np.int64]
+        self,
+        handles: NDArray[np.int64],
+        lines: Ints,
+        ends_ns: Times,
+        finished: Container[int],
+        runner: ModelRunner | None,
     ) -> dict[Job, Ending]:
         """Give the watched jobs their tokens and chunks, step by step. Returns those that end."""
-        assert outputs.handles is not None and outputs.tokens is not None
-        found = enumerate(map(self.jobs.get, outputs.handles.tolist()))
+        found = enumerate(map(self.jobs.get, handles.tolist()))
         watched = {column: job for column, job in found if job and job.transcript}
-        finished, endings = {each.handle for each in outputs.finished}, {}
-        steps = outputs.tokens.reshape(len(ends_ns), -1, len(outputs.handles))
+        endings: dict[Job, Ending] = {}
+        steps = lines.reshape(len(ends_ns), -1, len(handles))
         for tokens, now_ns in zip(steps, ends_ns.tolist(), strict=True):
             firsts = tokens[0].tolist()
             jobs = {c: j for c, j in watched.items() if firsts[c] >= 0 or j.embedding is not None}
-            runner = engine.runner if self.reads_lanes else None
             endings |= self.outputs.dispatch(jobs, tokens, runner)
             for job in jobs.values():  # back on one thread, in row order
                 transcript = job.transcript

@@ -13,8 +13,8 @@ from testbed.core.token_store import CAPACITY, LENGTH, START, TokenStore
 
 # The state of a row. A token takes WIDTH words: itself, its logprob, the top tokens and theirs.
 _WIDTH, _INTERVAL, _UNSENT, _FIRST_NS, _LAST_NS = range(5)
-_NEEDS_ROOM = -1
 _GAPS = 1 << 16
+_RESERVED = 4096  # words at most for a new output, which spares most from moving as they grow
 _NO_LOGPROBS = (np.zeros((0, 0), np.int32), *np.zeros((2, 0, 0, 0), np.int32))
 
 
@@ -36,10 +36,10 @@ class OutputBuffer:
         self._free_rows: list[int] = []
         self._state = np.zeros((0, 5), np.int64)
         self._words = TokenStore(0)
-        self._gaps = np.empty((_GAPS, 2), np.int64)  # nanoseconds, and how many such gaps
-        self._filled = 0
+        # Nanoseconds, and how many such gaps. The first entry counts the others.
+        self._gaps = np.zeros((_GAPS, 2), np.int64)
 
-    def open(self, handle: int, sampling: Sampling, interval: int) -> None:
+    def open(self, handle: int, sampling: Sampling, max_tokens: int, interval: int) -> None:
         if not self._free_rows:
             old, new = len(self._state), 2 * len(self._state) + 16
             self._state = np.resize(self._state, (new, 5))
@@ -50,7 +50,7 @@ class OutputBuffer:
         self._row_of[handle] = row = self._free_rows.pop()
         width = 2 + 2 * sampling.top_logprobs if sampling.logprobs else 1
         self._state[row] = (width, interval, 0, -1, -1)
-        self._words.lengths[row] = 0
+        self._words.clear(row, min(max_tokens * width, _RESERVED))
 
     def append(
         self,
@@ -61,17 +61,19 @@ class OutputBuffer:
     ) -> None:
         """Take the lines of the steps that end at `ends_ns`. Handles that are not open get none."""
         words = self._words
-        if self._filled + tokens.size > len(self._gaps):
-            self.flush(room=tokens.size)
-        parts = [part.view(np.int32) for part in logprobs] if logprobs else _NO_LOGPROBS
-        while (filled := _append(
-            self._row_of, self._state, words.data, words.extents, self._gaps, self._filled,
-            handles, tokens, ends_ns, *parts,
-        )) == _NEEDS_ROOM:  # fmt: skip
-            rows = self._row_of[handles[handles < len(self._row_of)]]
-            rows = rows[rows >= 0]
-            words.reserve(rows, len(tokens) * int(self._state[rows, _WIDTH].max()))
-        self._filled = filled
+        bits = [part.view(np.int32) for part in logprobs] if logprobs else _NO_LOGPROBS
+        while _append(
+            self._row_of, self._state, words.data, words.extents, self._gaps,
+            handles, tokens, ends_ns, *bits,
+        ):  # fmt: skip
+            self._make_room(handles, tokens)
+
+    def _make_room(self, handles: NDArray[np.int64], tokens: Ints) -> None:
+        if self._gaps[0, 0] + tokens.size + len(self._state) >= len(self._gaps):
+            self.flush(tokens.size)
+        rows = self._row_of[handles[handles < len(self._row_of)]]
+        rows = rows[rows >= 0]
+        self._words.reserve(rows, len(tokens) * int(self._state[rows, _WIDTH].max(initial=1)))
 
     def logprobs(self, handle: int, start: int, stop: int) -> list[float]:
         if start == stop:
@@ -89,10 +91,9 @@ class OutputBuffer:
         self._free_rows.append(row)
         width, _, unsent, first_ns, last_ns = self._state[row].tolist()
         if unsent and last_ns >= 0 and now_ns is not None:
-            if self._filled == len(self._gaps):
+            if self._gaps[0, 0] + 1 == len(self._gaps):
                 self.flush()
-            self._gaps[self._filled] = now_ns - last_ns, 1
-            self._filled += 1
+            _count_gap(self._gaps, now_ns - last_ns, 1)
         words = self._words.get(row).copy()
         if width == 1:
             return Output(words, first_ns)
@@ -104,10 +105,17 @@ class OutputBuffer:
         return len(self._free_rows) == len(self._state)
 
     def flush(self, room: int = 0) -> None:
-        self.recorder.add_gaps(self._gaps[: self._filled])
-        self._filled = 0
-        if room > len(self._gaps):
-            self._gaps = np.empty((2 * room, 2), np.int64)
+        self.recorder.add_gaps(self._gaps[1 : 1 + self._gaps[0, 0]])
+        self._gaps = np.zeros((max(_GAPS, 2 * (room + len(self._state))), 2), np.int64)
+
+
+@jit(_nrt=False, nogil=False)
+def _count_gap(gaps: Any, gap_ns: int, count: int) -> None:
+    last = gaps[0, 0]
+    if not last or gaps[last, 0] != gap_ns:
+        gaps[0, 0] = last = last + 1
+        gaps[last, 0] = gap_ns
+    gaps[last, 1] += count
 
 
 @jit(_nrt=False, nogil=False)
@@ -117,31 +125,33 @@ def _append(
     data: Any,
     extents: Any,
     gaps: Any,
-    filled: int,
     handles: Any,
     tokens: Any,
     ends_ns: Any,
     logprobs: Any,
     top_tokens: Any,
     top_logprobs: Any,
-) -> int:
-    """Returns how many entries `gaps` has now."""
+) -> bool:
+    """True, with nothing changed, if it may lack the room."""
     for handle in handles:
         row = row_of[handle] if handle < len(row_of) else -1
         room = extents[CAPACITY, row] - extents[LENGTH, row] if row >= 0 else 0
         if row >= 0 and len(tokens) * state[row, _WIDTH] > room:
-            return _NEEDS_ROOM
+            return True
+    if gaps[0, 0] + tokens.size >= len(gaps):
+        return True
     lines = len(tokens) // len(ends_ns)
-    for step, now in enumerate(ends_ns):
-        for column, handle in enumerate(handles):
-            row = row_of[handle] if handle < len(row_of) else -1
-            if row < 0 or tokens[step * lines, column] < 0:
-                continue
-            width = state[row, _WIDTH]
+    steady = 0  # rows with a chunk in every step, whose later gaps are the steps themselves
+    for column, handle in enumerate(handles):
+        row = row_of[handle] if handle < len(row_of) else -1
+        if row < 0 or tokens[0, column] < 0:
+            continue
+        width, interval, unsent = state[row, _WIDTH], state[row, _INTERVAL], state[row, _UNSENT]
+        at, last = extents[START, row] + extents[LENGTH, row], state[row, _LAST_NS]
+        for step, now in enumerate(ends_ns):
             for line in range(step * lines, (step + 1) * lines):
                 if tokens[line, column] < 0:
                     break
-                at = extents[START, row] + extents[LENGTH, row]
                 data[at] = tokens[line, column]
                 if width > 1:
                     known, top = line < len(logprobs), width // 2 - 1
@@ -150,18 +160,17 @@ def _append(
                         listed = known and i < top_tokens.shape[2]
                         data[at + 2 + i] = top_tokens[line, column, i] if listed else -1
                         data[at + 2 + top + i] = top_logprobs[line, column, i] if listed else -1
-                extents[LENGTH, row] += width
-                state[row, _UNSENT] += 1
-
+                at, unsent = at + width, unsent + 1
             # The first token goes out at once, and then a chunk for each interval.
-            interval, last = state[row, _INTERVAL], state[row, _LAST_NS]
-            if state[row, _FIRST_NS] < 0:
-                state[row, _FIRST_NS] = now
-            if interval and (last < 0 or state[row, _UNSENT] >= interval):
-                state[row, _UNSENT], state[row, _LAST_NS] = 0, now
-                if last >= 0 and filled and gaps[filled - 1, 0] == now - last:
-                    gaps[filled - 1, 1] += 1
-                elif last >= 0:
-                    gaps[filled, 0], gaps[filled, 1] = now - last, 1
-                    filled += 1
-    return filled
+            if interval and (last < 0 or unsent >= interval):
+                if last >= 0 and (interval > 1 or step == 0):
+                    _count_gap(gaps, now - last, 1)
+                unsent, last = 0, now
+        steady += interval == 1
+        extents[LENGTH, row] = at - extents[START, row]
+        state[row, _UNSENT], state[row, _LAST_NS] = unsent, last
+        if state[row, _FIRST_NS] < 0:
+            state[row, _FIRST_NS] = ends_ns[0]
+    for step in range(1, len(ends_ns) if steady else 0):
+        _count_gap(gaps, ends_ns[step] - ends_ns[step - 1], steady)
+    return False

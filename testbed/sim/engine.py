@@ -1,8 +1,9 @@
 """One replica: it asks a scheduler for plans, has the runner execute them, and keeps their time."""
 
+import sys
 from collections import deque
 from collections.abc import Sequence, Sized
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,8 +47,13 @@ class Listener(Protocol):
     def started(self, plan: StepPlan) -> None:
         """The plan has new requests."""
 
-    def take(self, engine: "Engine", outputs: EngineOutputs, ends_ns: NDArray[np.int64]) -> None:
-        """Any tokens in `outputs` are those of the steps that end at `ends_ns`."""
+    def take(self, engine: "Engine", outputs: EngineOutputs, ends_ns: "Times") -> None:
+        """Any tokens in `outputs` are those of the step that ends at `ends_ns[0]`."""
+
+    def take_span(
+        self, handles: NDArray[np.int64], tokens: Ints, logprobs: StepLogprobs | None, ends: "Times"
+    ) -> None:
+        """The tokens of steps that end before any event, and in which nothing else happens."""
 
     def handed_over(self, engine: "Engine", handoff: Handoff) -> None: ...
 
@@ -63,12 +69,8 @@ class Listener(Protocol):
     def request_id(self, handle: int) -> str | None: ...
 
 
-class Flight(NamedTuple):
-    """A step that has been executed, and has not ended."""
-
-    ends_ns: NDArray[np.int64]  # just its own
-    plan: StepPlan
-    output: ModelOutput
+Times = NDArray[np.int64]
+Flight = tuple[Times, StepPlan, ModelOutput]  # a step that has been executed, and when it ends
 
 
 class Engine:
@@ -100,6 +102,7 @@ class Engine:
         self.load = 0  # requests that have not finished
         self.busy_until_ns = 0  # when the latest step ends
         self._spans = scheduler if isinstance(scheduler, SpanScheduler) else None
+        self._most_in_flight = self._spans.steps_in_flight if self._spans else sys.maxsize
         self._affects_others = affects_others or prefill_only
         self._receives = False  # then admitting a request starts a transfer from another replica
         self._flights: deque[Flight] = deque()
@@ -115,7 +118,8 @@ class Engine:
         if requests[0].output is not None:
             self._receives = True
             self.clock.fence(max(self._next_end_ns(), self.clock.now))
-        self._report(self.scheduler.add(requests))
+        if outputs := self.scheduler.add(requests):
+            self._report(outputs)
         self.wake()
 
     def abort(self, handle: int) -> None:
@@ -142,105 +146,110 @@ class Engine:
         self.clock.wake(time_ns, phase, self.replica, action, is_event)
 
     def _next_end_ns(self) -> int:
-        return self._flights[0].ends_ns.item() if self._flights else 0
+        return self._flights[0][0].item() if self._flights else 0
 
     # From a plan to steps in flight.
 
     def _start_steps(self, now: int) -> None:
-        while plan := self._blocked or self._next_plan(now):
+        flights = self._flights
+        while len(flights) < self._most_in_flight:
+            if plan := self._blocked:
+                self._blocked = None
+            elif (plan := self.scheduler.schedule(now)) is None:
+                break
+            else:
+                if plan.outputs:
+                    self._report(plan.outputs)
+                if self.probe.observers:
+                    self.probe.emit(events.Planned(self.replica, plan))
             if plan.wait_for and any(each in self.transfers.open for each in plan.wait_for):
                 self._blocked = plan
                 break
-            self._blocked = None
-            self._launch(plan, now)
-        if self._flights:
-            self._wake_at(self._flights[0].ends_ns.item(), STEP_END)
+            if plan.new:
+                self.listener.started(plan)
+            if len(plan.slots):
+                self._launch(plan, now)
+            else:
+                self._launch_empty(plan, now)
+        if flights:
+            self._wake_at(flights[0][0].item(), STEP_END)
         else:
             self._awake = False
 
-    def _next_plan(self, now: int) -> StepPlan | None:
-        plan = self.scheduler.schedule(now)
-        if plan is None:
-            return None
-        self._empty_plans = 0 if len(plan.slots) or plan.outputs else self._empty_plans + 1
-        if self._empty_plans > _MOST_EMPTY_PLANS:
-            detail = f"replica {self.replica} planned {_MOST_EMPTY_PLANS} empty steps in a row"
-            raise InvariantError("makes_progress", detail)
-        if plan.outputs:
-            self._report(plan.outputs)
-        if self.probe.observers:
-            self.probe.emit(events.Planned(self.replica, plan))
-        return plan
-
     def _launch(self, plan: StepPlan, now: int) -> None:
-        listener, spans, ends, size = self.listener, self._spans, self._ends, len(plan.slots)
-        start_ns = max(now, self.busy_until_ns)
-        if plan.new:
-            listener.started(plan)
-        if not size:
-            output = self.runner.execute(plan)
-            self.probe.emit(events.Scheduled(self.replica, plan, output, ()))
-            return self._flights.append(Flight(np.array([start_ns]), plan, output))
-        if self.steering.jobs:
+        spans, flights, ends, steered = self._spans, self._flights, self._ends, self.steering.jobs
+        start_ns = now if now > self.busy_until_ns else self.busy_until_ns
+        if steered:
             self.steering.before_execute(plan)
-        steps = min(plan.max_steps, self.max_span)
-        if self._flights and steps > 1 and self._flights[-1].output.finish.any():
+        steps = plan.max_steps if plan.max_steps < self.max_span else self.max_span
+        if flights and steps > 1 and flights[-1][2].finish.any():
             steps = 1  # the scheduler is about to learn that the batch changes
-        until = self.clock.horizon()
         steps = self.cost.time_grown_span(
-            plan.grown, plan.computed, plan.counts, size, steps, start_ns, until, ends
-        )
+            plan.grown, plan.computed, plan.counts, len(plan.slots),
+            steps, start_ns, self.clock.horizon(), ends,
+        )  # fmt: skip
         if spans:
             spans.reserve(plan, steps)
-        output = self._execute(plan)
-        if self.steering.jobs:
+        try:
+            output = self.runner.execute(plan)
+        except WrongKvError as error:
+            raise self._blame(plan, error) from None
+        if steered:
             self.steering.after_execute(plan, output)
-        self.busy_until_ns = require_in_range(ends.item(output.steps - 1), start_ns)
         ends = ends[: output.steps].copy()
+        self.busy_until_ns, self._empty_plans = require_in_range(ends.item(-1), start_ns), 0
         if spans:
             self._commit(spans, plan, output, ends)
         else:
-            self._flights.append(Flight(ends, plan, output))
+            flights.append((ends, plan, output))
         self.log.add(start_ns, ends, plan, output)
         if self.probe.observers:
             self.probe.emit(events.Scheduled(self.replica, plan, output, ends.tolist()))
 
-    def _execute(self, plan: StepPlan) -> ModelOutput:
-        try:
-            return self.runner.execute(plan)
-        except WrongKvError as error:
-            handles = plan.handles[: len(plan.slots)][plan.slots == error.slot].tolist()
-            request = self.listener.request_id(handles[0]) if handles else None
-            raise InvariantError("kv_matches_tokens", str(error), request, error.block) from None
+    def _launch_empty(self, plan: StepPlan, now: int) -> None:
+        self._empty_plans = 0 if plan.outputs else self._empty_plans + 1
+        if self._empty_plans > _MOST_EMPTY_PLANS:
+            detail = f"replica {self.replica} planned {_MOST_EMPTY_PLANS} empty steps in a row"
+            raise InvariantError("makes_progress", detail)
+        output = self.runner.execute(plan)
+        self.probe.emit(events.Scheduled(self.replica, plan, output, ()))
+        self._flights.append((np.array([max(now, self.busy_until_ns)]), plan, output))
+
+    def _blame(self, plan: StepPlan, error: WrongKvError) -> InvariantError:
+        handles = plan.handles[: len(plan.slots)][plan.slots == error.slot].tolist()
+        request = self.listener.request_id(handles[0]) if handles else None
+        return InvariantError("kv_matches_tokens", str(error), request, error.block)
 
     def _commit(
-        self, spans: SpanScheduler, plan: StepPlan, output: ModelOutput, ends: NDArray[np.int64]
+        self, spans: SpanScheduler, plan: StepPlan, output: ModelOutput, ends: Times
     ) -> None:
         """Let the steps that end before any event take effect now, and put the rest in flight."""
         steps, flights = output.steps, self._flights
         spans.allocate(plan, steps)
         if steps == 1:
             spans.commit(plan, output, 0)
-            return flights.append(Flight(ends, plan, output))
+            return flights.append((ends, plan, output))
         while flights:
-            self._update(flights.popleft())
-        ended, lines = steps - spans.steps_in_flight, len(output.tokens) // steps
+            self._update(*flights.popleft())
+        tokens, logprobs = output.tokens, output.logprobs
+        ended, lines = steps - spans.steps_in_flight, len(tokens) // steps
         spans.commit(plan, output, ended)
         if ended:
-            tokens, logprobs = _lines(output, 0, ended * lines)
-            self.listener.take(
-                self, EngineOutputs((), plan.handles, tokens, logprobs), ends[:ended]
-            )
-        for step in range(ended, steps):
-            tokens, logprobs = _lines(output, step * lines, (step + 1) * lines)
-            finish = output.finish if step == steps - 1 else np.zeros_like(output.finish)
-            last = ModelOutput(1, tokens, finish, logprobs, output.next_drafts)
-            flights.append(Flight(ends[step : step + 1], plan, last))
+            first = logprobs and logprobs.lines(0, ended * lines)
+            self.listener.take_span(plan.handles, tokens[: ended * lines], first, ends[:ended])
+        if ended < steps - 1:  # two are in flight, and only the last can end a row
+            start, stop = ended * lines, (ended + 1) * lines
+            own = logprobs and logprobs.lines(start, stop)
+            step = ModelOutput(1, tokens[start:stop], np.zeros_like(output.finish), own)
+            flights.append((ends[-2:-1], plan, step))
+        own = logprobs and logprobs.lines(-lines, None)
+        step = ModelOutput(1, tokens[-lines:], output.finish, own, output.next_drafts)
+        flights.append((ends[-1:], plan, step))
 
     # From the end of a step to the client.
 
     def _end_step(self, now: int) -> None:
-        self._update(self._flights.popleft())
+        self._update(*self._flights.popleft())
         while self.prefill_only and (handoff := self.scheduler.hand_over()):
             self.load -= 1
             self.probe.emit(events.HandedOver(self.replica, handoff))
@@ -250,8 +259,7 @@ class Engine:
         else:
             self._wake_at(now, STEP_START)
 
-    def _update(self, flight: Flight) -> None:
-        ends_ns, plan, output = flight
+    def _update(self, ends_ns: Times, plan: StepPlan, output: ModelOutput) -> None:
         if self.steering.jobs:
             self.steering.before_update(plan, output)
         outputs = self.scheduler.update(plan, output)
@@ -266,14 +274,15 @@ class Engine:
             self.probe.emit(events.Reported(self.replica, outputs))
             self._take(outputs, np.array([self.clock.now]))
 
-    def _take(self, outputs: EngineOutputs, ends_ns: NDArray[np.int64]) -> None:
-        for pairs in outputs.copies:
-            self.runner.copy_blocks(pairs)
-        self.log.preemptions += len(outputs.preempted)
+    def _take(self, outputs: EngineOutputs, ends_ns: Times) -> None:
+        if outputs.copies or outputs.preempted or outputs.transfers:
+            for pairs in outputs.copies:
+                self.runner.copy_blocks(pairs)
+            self.log.preemptions += len(outputs.preempted)
+            for transfer in outputs.transfers:
+                self.probe.emit(events.TransferStarted(self.replica, transfer))
+                self.transfers.start(transfer, self.end_transfer)
         self.load -= len(outputs.finished)
-        for transfer in outputs.transfers:
-            self.probe.emit(events.TransferStarted(self.replica, transfer))
-            self.transfers.start(transfer, self.end_transfer)
         self.listener.take(self, outputs, ends_ns)
 
     def end_transfer(self, transfer: Transfer, ok: bool = True) -> None:
@@ -293,11 +302,6 @@ class Engine:
         if remote:
             listener.transferred(transfer, ok)
         self.wake()
-
-
-def _lines(output: ModelOutput, start: int, stop: int) -> tuple[Ints, StepLogprobs | None]:
-    logprobs = output.logprobs and StepLogprobs(*[part[start:stop] for part in output.logprobs])
-    return output.tokens[start:stop], logprobs
 
 
 def _logprobs_of(handles: NDArray[np.int64], plan: StepPlan, found: StepLogprobs) -> StepLogprobs:

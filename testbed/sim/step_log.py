@@ -18,26 +18,24 @@ _USED = STEP_COLUMNS.index("used_blocks")
 class StepLog:
     def __init__(self, replica: int, recorder: Recorder) -> None:
         self.replica, self.recorder = replica, recorder
-        self.steps = self.preemptions = self.peak_blocks = 0
+        self.preemptions = self.peak_blocks = 0
         self._rows = np.empty((_BATCH + LONGEST_SPAN, len(STEP_COLUMNS)), np.int64)
-        self._filled = self._logged_preemptions = 0
+        self._filled = self._flushed = self._logged_preemptions = 0
+
+    @property
+    def steps(self) -> int:
+        return self._flushed + self._filled
 
     def add(
         self, start_ns: int, ends: NDArray[np.int64], plan: StepPlan, output: ModelOutput
     ) -> None:
-        beams = beam_hash = 0
-        if plan.beams:
-            beams = sum(len(group.slots) for group in plan.beams)
-            parts = (part.tobytes() for group in output.candidates for part in group)
-            beam_hash = zlib.crc32(b"".join(parts))
-        preemptions = self.preemptions - self._logged_preemptions
-        self._logged_preemptions = self.preemptions
+        beams, beam_hash = _beam_facts(plan, output) if plan.beams else (0, 0)
         _write_rows(
             self._rows, self._filled, output.steps, start_ns, plan.running, plan.waiting,
-            plan.shared_blocks, preemptions, beams, beam_hash,
+            plan.shared_blocks, self.preemptions - self._logged_preemptions, beams, beam_hash,
             plan.handles, plan.counts, output.tokens, ends, plan.usage,
         )  # fmt: skip
-        self.steps += output.steps
+        self._logged_preemptions = self.preemptions
         self._filled += output.steps
         if self._filled >= _BATCH:
             self.flush()
@@ -47,7 +45,13 @@ class StepLog:
             rows = self._rows[: self._filled]
             self.peak_blocks = max(self.peak_blocks, int(rows[:, _USED].max()))
             self.recorder.add_steps(self.replica, rows)
-            self._filled = 0
+            self._flushed, self._filled = self.steps, 0
+
+
+def _beam_facts(plan: StepPlan, output: ModelOutput) -> tuple[int, int]:
+    """How many beams took a step, and a hash of what they found."""
+    parts = (part.tobytes() for group in output.candidates for part in group)
+    return sum(len(group.slots) for group in plan.beams), zlib.crc32(b"".join(parts))
 
 
 @jit(_nrt=False, nogil=False)
