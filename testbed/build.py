@@ -250,6 +250,13 @@ class _Assembly:
             eviction,
             hash_bits=sizes.hash_bits,
         )
+        config = Config(
+            limits.max_num_seqs,
+            limits.max_num_batched_tokens,
+            limits.steps_in_flight,
+            takes_victims_tokens=replica.scenario.version == 1,
+            max_model_len=replica.max_model_len or ENDLESS,
+        )
         scenario, groups = replica.scenario, self.model.kv_groups
         if sizes.plugin and scenario.speculative:
             pool.require("speculative", "truncate")
@@ -261,20 +268,14 @@ class _Assembly:
                 )
             if sizes.plugin:
                 pool.require("model.kv_groups", "lookup", "lookup_window", "match_window", "slide")
-            pool = KVGroups(pool, groups, limits.max_num_batched_tokens * limits.steps_in_flight)
+            in_flight = limits.max_num_batched_tokens * limits.steps_in_flight
+            pool = KVGroups(pool, groups, config.num_slots(), in_flight)
         tiers = {
             tier.name: create_pool(
                 tier.num_blocks or 0, sizes.block_size, hash_bits=sizes.hash_bits
             )
             for tier in sizes.tiers
         }
-        config = Config(
-            limits.max_num_seqs,
-            limits.max_num_batched_tokens,
-            limits.steps_in_flight,
-            takes_victims_tokens=replica.scenario.version == 1,
-            max_model_len=replica.max_model_len or ENDLESS,
-        )
         batch = RunningBatch(pool, config.num_slots(), runs_ahead=not replica.prefill_only)
         policy = policy_factory(*name_and_args(limits.policy), QUEUE_POLICIES, "key", "rank")
         preemption = policy_factory(

@@ -5,16 +5,22 @@ from typing import Any
 import numpy as np
 
 from kernels_numba import batch_layout as at
-from kernels_numba.cpu.editing import apply_mask, ban_repeats, penalised
+from kernels_numba.cpu.editing import apply_mask, ban_repeats, penalised_lanes
 from kernels_numba.cpu.jit import jit
-from kernels_numba.cpu.lanes import pointer, reinterpret
+from kernels_numba.cpu.lanes import WIDTH, load, pointer, reinterpret, where
+from kernels_numba.cpu.lanes import store as store_lanes
 from kernels_numba.cpu.logprobs import unfiltered, write_logprobs
 from kernels_numba.cpu.model import fill_row, prefill, read_context, store, token_hash, write_token
 from kernels_numba.cpu.philox import uniform_bits
 from kernels_numba.cpu.sampling import Filters, draw, filter_row
 from kernels_numba.cpu.scanning import lay_out
 from kernels_numba.cpu.stops import finish_reason, is_accepted
-from kernels_numba.cpu.weights import MASKED, flush, helper
+from kernels_numba.cpu.weights import MASKED, flush, helper, small_helper
+
+
+@small_helper
+def _floats(array: Any) -> Any:
+    return pointer(np.int64(array.ctypes.data), np.float32)
 
 
 @helper
@@ -29,12 +35,13 @@ def _penalise(logits: Any, row: Any, state: Any, tokens: Any, marks: Any) -> Non
     for position in range(state.counted, row.length):
         token = tokens[position]
         if 0 <= token < len(marks):
-            marks[token] = max(marks[token], 1) + (position >= row.prompt_len)
+            marks[token] = max(marks[token], np.float32(1)) + np.float32(position >= row.prompt_len)
     state.counted = row.length
     penalties = row.repetition_penalty, row.frequency_penalty, row.presence_penalty
-    for token in range(len(logits)):
-        x = penalised(logits[token], marks[token] - 1, *penalties)
-        logits[token] = x if marks[token] else logits[token]
+    values, counts = _floats(logits), _floats(marks)
+    for token in range(0, len(marks), WIDTH):
+        x, mark = load(values, token), load(counts, token)
+        store_lanes(values, token, where(mark > 0, penalised_lanes(x, mark - 1, *penalties), x))
 
 
 @helper
@@ -50,7 +57,7 @@ def _edit(logits: Any, row: Any, state: Any, tokens: Any, words: Any, marks: Any
     for i in range(row.end_count if row.position < row.min_tokens else 0):
         logits[words[i]] += MASKED
     mask = words[row.end_count + row.stop_words :][: row.mask_words]
-    apply_mask(pointer(np.int64(logits.ctypes.data), np.float32), mask, len(logits))
+    apply_mask(_floats(logits), mask, len(logits))
 
 
 @helper
@@ -96,7 +103,7 @@ def run_steps(
     places: int,
     stores: tuple[Any, ...],
     marks: Any,
-    end: tuple[int, int],
+    shape: tuple[int, int, int],
     logits: Any,
     scratch: Any,
     out: Any,
@@ -104,11 +111,13 @@ def run_steps(
 ) -> int:
     """Fill `out[line, row]` up to the first step that ends a row, and return the lines done.
 
-    `logits` is room for two rows. Padding rows lie past the columns of `out`.
+    `logits` is room for two rows, which like those of `marks` are padded to whole vectors.
+    Padding rows lie past the columns of `out`.
     """
     states, history, extents, lists, list_extents = stores
     sampled_logprobs, top_tokens, top_logprobs = logprobs
-    raw, ended = logits[0], False
+    vocab, end_token, end_threshold = shape
+    raw, ended = logits[0, :vocab], False
     prefill(cache, rows, chunks)
     for line in range(len(out)):
         place = line % places
@@ -127,11 +136,11 @@ def run_steps(
                 continue
             tokens = history[extents[at.START, row.slot] :]
             words, edited = lists[list_extents[at.START, row.slot] :], raw
-            fill_row(row, end[0], end[1], raw)
+            fill_row(row, end_token, end_threshold, raw)
             if row.needs & at.EDITS:
-                edited = logits[1]
-                for token in range(len(raw)):
-                    edited[token] = raw[token]
+                edited = logits[1, :vocab]
+                for first in range(0, vocab, WIDTH):
+                    store_lanes(_floats(edited), first, load(_floats(raw), first))
                 _edit(edited, row, states[row.slot], tokens, words, marks)
             cell = (line, i) if row.needs & at.LOGPROBS else (0, 0)
             token, logprob = _draw(row, raw, edited, scratch, top_tokens[cell], top_logprobs[cell])

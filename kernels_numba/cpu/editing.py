@@ -8,7 +8,6 @@ from kernels_numba.cpu.lanes import (
     WIDE,
     WIDTH,
     advance,
-    first_lane,
     lane_numbers,
     load,
     load_wide,
@@ -108,18 +107,11 @@ def _is_penalised(settings: Any) -> bool:
 
 
 @small_helper
-def _penalised_lanes(x: Any, times: Any, repetition: Any, frequency: Any, presence: Any) -> Any:
+def penalised_lanes(x: Any, times: Any, repetition: Any, frequency: Any, presence: Any) -> Any:
     x = flush_lanes(x)
     x = flush_lanes(where(x > 0, x / repetition, x * repetition))
     less = flush_lanes(x - flush_lanes(times * flush(frequency))) - flush(presence)
     return where(times > 0, less, x)
-
-
-@small_helper
-def penalised(logit: Any, times: int, repetition: Any, frequency: Any, presence: Any) -> Any:
-    """The logit of a token of the history, which was generated so many times."""
-    x, count = repeat(logit), repeat(np.float32(np.int32(times)))
-    return first_lane(_penalised_lanes(x, count, repetition, frequency, presence))
 
 
 @helper
@@ -142,7 +134,7 @@ def _penalise(
             times[i] = counts[tokens[i]]
     penalties = settings.repetition_penalty, settings.frequency_penalty, settings.presence_penalty
     for i in range(0, n, WIDTH):
-        store(values, i, _penalised_lanes(load(values, i), load(times, i), *penalties))
+        store(values, i, penalised_lanes(load(values, i), load(times, i), *penalties))
     for i in range(n):
         logits[tokens[i]] = values[i]
 

@@ -137,10 +137,47 @@ def commit_tokens(
 
 
 @small_helper
-def splitmix(seed: Any, position: int) -> Any:
+def _stand_in_token(seed: Any, position: int, vocab: int) -> Any:
+    """What the `lengths` model emits: SplitMix64's output, scaled to the vocabulary."""
     h = uint64(seed) + uint64(position + 1) * uint64(0x9E3779B97F4A7C15)
     h = (h ^ (h >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
-    return (h ^ (h >> uint64(27))) * uint64(0x94D049BB133111EB)
+    h = (h ^ (h >> uint64(27))) * uint64(0x94D049BB133111EB)
+    return int64(((h >> uint64(32)) * uint64(vocab)) >> uint64(32))
+
+
+@loop
+def run_plain_lengths(
+    slots: Any,
+    computed: Any,
+    counts: Any,
+    states: Any,
+    history: Any,
+    extents: Any,
+    vocab: int,
+    out: Any,
+    finish: Any,
+) -> bool:
+    """A whole plan of the `lengths` model, or False at once if a row needs more than a length."""
+    steps = len(out)
+    for i, slot in enumerate(slots):
+        state, known, end = states[slot], extents[at.LENGTH, slot], computed[i] + counts[i]
+        plain = state.sampled_by == at.IN_KERNEL and state.needs == 0 and counts[i] > 0
+        fits = known + steps <= min(extents[at.CAPACITY, slot], state.max_len)
+        if not (plain and fits and (end == known or (end < known and steps == 1))):
+            return False
+    for i, slot in enumerate(slots):
+        state, known = states[slot], extents[at.LENGTH, slot]
+        state.computed, finish[i] = computed[i] + counts[i] + steps - 1, at.RUNNING
+        if computed[i] + counts[i] < known:
+            out[0, i] = at.NO_TOKEN
+            continue
+        tokens, position = history[extents[at.START, slot] + known :], known - state.prompt_len
+        for step in range(steps):
+            out[step, i] = tokens[step] = _stand_in_token(state.seed, position + step, vocab)
+        extents[at.LENGTH, slot] += steps
+        if known + steps == state.max_len:
+            finish[i] = at.FINISHED_LENGTH
+    return True
 
 
 @loop
@@ -151,7 +188,6 @@ def run_lengths(rows: Any, drafts: Any, places: int, vocab: int, out: Any) -> No
         for line in range(len(out)):
             token = at.NO_TOKEN
             if row.sampled_by == at.IN_KERNEL and (active or line % places == 0):
-                bits = splitmix(row.seed, position) >> uint64(32)
-                token = at.FAILED if row.poisoned else int64((bits * uint64(vocab)) >> uint64(32))
+                token = at.FAILED if row.poisoned else _stand_in_token(row.seed, position, vocab)
                 position, active = position + 1, places == 1 or is_accepted(drafts[line, i], token)
             out[line, i] = token

@@ -13,6 +13,7 @@ from kernels_numba.cpu import model as kernels
 from kernels_numba.cpu import proposers, spans
 from kernels_numba.cpu.beams import fill_logprobs, select_candidates
 from kernels_numba.cpu.decode_loop import run_steps
+from kernels_numba.cpu.lanes import WIDTH
 from kernels_numba.cpu.sampling import new_scratch
 from testbed.core.batch import EMBEDDING_SIZE, Batch, LogitShape
 from testbed.core.errors import InputError
@@ -35,11 +36,11 @@ _NO_CHECKSUMS = np.zeros(0, np.int32)
 
 
 def blank_logprobs(lines: int, columns: int, top: int) -> StepLogprobs:
-    return StepLogprobs(
-        np.zeros((lines, columns), np.float32),
-        np.full((lines, columns, top), -1, np.int32),
-        np.full((lines, columns, top), -np.inf, np.float32),
-    )
+    shape = lines, columns, top
+    tokens, values = np.empty(shape, np.int32), np.empty(shape, np.float32)
+    if top:
+        tokens[:], values[:] = -1, -np.inf
+    return StepLogprobs(np.zeros((lines, columns), np.float32), tokens, values)
 
 
 class CpuKv:
@@ -88,8 +89,9 @@ class CpuModel(CpuKv):
     def __init__(self, shape: LogitShape, *sizes: Any) -> None:
         super().__init__(*sizes)
         self._vocab, self._end = shape.vocab, (shape.end_token, shape.end_threshold)
-        self._logits = self._two_rows = np.zeros((2, self._vocab), np.float32)
-        self._marks = np.zeros((0, self._vocab), np.int32)  # by slot, for penalties
+        self._shape, self._padded_vocab = tuple(shape), -(-shape.vocab // WIDTH) * WIDTH
+        self._logits, self._two_rows = _matrix(0, self._vocab), _matrix(2, self._padded_vocab)
+        self._marks = _matrix(0, self._padded_vocab)  # by slot, for penalties
         self._scratch = new_scratch(self._vocab)
         self._no_logprobs = tuple(blank_logprobs(1, 1, 0))
 
@@ -102,14 +104,14 @@ class CpuModel(CpuKv):
         self.read_chunk_windows(batch)
         lines = run_steps(
             self.cache(batch.tables), batch.rows, batch.chunks, batch.drafts, batch.places,
-            batch.stores, self._marks, self._end, self._two_rows, self._scratch,
+            batch.stores, self._marks, self._shape, self._two_rows, self._scratch,
             out, self._no_logprobs if logprobs is None else tuple(logprobs),
         )  # fmt: skip
         return out[:lines], logprobs
 
     def logits(self, batch: Batch, wanted: Sequence[int]) -> Floats:
         if len(batch.rows) > len(self._logits):
-            self._logits = self._matrix(len(batch.rows), np.float32)
+            self._logits = _matrix(len(batch.rows), self._vocab)
         logits = self._logits[: len(batch.rows)]
         kernels.fill_logits(batch.rows, np.array(wanted, np.int64), *self._end, logits)
         return logits
@@ -121,16 +123,17 @@ class CpuModel(CpuKv):
         states, highest = batch.stores[0], int(batch.rows["slot"].max())
         if highest >= len(self._marks):
             slots = min(max(2 * highest + 2, 2**22 // self._vocab), len(states))
-            self._marks, states["counted"] = self._matrix(slots, np.int32), 0
+            self._marks, states["counted"] = _matrix(slots, self._padded_vocab), 0
 
-    def _matrix(self, rows: int, dtype: Any) -> Any:
-        try:
-            return np.zeros((rows, self._vocab), dtype)
-        except MemoryError as error:
-            raise InputError(
-                f"{rows} rows of {self._vocab} logits do not fit in memory: "
-                "lower vocab_size, max_num_seqs or graph_sizes"
-            ) from error
+
+def _matrix(rows: int, vocab: int) -> Floats:
+    try:
+        return np.zeros((rows, vocab), np.float32)
+    except MemoryError as error:
+        raise InputError(
+            f"{rows} rows of {vocab} logits do not fit in memory: "
+            "lower vocab_size, max_num_seqs or graph_sizes"
+        ) from error
 
 
 def rank_beams(

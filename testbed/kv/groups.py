@@ -19,7 +19,9 @@ class KVGroups:
     Group g of a slot is the pool's sequence `slot * len(groups) + g`, under a salt of its own.
     """
 
-    def __init__(self, pool: SpanPool, groups: Sequence[KVGroup], tokens_in_flight: int) -> None:
+    def __init__(
+        self, pool: SpanPool, groups: Sequence[KVGroup], slots: int, tokens_in_flight: int
+    ) -> None:
         self.pool, self.windows = pool, [group.window for group in groups]
         self.num_blocks, self.block_size, self.count = pool.num_blocks, pool.block_size, len(groups)
         self.usage, self.shared_blocks = pool.usage, pool.shared_blocks
@@ -29,7 +31,7 @@ class KVGroups:
             blocks_for(window - 1 + tokens_in_flight, self.block_size) + 1 if window else 2**31
             for window in self.windows
         ]
-        self._offsets = np.arange(self.count, dtype=np.int32)
+        self._seqs_of = np.arange(slots * self.count, dtype=np.int32).reshape(slots, -1)
 
     def __getattr__(self, name: str) -> Any:
         """What names no sequence, such as the tables and holds, is the pool's own."""
@@ -133,7 +135,7 @@ class KVGroups:
         self.pool.release(self._seqs(slots))
 
     def _seqs(self, slots: Int32s) -> Int32s:
-        return (slots[:, None] * self.count + self._offsets).reshape(-1)
+        return self._seqs_of.take(slots, 0).ravel()
 
 
 @lru_cache(maxsize=1024)

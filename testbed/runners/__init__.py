@@ -14,7 +14,7 @@ from testbed.models.synthetic import SyntheticModel
 from testbed.runners.beams import BeamRanker
 from testbed.runners.drafts import NgramProposer, SeededProposer
 from testbed.runners.grammars import Grammars
-from testbed.runners.lengths import LengthsWithoutKv
+from testbed.runners.lengths import LengthsRunner, LengthsWithoutKv
 from testbed.runners.runner import Runner
 from testbed.runners.sampler import HostSampler
 from testbed.runners.staging import StagedBatch
@@ -98,7 +98,7 @@ def create_runner(
         | spans.OWN_POSITIONS * bool(speculation)
         | spans.CHECK_READS * check_reads
     )
-    return Runner(
+    return (Runner if with_kv else LengthsRunner)(
         model,
         paged,
         batch_type(states, mode, graph_sizes),

@@ -12,9 +12,28 @@ from testbed.backends.cpu_model import blank_logprobs, layout, spans
 from testbed.core.batch import Batch
 from testbed.core.outputs import StepLogprobs
 from testbed.core.plan import FAILED, Floats, Ints
+from testbed.core.step import ModelOutput, StepPlan
 from testbed.models.lengths import LengthsModel
+from testbed.runners.runner import Runner
 from testbed.runners.sampler import Draw
 from testbed.runners.states import RequestStates
+
+
+class LengthsRunner(Runner):
+    """Capacity studies spend their time on plans of plain rows, so those take one compiled call."""
+
+    def _run(self, plan: StepPlan) -> ModelOutput:
+        if self._proposer or plan.forks or plan.poisoned or plan.forced:
+            return super()._run(plan)
+        states, size = self.states, len(plan.slots)
+        tokens, finish = np.empty((plan.max_steps, size), np.int32), np.empty(size, np.int32)
+        if not spans.run_plain_lengths(
+            plan.slots, plan.computed, plan.counts, states.records,
+            states.history.data, states.history.extents, states.vocab, tokens, finish,
+        ):  # fmt: skip
+            return super()._run(plan)
+        self._last_tokens = tokens
+        return ModelOutput(plan.max_steps, tokens, finish)
 
 
 class LengthsWithoutKv:

@@ -54,29 +54,7 @@ class Runner:
             self._update_slots(plan)
         if not len(plan.slots):
             return ModelOutput(0, _NO_ROWS.reshape(0, 0), _NO_ROWS)
-        batch, proposer, slots = self._batch, self._proposer, plan.slots
-        batch.stage(plan, proposer.places if proposer and plan.drafts is not None else 1)
-        if plan.poisoned or plan.forced or plan.forks or self._permute_logits:
-            self._mark_rows(plan)
-        if proposer and batch.places > 1:
-            proposer.stage(batch)
-            if plan.wrong_drafts:
-                wrong = np.isin(batch.rows["slot"], plan.wrong_drafts)
-                batch.drafts[wrong & (batch.drafts != layout.NO_DRAFT)] = layout.WRONG_DRAFT
-
-        self._last_in_kernel = not batch.flags & layout.HOST_SAMPLING
-        if self._last_in_kernel:
-            tokens, logprobs = self.paged.run(batch)
-            output = ModelOutput(0, tokens, np.empty(len(slots), np.int32), logprobs)
-        else:
-            slots = np.array([*slots, *(child for child, _ in plan.forks)], np.int32)
-            output = self._sample_on_host(plan, slots)
-
-        self._commit(plan, slots, output)
-        if proposer:
-            output.next_drafts = proposer.propose(slots)
-        self._last_tokens = output.tokens
-        return output
+        return self._run(plan)
 
     def verify(self, slot: int, tables: BlockTables) -> None:
         tokens = self.states.tokens(slot)[: self.states.records["computed"][slot]]
@@ -124,6 +102,31 @@ class Runner:
                 self._proposer.forget(new.slot)
         for pairs in plan.copies:
             self.copy_blocks(pairs)
+
+    def _run(self, plan: StepPlan) -> ModelOutput:
+        batch, proposer, slots = self._batch, self._proposer, plan.slots
+        batch.stage(plan, proposer.places if proposer and plan.drafts is not None else 1)
+        if plan.poisoned or plan.forced or plan.forks or self._permute_logits:
+            self._mark_rows(plan)
+        if proposer and batch.places > 1:
+            proposer.stage(batch)
+            if plan.wrong_drafts:
+                wrong = np.isin(batch.rows["slot"], plan.wrong_drafts)
+                batch.drafts[wrong & (batch.drafts != layout.NO_DRAFT)] = layout.WRONG_DRAFT
+
+        self._last_in_kernel = not batch.flags & layout.HOST_SAMPLING
+        if self._last_in_kernel:
+            tokens, logprobs = self.paged.run(batch)
+            output = ModelOutput(0, tokens, np.empty(len(slots), np.int32), logprobs)
+        else:
+            slots = np.array([*slots, *(child for child, _ in plan.forks)], np.int32)
+            output = self._sample_on_host(plan, slots)
+
+        self._commit(plan, slots, output)
+        if proposer:
+            output.next_drafts = proposer.propose(slots)
+        self._last_tokens = output.tokens
+        return output
 
     def _mark_rows(self, plan: StepPlan) -> None:
         """Note in the batch what the plan says of single rows."""
