@@ -70,6 +70,8 @@ class FullChecks(Observer):
             handler(seen)
 
     def on_idle(self, system: Any) -> None:
+        for replica in self._schedulers:
+            self._kv.check_cached(replica, self.ledger.snapshot(replica))
         check_leftovers(system, {life.request.source.id for life in self.ledger.lives.values()})
 
     def story(self, error: InvariantError) -> list[str]:

@@ -103,16 +103,12 @@ class KvChecks:
 
     def _read(self, replica: int, row: Row, group: int, wanted: list[int], resets: int) -> None:
         memory, size = self._memory[replica, "device"], self.ledger.block_size(group)
-        for place, start, end in _pieces(self._first_read(row, group), row.computed, size):
+        for place, start, end in _pieces(self.ledger.first_read(row, group), row.computed, size):
             block = row.tables[group][place]
             if block < 0:
                 raise self._wrong(row, group, start, "no block")
             if fault := _compare(memory.get(block, _EMPTY), wanted, start, end, size, resets):
                 raise self._wrong(row, group, *fault)
-
-    def _first_read(self, row: Row, group: int) -> int:
-        window = self.ledger.groups[group].window
-        return max(row.start - window + 1, 0) if window else 0
 
     def _wrong(
         self, row: Row, group: int, position: int, found: str, verb: str = "reads"
@@ -159,20 +155,13 @@ class KvChecks:
         targets = transfer.blocks.tolist()
         for step in self.ledger.in_flight[replica]:
             for row in step.rows:
-                for block in self.touched(row).intersection(targets):
+                for block in self.ledger.touched(row).intersection(targets):
                     detail = (
                         "has a step in flight that touches a block, and a load begins to fill it"
                     )
                     raise row.life.broke("no_load_under_a_step", detail, block)
         self._loading[replica] |= dict.fromkeys(targets, transfer)
         self._memory[replica, "device"] |= dict.fromkeys(targets, _EMPTY)
-
-    def touched(self, row: Row) -> set[int]:
-        return {
-            block
-            for group, table in enumerate(row.tables)
-            for block in table[self._first_read(row, group) // self.ledger.block_size(group) :]
-        }
 
     def on_transfer_ended(self, event: events.TransferEnded) -> None:
         replica, transfer = event.replica, event.transfer

@@ -104,6 +104,18 @@ class Ledger:
     def block_size(self, group: int) -> int:
         return self.groups[group].block_size or self.scenario.pool.block_size
 
+    def first_read(self, row: Row, group: int) -> int:
+        window = self.groups[group].window
+        return max(row.start - window + 1, 0) if window else 0
+
+    def touched(self, row: Row) -> set[int]:
+        """The blocks that a row reads or writes."""
+        return {
+            block
+            for group, table in enumerate(row.tables)
+            for block in table[self.first_read(row, group) // self.block_size(group) :]
+        }
+
     def may_not_fit(self, life: Life, output_tokens: int) -> bool:
         """Whether the whole pool may be too small for a request with that much output."""
         if life.replica in self.may_refuse:

@@ -85,6 +85,12 @@ _ALL = (
     Fault("withdrawn_victim_cached", "a victim is taken out of the step that has keyed its blocks",
           f"{_VLLM} 43569", "cached_block_holds_its_key", "scheduler",
           scheduler.KeysBlocksAsItAllocates),
+    Fault("window_freed_in_flight", "a window slides past blocks that a step in flight reads",
+          f"{_VLLM} 47728", "steps_keep_their_blocks", "windows", scheduler.SlidesPastStepInFlight),
+    Fault("window_one_short", "a window's first token lies in a block that has been freed",
+          _RISK, "kv_matches_tokens", "windows", scheduler.WindowOneShort),
+    Fault("rejected_draft_cached", "a block gets its key while it holds a rejected draft",
+          _RISK, "cached_block_holds_its_key", "drafts", scheduler.KeysRejectedDrafts),
     Fault("failed_load_used", "a request runs on the blocks of a load that failed",
           _RISK, "cached_block_holds_its_key", "loads", scheduler.IgnoresFailedLoads),
 )  # fmt: skip

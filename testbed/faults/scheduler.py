@@ -2,15 +2,17 @@
 
 import numpy as np
 
-from testbed.core.outputs import Transfer
+from testbed.core.outputs import EngineOutputs, Transfer
 from testbed.core.plan import Ints
-from testbed.core.step import ModelOutput
+from testbed.core.step import ModelOutput, StepPlan
 from testbed.scheduler import rows
+from testbed.scheduler.drafts import Drafts
 from testbed.scheduler.lifecycle import Lifecycle
 from testbed.scheduler.loads import Loads
 from testbed.scheduler.plan_rows import PlanRows
 from testbed.scheduler.request import RequestState
 from testbed.scheduler.scheduler import BuiltinScheduler
+from testbed.scheduler.windows import Windows
 
 
 class LoadsUnderStep(Loads):
@@ -40,3 +42,28 @@ class KeysBlocksAsItAllocates(BuiltinScheduler):
     def _extend(self, planned: PlanRows) -> None:
         super()._extend(planned)
         self._key_blocks(np.array(planned.views(planned.size)[rows.SLOTS]))
+
+
+class SlidesPastStepInFlight(Windows):
+    def first_queries(self, slots: Ints, steps_in_flight: int) -> Ints:
+        return super().first_queries(slots, steps_in_flight=0)
+
+
+class WindowOneShort(Windows):
+    def first_queries(self, slots: Ints, steps_in_flight: int) -> Ints:
+        return super().first_queries(slots, steps_in_flight) + 1
+
+
+class KeysRejectedDrafts(Drafts):
+    """A request that ends has all its tokens keyed, the last over a rejected draft's KV."""
+
+    def settle(
+        self, plan: StepPlan, slots: Ints, output: ModelOutput, outputs: EngineOutputs
+    ) -> int:
+        self._ending = slots[output.finish != 0]
+        return super().settle(plan, slots, output, outputs)
+
+    def give_back(self, slots: Ints, lengths: Ints) -> None:
+        ends, store = np.isin(slots, self._ending), self.batch.tokens
+        self.batch.pool.insert_tokens(slots[ends], store.data, store.starts, 1, store.lengths)
+        super().give_back(slots[~ends], lengths[~ends])

@@ -11,6 +11,7 @@ from testbed.checks.builtin.watched_pool import WatchedPool
 from testbed.checks.journal import Journal
 from testbed.checks.ledger import Ledger
 from testbed.core.scheduler import SchedulerSnapshot
+from testbed.core.step import KVGroup
 
 
 def add_checks(
@@ -22,7 +23,7 @@ def add_checks(
     plain_snapshot = ledger.snapshot
 
     def pool(*arguments: Any, **options: Any) -> WatchedPool:
-        cache = CacheChecks(ledger.side(len(pools)).pool)
+        cache = CacheChecks(ledger.side(len(pools)).pool, ledger.groups != (KVGroup(),))
         watched = WatchedPool(parts["pool"](*arguments, **options), cache, len(pools), journal)
         pools.append((watched, cache))
         return watched

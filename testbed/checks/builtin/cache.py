@@ -8,6 +8,7 @@ import numpy as np
 from testbed.core.errors import InvariantError
 from testbed.core.pool import PRUNE, PoolSnapshot
 from testbed.core.scheduler import CachedBlock
+from testbed.kv.groups import group_and_salt
 from testbed.pool.plain import PlainBlocks, PlainPool
 from testbed.pool.plugin import PluginPool
 from testbed.scenario.schema import PoolSection
@@ -33,8 +34,8 @@ class CacheChecks:
     Under the default policy a plain pool repeats them, and must come to the same hits and tables.
     """
 
-    def __init__(self, given: PoolSection) -> None:
-        self._size, self._twin = given.block_size, None
+    def __init__(self, given: PoolSection, has_groups: bool) -> None:
+        self._size, self._has_groups, self._twin = given.block_size, has_groups, None
         if given.eviction == "lru" and not given.plugin:
             self._twin = PluginPool(_DefaultPool, given.num_blocks, self._size, given.prefix_cache)
         self._salt_of_seq: dict[int, str | None] = {}
@@ -49,14 +50,18 @@ class CacheChecks:
         """The pool knows these tokens of a sequence, and may have keyed their blocks."""
         size, old = self._size, len(self.tokens(seq))
         for place in range(old // size, len(tokens) // size):
+            salt = self._salt_of_seq[seq]
+            owner = group_and_salt(salt) if salt and self._has_groups else (0, salt)
             prefix = tuple(tokens[: (place + 1) * size])
-            self._keys[pool.tables[seq][place]] = CachedBlock(0, self._salt_of_seq[seq], prefix)
+            self._keys[pool.tables[seq][place]] = CachedBlock(*owner, prefix)
         if len(tokens) > old:
             self._tokens[seq] = tokens
 
     def keys(self, pool: PoolSnapshot) -> dict[int, CachedBlock]:
         """What the pool was told of each block that has a key."""
-        self._keys = {block: key for block, key in self._keys.items() if pool.keyed[block]}
+        self._keys = {
+            block: key for block, key in self._keys.items() if block >= 0 and pool.keyed[block]
+        }
         return self._keys.copy()
 
     def opened(self, seq: int, salt: str | None, hits: list[int], tokens: list[int]) -> None:

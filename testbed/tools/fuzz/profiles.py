@@ -6,10 +6,7 @@ from importlib import import_module
 from testbed.core.fuzzing import FuzzProfile
 from testbed.core.probe import COUNTERS
 
-BUILTIN = FuzzProfile(
-    lacks=frozenset({"speculative", "model.kv_groups", "event.reset_cache"}),
-    counters=COUNTERS,
-)
+BUILTIN = FuzzProfile(lacks=frozenset({"event.reset_cache"}), counters=COUNTERS)
 
 
 @cache
