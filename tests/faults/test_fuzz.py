@@ -129,6 +129,10 @@ def test_a_base_keeps_its_settings_but_not_its_traffic_or_pool_size():
     assert generate(0, Base.read("chat", ["pool.num_blocks=7"], False))["pool"]["num_blocks"] == 7
 
 
+def test_the_command_holds_nothing_fixed_unasked():
+    assert Base.read(None, None, False) == Base.read(None, None, False, "builtin") == Base()
+
+
 def test_a_base_that_names_tokens_keeps_its_vocabulary():
     base = Base.read({"sampling": {"logit_bias": {200: 5}}}, None, False)
     assert {generate(seed, base)["model"]["vocab_size"] for seed in range(20)} == {256}

@@ -9,6 +9,7 @@ from testbed.core.errors import InputError
 from testbed.core.fuzzing import FuzzProfile
 from testbed.core.plugins import load_plugin
 from testbed.sampling.outside import OutsideSampler
+from testbed.scenario.fields import name_and_args
 from testbed.scenario.overrides import Overrides, as_pairs
 from testbed.scenario.read import Draft, Source
 from testbed.tools.fuzz.profiles import profile_of
@@ -19,6 +20,7 @@ _REPLACED = (
     *("version", "pool.num_blocks", "pool.memory_gib", "pool.model"),
 )
 _NAME_TOKENS = ("sampling.logit_bias", "sampling.allowed_tokens", "model.end_token", "thinking.")
+_POOL_NEEDS = {"speculative": "truncate", "model.kv_groups": "match_window"}
 _STAND_IN = {"requests": [{"prompt_len": 1}]}
 # What a user's sampler must take for a key of `sampling`, where that is more than the key.
 _NEEDS = {
@@ -39,6 +41,7 @@ _NEEDS = {
 class Base:
     keys: dict[str, Any] = field(default_factory=dict)  # dotted
     sampler_takes: frozenset[str] | None = None  # of a user's sampler; "nan" if it flags such rows
+    pool_lacks: frozenset[str] = frozenset()  # keys that need more of a user's pool than it has
 
     @classmethod
     def read(
@@ -69,7 +72,12 @@ class Base:
             del keys["engine.kind"]
         if any(key.startswith(_NAME_TOKENS) for key in keys):
             keys["model.vocab_size"] = scenario.model.vocab_size
-        return cls(keys, _parameters(scenario.sampler) if scenario.sampler else None)
+        pool = load_plugin(name_and_args(scenario.pool.plugin)[0]) if scenario.pool.plugin else None
+        pool_lacks = {
+            key for key, method in _POOL_NEEDS.items() if pool and not hasattr(pool, method)
+        }
+        takes = _parameters(scenario.sampler) if scenario.sampler else None
+        return cls(keys, takes, frozenset(pool_lacks))
 
     @property
     def engine(self) -> str:
@@ -81,7 +89,7 @@ class Base:
 
     def allows(self, key: str, value: Any = None) -> bool:
         """Whether the engine takes this key, with this value if one is given."""
-        lacks = self.profile.lacks
+        lacks = self.profile.lacks | self.pool_lacks
         if f"{key}={str(value).lower()}" in lacks:
             return False
         while key and key not in lacks:
