@@ -1,5 +1,96 @@
 """The bugs of vLLM that reports/vllm.md lists, and how to tell each from any other."""
 
-from testbed.core.fuzzing import KnownFinding
+import traceback
+from typing import Any
 
-KNOWN: list[KnownFinding] = []
+from testbed.core import events
+from testbed.core.errors import InvariantError
+from testbed.core.fuzzing import KnownFinding, ScenarioData
+
+_VERSIONS = ("0.35.0",)
+_WRONG_KV = ("kv_matches_tokens", "cached_block_holds_its_key")
+
+
+def _window_after_whole_load(error: InvariantError, scenario: ScenarioData) -> bool:
+    """The row that computes a loaded prompt's last token lacks just its window's first slot."""
+    facts = error.facts
+    groups = [group for group in scenario.get("model", {}).get("kv_groups", ()) if group != "mamba"]
+    if facts.get("found") != "no block" or facts["group"] == "mamba" or not groups:
+        return False
+    if (group := groups[facts["group"]]) == "full":
+        return False
+    position, start = facts["position"], facts["start"]
+    at_the_edge = position == start - group["window"] + 1
+    ends_a_block = (position + 1) % scenario.get("pool", {}).get("block_size", 16) == 0
+    loaded = any(
+        isinstance(event, events.TransferEnded)
+        and (event.transfer.handle, event.transfer.end) == (facts["handle"], start + 1)
+        for event in error.events
+    )
+    return at_the_edge and ends_a_block and loaded
+
+
+def _withdrawn_victim(error: InvariantError, scenario: ScenarioData) -> bool:
+    """The slot is one that a victim was given in a step, from which it was then withdrawn."""
+    if scenario.get("scheduler", {}).get("policy") != "priority":
+        return False
+    position, found = error.facts.get("position"), error.facts.get("found")
+    if position is None or found not in ("unwritten", "other"):
+        return False
+    return any(start <= position < end for start, end in _withdrawn_ranges(error.events))
+
+
+def _withdrawn_ranges(seen: Any) -> list[tuple[int, int]]:
+    """For each victim that ran before another request: the known tokens that it had not computed."""
+    rows, running, ranges = {}, {}, []
+    for event in seen:
+        if isinstance(event, events.Reported):
+            ranges += [
+                (rows[victim].computed, len(rows[victim].tokens))
+                for victim in event.outputs.preempted
+                if victim in running.get(event.replica, [])[:-1] and victim in rows
+            ]
+        elif hasattr(event, "snapshot"):  # a step, as the checkers record it
+            rows |= {row.life.request.handle: row for row in event.rows}
+            running[event.replica] = event.snapshot.running
+    return ranges
+
+
+def _drafts_keep_a_load_out(error: InvariantError, scenario: ScenarioData) -> bool:
+    """An empty pool has room for a load, but not for the blocks kept back for drafts as well."""
+    facts = error.facts
+    if (refusal := facts.get("refusal")) is None:
+        return False
+    only_for_drafts = 0 < refusal.reserved == facts["kept_for_drafts"]
+    return (
+        refusal.loads and only_for_drafts and not facts["used"] and refusal.needed <= facts["free"]
+    )
+
+
+def _load_reserves_no_window(error: InvariantError, scenario: ScenarioData) -> bool:
+    """A loaded request lacks blocks that its reservation left out, as null blocks met the cap."""
+    refusal = error.facts.get("refusal")
+    return bool(
+        refusal and refusal.loaded and refusal.past_window_cap and not error.facts["running"]
+    )
+
+
+def _threshold_cuts_padding(error: InvariantError, scenario: ScenarioData) -> bool:
+    if not isinstance(error.__cause__, AssertionError):
+        return False
+    *_, (frame, _) = traceback.walk_tb(error.__cause__.__traceback__)
+    state = frame.f_locals
+    cut = state.get("num_new_tokens") == state.get("long_prefill_token_threshold")
+    return bool(state.get("pad_spec_decode") and cut)
+
+
+KNOWN = [
+    KnownFinding(name, _VERSIONS, invariants, explains)
+    for name, invariants, explains in [
+        ("window_after_whole_load", ["kv_matches_tokens"], _window_after_whole_load),
+        ("load_reserves_no_window", ["makes_progress"], _load_reserves_no_window),
+        ("withdrawn_victim", _WRONG_KV, _withdrawn_victim),
+        ("drafts_keep_a_load_out", ["makes_progress"], _drafts_keep_a_load_out),
+        ("threshold_cuts_padding", ["no_crash"], _threshold_cuts_padding),
+    ]
+]

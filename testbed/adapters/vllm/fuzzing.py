@@ -28,6 +28,9 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
         limits["preemption"] = "lowest_priority"
     if "tiers" in pool:
         del pool["tiers"][1:]
+    if scenario["model"].get("kind") == "lengths":  # which cannot ban a stop token
+        for request in scenario["workload"].get("requests", ()):
+            request.get("sampling", {}).pop("min_tokens", None)
     args: dict[str, Any] = {}
     _choose_groups(scenario, rng, args)
     _choose_drafter(scenario, rng, args)
@@ -105,8 +108,10 @@ def _choose_connector_options(scenario: ScenarioData, rng: Random, args: dict[st
 def _choose_scheduler_options(scenario: ScenarioData, rng: Random, args: dict[str, Any]) -> None:
     limits, pool = scenario["scheduler"], scenario["pool"]
     block_size, budget = pool["block_size"], limits.get("max_num_batched_tokens", 2048)
+    capacity = pool["num_blocks"] * block_size
     if rng.random() < 0.3:
-        args["long_prefill_token_threshold"] = rng.choice([2, 3, block_size, 2 * block_size])
+        threshold = rng.choice([2, 3, block_size, 2 * block_size])
+        args["long_prefill_token_threshold"] = min(threshold, limits.get("max_model_len", capacity))
         args |= _some({"long_prefill_token_threshold_adaptive": [True]}, rng, 0.2)
     choices: dict[str, list[Any]] = {
         "scheduler_reserve_full_isl": [False],
@@ -115,7 +120,7 @@ def _choose_scheduler_options(scenario: ScenarioData, rng: Random, args: dict[st
         "max_num_active_seqs": [max(min(limits["max_num_seqs"], budget) // 2, 1)],
         "max_num_scheduled_tokens": [max(budget - 1, 1)],
     }
-    if budget >= pool["num_blocks"] * block_size and "kv_groups" not in scenario["model"]:
+    if budget >= capacity and "kv_groups" not in scenario["model"]:
         choices["enable_chunked_prefill"] = [False]
     args |= _some(choices, rng, 0.07)
     if rng.random() < 0.07:

@@ -1,6 +1,5 @@
 """vLLM's engine core behind our scheduler interface."""
 
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
@@ -21,7 +20,7 @@ from testbed.adapters.vllm.mamba import MambaStates
 from testbed.adapters.vllm.stalls import stall
 from testbed.adapters.vllm.transfers import Transfers
 from testbed.adapters.vllm.worker import Worker, proposed_drafts, sampled_tokens
-from testbed.core.errors import InvariantError
+from testbed.core.errors import InputError, InvariantError
 from testbed.core.outputs import EngineOutputs, Finished, Handoff, Transfer
 from testbed.core.plan import FAILED
 from testbed.core.request import EngineRequest
@@ -68,11 +67,19 @@ class VllmScheduler(Scheduler):
         self._arrivals = self._in_flight = self._quiet_steps = 0
         self._next: StepPlan | None = None  # made by vLLM, and not yet handed to the engine
         self._resets: list[bool] = []  # wait for the end of the turn
-        self._handoffs: deque[Handoff] = deque()
+        self._handoffs: dict[int, Handoff] = {}  # until the engine takes them
 
     def add(self, requests: Sequence[EngineRequest]) -> EngineOutputs | None:
         """Samples are requests of their own, as vLLM's front end makes them."""
-        self._quiet_steps = 0
+        self._quiet_steps, sampling = 0, requests[0].sampling
+        if (
+            sampling.min_tokens
+            and sampling.end_tokens
+            and self._replica.scenario.model.kind == "lengths"
+        ):
+            raise InputError(
+                "vLLM leaves min_tokens to the sampler, and the lengths model has none"
+            )
         length, longest = requests[0].source.prompt_len, self._vllm.max_model_len
         if length >= longest:  # its front end checks this
             self._replica.probe.count("never_fits")
@@ -98,6 +105,9 @@ class VllmScheduler(Scheduler):
             if name in self._open:
                 self._core.abort_requests([name])  # several at once would go in a set's order
                 finished.append(self._finish(name, "aborted"))
+            elif self._handoffs.pop(int(name), None):
+                self.release_handoff(int(name))
+                finished.append(Finished(int(name), "aborted"))
         return EngineOutputs(finished=finished)
 
     def schedule(self, now_ns: int) -> StepPlan | None:
@@ -156,7 +166,7 @@ class VllmScheduler(Scheduler):
         return EngineOutputs(transfers=self._transfers.startable())
 
     def hand_over(self) -> Handoff | None:
-        return self._handoffs.popleft() if self._handoffs else None
+        return self._handoffs.pop(next(iter(self._handoffs))) if self._handoffs else None
 
     def release_handoff(self, handle: int) -> None:
         assert self._transfers is not None
@@ -172,6 +182,10 @@ class VllmScheduler(Scheduler):
     def snapshot(self) -> SchedulerSnapshot:
         written = not (self._next or self._executor.submitted)
         return self._inspector.snapshot(written, written and not self._in_flight)
+
+    def may_refuse(self, request: EngineRequest) -> bool:
+        """Whether it may outgrow the length that vLLM has fitted to the pool."""
+        return request.source.prompt_len + request.max_tokens > self._vllm.max_model_len
 
     def describe_block(self, block: int) -> str:
         return self._inspector.describe_block(block)
@@ -261,7 +275,9 @@ class VllmScheduler(Scheduler):
             if self._transfers and result.kv_transfer_params:
                 tables = result.kv_transfer_params["remote_block_ids"]
                 ours = [our_blocks(tables[group]) for group in self._groups.attention]
-                self._handoffs.append(Handoff(request.handle, np.array(tokens, np.int32), ours))
+                self._handoffs[request.handle] = Handoff(
+                    request.handle, np.array(tokens, np.int32), ours
+                )
                 self._transfers.prompts_held += 1
                 del self._open[name], self._emitted[name]
             elif result.finish_reason is not None:

@@ -17,7 +17,8 @@ class Refusal(NamedTuple):
     handle: int
     status: str
     loads: bool  # it asked for the blocks of an asynchronous load
-    holds_blocks: bool
+    loaded: bool  # it holds the blocks of one
+    past_window_cap: bool  # a window's table, with its null blocks, would pass the admission cap
     needed: int
     reserved: int  # kept back for others and for drafts
 
@@ -44,7 +45,12 @@ def stall(scheduler: Any, source: Path) -> InvariantError:
         for r in requests
     )
     detail = f"vLLM schedules nothing, with no transfer under way and {free} blocks free: {states}"
-    facts: dict[str, Any] = {"free": free, "running": len(scheduler.running)}
+    facts: dict[str, Any] = {
+        "free": free,
+        "used": scheduler.kv_cache_config.num_blocks - 1 - free,
+        "running": len(scheduler.running),
+        "kept_for_drafts": scheduler._spec_decode_step_blocks,
+    }
     if refusals:
         last = refusals[-1]
         detail += (
@@ -58,13 +64,20 @@ def stall(scheduler: Any, source: Path) -> InvariantError:
 def _refusal(frame: FrameType, source: Path) -> Refusal:
     variables = frame.f_locals
     request = variables["request"]
+    end = request.num_computed_tokens + variables["num_new_tokens"]
+    end += variables["num_lookahead_tokens"]
     return Refusal(
         Path(frame.f_code.co_filename).relative_to(source.parent).as_posix(),
         frame.f_lineno,
         int(request.request_id),
         request.status.name,
         bool(variables.get("delay_cache_blocks")),
-        request.num_computed_tokens > 0,
+        request.num_computed_tokens > 0 and request.status.name != "RUNNING",
+        any(
+            end > manager.max_admission_blocks_per_request * manager.block_size
+            for manager in variables["self"].coordinator.single_type_managers
+            if manager.max_admission_blocks_per_request
+        ),
         variables.get("required_blocks", 0),
         variables.get("reserved_blocks", 0),
     )
