@@ -59,7 +59,7 @@ class Steering:
 
     def before_execute(self, plan: StepPlan) -> None:
         slots = [*plan.slots.tolist(), *(child for child, _ in plan.forks)]
-        poisoned, thinking, forced = [], [], {}
+        poisoned, thinking, forced = [], [*plan.wrong_drafts], {}
         for column, job in self._columns(plan):
             plan.max_steps = 1
             if "nan_logits" in job.faults:

@@ -75,6 +75,14 @@ def _load_reserves_no_window(error: InvariantError, scenario: ScenarioData) -> b
     )
 
 
+def _partial_hit_never_fits(error: InvariantError, scenario: ScenarioData) -> bool:
+    """An empty pool is too small for a request only because of the blocks that its hit copies."""
+    refusal, groups = error.facts.get("refusal"), scenario.get("model", {}).get("kv_groups", ())
+    if not (refusal and refusal.partial_hit) or error.facts["used"]:
+        return False
+    return 0 < refusal.needed - error.facts["free"] <= len(groups)
+
+
 def _threshold_cuts_padding(error: InvariantError, scenario: ScenarioData) -> bool:
     if not isinstance(error.__cause__, AssertionError):
         return False
@@ -91,6 +99,7 @@ KNOWN = [
         ("load_reserves_no_window", ["makes_progress"], _load_reserves_no_window),
         ("withdrawn_victim", _WRONG_KV, _withdrawn_victim),
         ("drafts_keep_a_load_out", ["makes_progress"], _drafts_keep_a_load_out),
+        ("partial_hit_never_fits", ["makes_progress"], _partial_hit_never_fits),
         ("threshold_cuts_padding", ["no_crash"], _threshold_cuts_padding),
     ]
 ]

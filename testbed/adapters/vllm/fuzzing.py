@@ -12,6 +12,7 @@ LACKS = frozenset(
     {"scheduler.policy=sjf", "pool.eviction", "pool.hash_bits", "pool.plugin"}
     | {"request.beam_width", "request.embedding", "request.guided"}
 )
+_WARM_MS = 500
 COUNTERS = {
     "mamba_hit": "a row resumed from a cached Mamba state",
     "mamba_copy_on_write": "a hit ended inside a block, which was copied",
@@ -28,6 +29,8 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
         limits["preemption"] = "lowest_priority"
     if "tiers" in pool:
         del pool["tiers"][1:]
+        if rng.random() < 0.6:
+            _warm_the_tier(scenario, rng)
     if scenario["model"].get("kind") == "lengths":  # which cannot ban a stop token
         for request in scenario["workload"].get("requests", ()):
             request.get("sampling", {}).pop("min_tokens", None)
@@ -39,6 +42,27 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
     _fit_pool(scenario)
     if args:
         scenario.setdefault("engine", {})["args"] = args
+
+
+def _warm_the_tier(scenario: ScenarioData, rng: Random) -> None:
+    """First serve the beginnings of some prompts and reset the cache, so that their loads meet."""
+    requests, events = scenario["workload"].get("requests", []), scenario.setdefault("events", [])
+    del requests[5:]
+    events[:] = [
+        e for e in events if {"reset_cache", "kill_replica"} & e.keys() or _aims(e, requests)
+    ]
+    for each in (*requests, *events):
+        each["at_ms"] = each["at_ms"] // rng.choice([1, 10]) + _WARM_MS
+    events.append({"at_ms": _WARM_MS - 1, "reset_cache": "idle"})
+    for number, request in enumerate(requests[:3]):
+        if length := request.pop("prompt_len", None):
+            request["prompt"] = rng.choices(range(scenario["model"]["vocab_size"]), k=length)
+        start = request["prompt"][: rng.randint(1, 3 * len(request["prompt"]) // 2)]
+        requests.append({"id": f"warm{number}", "at_ms": 0, "prompt": start, "max_tokens": 1})
+
+
+def _aims(event: dict[str, Any], requests: list[dict[str, Any]]) -> bool:
+    return any(request["id"] in event.values() for request in requests)
 
 
 def _drafts(scenario: ScenarioData) -> int:
@@ -109,7 +133,7 @@ def _choose_scheduler_options(scenario: ScenarioData, rng: Random, args: dict[st
     limits, pool = scenario["scheduler"], scenario["pool"]
     block_size, budget = pool["block_size"], limits.get("max_num_batched_tokens", 2048)
     capacity = pool["num_blocks"] * block_size
-    if rng.random() < 0.3:
+    if rng.random() < (0.6 if "preemption" in limits else 0.25):  # prompts then run side by side
         threshold = rng.choice([2, 3, block_size, 2 * block_size])
         args["long_prefill_token_threshold"] = min(threshold, limits.get("max_model_len", capacity))
         args |= _some({"long_prefill_token_threshold_adaptive": [True]}, rng, 0.2)

@@ -19,6 +19,7 @@ class Refusal(NamedTuple):
     loads: bool  # it asked for the blocks of an asynchronous load
     loaded: bool  # it holds the blocks of one
     past_window_cap: bool  # a window's table, with its null blocks, would pass the admission cap
+    partial_hit: bool  # its hit ends inside a block, which it would copy
     needed: int
     reserved: int  # kept back for others and for drafts
 
@@ -78,6 +79,8 @@ def _refusal(frame: FrameType, source: Path) -> Refusal:
             for manager in variables["self"].coordinator.single_type_managers
             if manager.max_admission_blocks_per_request
         ),
+        variables["num_new_computed_tokens"] % variables["self"].coordinator.scheduler_block_size
+        > 0,
         variables.get("required_blocks", 0),
         variables.get("reserved_blocks", 0),
     )

@@ -43,6 +43,7 @@ class Transfers:
     def __init__(self, executor: SimulatedExecutor, scenario: Scenario, groups: Groups) -> None:
         config = executor.kv_cache_config
         self._groups, self._block_size = groups, scenario.pool.block_size
+        self._one_full_group = scenario.model.kv_groups == ["full"]
         self._connector = KVConnectorFactory.create_connector(
             executor.vllm_config, KVConnectorRole.WORKER, config
         )
@@ -111,9 +112,8 @@ class Transfers:
             self._handoff.results.finished_recving.add(job.request_id)
             if ok:
                 return
-            if len(job.tables) > 1:  # vLLM takes failed blocks only where there is one group
-                self._handoff.results.failed_recving.add(job.request_id)
-            else:
+            self._handoff.results.failed_recving.add(job.request_id)
+            if self._one_full_group:  # only then does NIXL name the blocks as well
                 self._handoff.failed_blocks.update((transfer.blocks + 1).tolist())
 
     def prompt_sent(self, request_id: str) -> None:

@@ -55,6 +55,7 @@ class Worker:
         )
         if drafts := scheduled.scheduled_spec_decode_tokens:
             plan.drafts = np.array([len(drafts.get(name, ())) for name in counts], np.int32)
+            plan.wrong_drafts = [row.slot for row in new]  # their drafts are only padding
         if copies := scheduled.kv_cache_block_copies:
             pairs = [block for copy in copies for block in (copy.src_block_id, copy.dst_block_id)]
             plan.copies = [our_blocks(pairs).reshape(-1, 2)]
