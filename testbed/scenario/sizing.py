@@ -63,7 +63,9 @@ def in_blocks(scenario: Scenario) -> Scenario:
         else tier
         for at, tier in enumerate(pool.tiers)
     ]
-    return scenario.model_copy(update={"pool": pool.model_copy(update={**changes, "tiers": tiers})})
+    if tiers:  # a key that is updated counts as given, and the fuzzer holds those fixed
+        changes = {**changes, "tiers": tiers}
+    return scenario.model_copy(update={"pool": pool.model_copy(update=changes)})
 
 
 _NUM_BLOCKS = ("pool", "num_blocks")
