@@ -64,7 +64,7 @@ def in_blocks(scenario: Scenario) -> Scenario:
         for at, tier in enumerate(pool.tiers)
     ]
     if tiers:  # a key that is updated counts as given, and the fuzzer holds those fixed
-        changes = {**changes, "tiers": tiers}
+        pool = pool.model_copy(update={"tiers": tiers})
     return scenario.model_copy(update={"pool": pool.model_copy(update=changes)})
 
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import itertools
+import json
 from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
@@ -128,10 +129,10 @@ def _vllm_config(replica: Replica) -> VllmConfig:
     args = _checked(
         scenario.engine.args, "engine.args", {*scheduler_fields, *cache_fields, *sections}
     )
-    model, parallel = _model_config(replica), _parallel_config()
+    model = _model_config(replica)
     config = VllmConfig(
         model_config=model,
-        parallel_config=parallel,
+        parallel_config=_parallel_config(),
         device_config=DeviceConfig("cpu"),
         cache_config=CacheConfig(
             block_size=pool.block_size,
@@ -149,7 +150,7 @@ def _vllm_config(replica: Replica) -> VllmConfig:
             async_scheduling=limits.steps_in_flight > 1,
             **{key: value for key, value in args.items() if key in scheduler_fields},
         ),
-        speculative_config=_speculative_config(scenario, args, model, parallel),
+        speculative_config=_speculative_config(scenario, args),
         kv_transfer_config=_transfer_config(replica, args),
     )
     # Without a GPU, vLLM has just turned its KV groups off.
@@ -205,9 +206,7 @@ def _model_config(replica: Replica) -> ModelConfig:
     return model
 
 
-def _speculative_config(
-    scenario: Scenario, args: Mapping[str, Any], model: ModelConfig, parallel: ParallelConfig
-) -> SpeculativeConfig | None:
+def _speculative_config(scenario: Scenario, args: Mapping[str, Any]) -> SpeculativeConfig | None:
     """The drafts are ours. The method decides which slots vLLM sets aside for a drafter."""
     place = "engine.args.speculative_config"
     known = ("method", "num_speculative_tokens_per_batch_size")
@@ -218,13 +217,19 @@ def _speculative_config(
         return None
     if given["method"] not in _DRAFTERS:
         raise InputError(f"{place}.method should be one of {', '.join(_DRAFTERS)}")
-    if given["method"] != "ngram":
-        given["model"] = _MODEL_FOLDER
+    given["num_speculative_tokens"] = scenario.speculative.draft_tokens
+    return copy.copy(_drafter(json.dumps(given)))
+
+
+@cache
+def _drafter(options_json: str) -> SpeculativeConfig:
+    """Cached, since it reads the drafter's config.json."""
+    options = json.loads(options_json)
     return SpeculativeConfig(
-        target_model_config=model,
-        target_parallel_config=parallel,
-        num_speculative_tokens=scenario.speculative.draft_tokens,
-        **given,
+        model=None if options["method"] == "ngram" else _MODEL_FOLDER,
+        target_model_config=_base_model(),
+        target_parallel_config=_parallel_config(),
+        **options,
     )
 
 
