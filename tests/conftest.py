@@ -80,7 +80,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    asked = config.getoption("--benchmark") or config.getoption("--benchmark-only")
+    asked = config.getoption("--benchmark") or config.getoption("--benchmark-only", False)
     for item in items:
         if item.path.parent.name == "benchmarks" and not item.get_closest_marker("benchmark"):
             item.add_marker(pytest.mark.benchmark)

@@ -146,6 +146,7 @@ def results_path(config):
     return Path(config.getoption("--benchmark-out") or config.rootpath / "runs/benchmarks.csv")
 
 
+@pytest.hookimpl(optionalhook=True)
 def pytest_benchmark_update_json(output_json):
     output_json["context"] = context()
 
