@@ -28,14 +28,16 @@ class PrefixAware:
 
 
 class CacheAware:
-    """Weighs the share of the prompt that a replica has cached against its load."""
+    """Weighs what a replica has cached of the prompt against its queue and its sequences."""
 
-    SEQUENCES_FOR_A_HIT = 8  # how much more load a wholly cached prompt is worth
+    HIT_WEIGHT = 16  # a wholly cached prompt is worth this many more sequences of its length
 
     def route(self, request: RequestView, replicas: Sequence[ReplicaView]) -> int:
-        worth = self.SEQUENCES_FOR_A_HIT / request.prompt_len
-        costs = [replica.load - worth * replica.cached_tokens(request) for replica in replicas]
-        return costs.index(min(costs))
+        def cost(replica: ReplicaView) -> int:
+            work = replica.queued_tokens + replica.load * request.prompt_len
+            return work - self.HIT_WEIGHT * replica.cached_tokens(request)
+
+        return min(range(len(replicas)), key=lambda at: cost(replicas[at]))
 
 
 ROUTERS = {

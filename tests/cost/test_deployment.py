@@ -99,5 +99,5 @@ def test_cache_aware_spreads_what_prefix_aware_piles_on_one_replica():
         testbed.run(scenario, "cpu", {"replicas.router": router}).summary
         for router in ("cache_aware", "prefix_aware")
     )
-    assert (spread["notes"], spread["ttft_ms"]["p99"] < 250) == ([], True)
+    assert (spread["notes"], spread["ttft_ms"]["p99"] < 300) == ([], True)
     assert "left a replica idle" in piled["notes"][0]

@@ -2,8 +2,10 @@
 
 import copy
 import json
+import random
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 from testbed.core.errors import InputError
@@ -13,6 +15,8 @@ from testbed.scenario.presets import MODELS
 from testbed.scenario.shapes.config import Config
 from testbed.scenario.shapes.families import FAMILIES
 from testbed.scenario.shapes.layers import read_shape
+from testbed.sim.cost.model import Cost
+from testbed.sim.cost.roofline import roofline_kernels
 
 transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
@@ -41,6 +45,7 @@ NEEDED = {  # where a class's defaults make no model, or leave out a part
     "hunyuan_v1_dense": {"head_dim": 128},
     "lfm2": {"full_attn_idxs": [2, 5]},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention"] * 4},
+    "mamba": {"intermediate_size": 3000},
     "mamba2": {"num_heads": 32},
     "ministral": {"head_dim": 128},
     "nemotron_h": {"moe_latent_size": 256},
@@ -156,6 +161,35 @@ def test_published_configs(data, name, billions, active, kv_bytes, weights):
 def test_what_is_not_modelled_is_refused_by_its_key(tmp_path, change, message):
     with pytest.raises(InputError, match=f"config.json: {message}"):
         read(tmp_path, LLAMA | change)
+
+
+def test_any_value_of_any_key_gives_times_or_a_refusal(data, tmp_path):
+    odd = [
+        None,
+        0,
+        1,
+        -1,
+        999_999_999,
+        2.5,
+        float("nan"),
+        True,
+        "",
+        "x",
+        [],
+        [[]],
+        [1],
+        {},
+        {"": 1},
+    ]
+    choice = random.Random(0).choice
+    configs = [json.loads(path.read_text()) for path in sorted(data.glob("configs/*.json"))]
+    for _ in range(150):
+        config = copy.deepcopy(choice(configs))
+        section = choice([config, *(each for each in config.values() if isinstance(each, dict))])
+        section[choice(list(section))] = choice(odd)
+        with suppress(InputError):
+            kernels = roofline_kernels(Roofline(), read(tmp_path, config))
+            assert np.isfinite(Cost(kernels).packed).all()
 
 
 def test_the_text_model_of_a_multimodal_config_takes_its_familys_defaults():

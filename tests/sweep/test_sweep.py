@@ -151,6 +151,7 @@ def test_tables_travel_with_the_meta_yaml_above_them(data):
     travelling = {"cost": cost}
     luggage.pack(travelling)
     with unpacked(travelling, luggage.contents):
+        assert "rtxpro6000" not in cost["path"]
         assert Profile.of(Tables(**cost)).skew() == 0.0543
 
 

@@ -88,7 +88,7 @@ _LATENT = Family(attention=mixers.latent_attention)
 _QWEN3_5 = Family(
     full_every("full_attention_interval", RECURRENT), mixers.gated_attention, mixers.gated_delta_net
 ).assuming(full_attention_interval=4, head_dim=256)
-_MAMBA = Family(always(RECURRENT), recurrent=mixers.mamba, mlp_width=_no_mlp)
+_MAMBA = Family(always(RECURRENT), recurrent=mixers.mamba_alone, mlp_width=_no_mlp)
 
 _MIXTRAL_MOE = Moe(width="intermediate_size")
 _GRANITE_MOE = Moe(patterns.if_any_experts, "intermediate_size", None, "shared_intermediate_size")
@@ -167,7 +167,8 @@ _BY_NAMES = {
     "param2moe": Family(moe=_DEEPSEEK_MOE).assuming(head_dim=64, **_TIED),
     "minicpm5_moe": _GATED.but(moe=_DEEPSEEK_MOE),
     "mellum": _LISTED.but(moe=Moe()).assuming(head_dim=128),
-    "flint kolibri1": _LISTED.but(moe=_QWEN_MOE).assuming(head_dim=128),
+    "kolibri1": _LISTED.but(moe=_QWEN_MOE).assuming(head_dim=128),
+    "flint": _LISTED.but(moe=_QWEN_MOE).assuming(head_dim=128, mlp_only_layers=[0, 1]),
     "dots1": Family(patterns.listed_if_given, moe=_DEEPSEEK_MOE),
     "solar_open": Family(moe=Moe(shared_count="num_shared_experts")).assuming(head_dim=128),
     "hy_v3": Family(moe=_DEEPSEEK_MOE).assuming(head_dim=128),

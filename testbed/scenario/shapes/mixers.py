@@ -85,9 +85,14 @@ def _state_bytes(config: Config, values: int) -> int:
     return values * (4 if wide else 2)
 
 
-def mamba(config: Config) -> Recurrent:
+def mamba_alone(config: Config) -> Recurrent:
+    """Where a model has no MLPs, `intermediate_size` is this layer's width."""
+    return mamba(config, config.optional("intermediate_size"))
+
+
+def mamba(config: Config, inner: int | None = None) -> Recurrent:
     hidden, state = config.size("hidden_size"), config.size("mamba_d_state")
-    inner = config.size("mamba_expand") * hidden
+    inner = inner or config.size("mamba_expand") * hidden
     automatic = config.get("mamba_dt_rank") == "auto"
     rank = -(-hidden // 16) if automatic else config.size("mamba_dt_rank")
     weights = inner * (3 * hidden + 2 * rank + 3 * state)

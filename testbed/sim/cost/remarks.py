@@ -30,7 +30,7 @@ def describe_deployment(scenario: Scenario, longest: int) -> tuple[dict[str, Any
         meta = profile.meta()[1] if scenario.version > 1 else {}
         facts |= {key: str(meta[key]) for key in ("gpu", "model") if key in meta}
         facts["tensor_parallel"] = profile.gpus
-        notes += _of_tables(scenario, cost, profile)
+        notes += _of_tables(scenario, cost, profile, meta)
     if name is None:
         return facts, notes
     facts["model"] = model_name(name)
@@ -81,7 +81,9 @@ def _unpriced(scenario: Scenario) -> Iterator[str]:
         yield "the grammars of guided decoding are not priced"
 
 
-def _of_tables(scenario: Scenario, cost: Tables, profile: Profile) -> Iterator[str]:
+def _of_tables(
+    scenario: Scenario, cost: Tables, profile: Profile, meta: dict[str, Any]
+) -> Iterator[str]:
     if profile.gpus > 1 and not cost.link:
         yield (
             f"the tables are of {profile.gpus} GPUs, whose communication is not priced, so "
@@ -94,6 +96,11 @@ def _of_tables(scenario: Scenario, cost: Tables, profile: Profile) -> Iterator[s
             yield "`version: 1` does not price the uneven contexts that this profile measured"
     elif (profile.folder / "skew_fit.csv").exists() and profile.skew() is None:
         yield "uneven contexts are not priced, as no meta.yaml enables skew_fit for these tables"
+    measured = meta.get("engine_effective")
+    for key in ("max_num_batched_tokens", "max_num_seqs"):
+        most = measured.get(key) if isinstance(measured, dict) else None
+        if isinstance(most, int) and getattr(scenario.scheduler, key) > most:
+            yield f"the tables end at a {key} of {most:,}, and larger steps are extrapolated"
     if _has_windows(scenario):
         yield "the tables do not price the sliding windows of model.kv_groups"
 
