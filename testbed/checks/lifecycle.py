@@ -170,6 +170,7 @@ class LifecycleChecks:
             or self.ledger.may_not_fit(life, 0)
             or beams > min(limits.max_num_seqs, limits.max_num_batched_tokens)
             or (beams and (options.stop or options.stop_sequences or thinks or options.embedding))
+            or (beams and options.guided)
             or (options.embedding and options.n > 1)
             or ((options.stop or options.detokenize) and not self.has_text)
         )

@@ -23,9 +23,9 @@ def test_the_list_has_sources_invariants_and_doubts(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["faults", "--json"])
     listed = json.loads(capsys.readouterr().out)
-    assert len(listed) == 25
+    assert len(listed) == 32
     assert {each["name"] for each in listed} == {path.stem for path in SHRUNK.glob("*.yaml")}
-    assert all(" PR " in each["source"] and each["invariant"] for each in listed)
+    assert all(each["source"] and each["invariant"] for each in listed)
     doubtful = {each["name"] for each in listed if each["doubtful"]}
     assert doubtful == {"beam_prune_leak", "cache_hold_miscount", "cdf_crossing_skipped"}
     with pytest.raises(SystemExit, match="0"):

@@ -135,7 +135,7 @@ class WatchedPool:
         old, parent_of = self.seen, dict(zip(seqs.tolist(), parents.tolist(), strict=True))
         origins = [seq for seq in old.tables if seq not in parent_of]
         origins += [parent for parent in parent_of.values() if parent != PRUNE]
-        kept = {block for seq in origins for block in old.tables[seq]} | {*+self.held}
+        kept = {b for seq in origins for b in old.tables[seq] if b >= 0} | {*+self.held}
         partial = [seq for seq in origins if old.lengths[seq] % self._size]
         need = len(kept) + len(partial) - len(set(partial)) - int(np.count_nonzero(old.refcounts))
         forking = [parent for parent in parent_of.values() if parent in partial]
