@@ -69,6 +69,7 @@ class Transfer:
     end: int
     groups: Ints | None = None  # the KV group of each block; by default all are of the first
     native: object = None  # the scheduler's own
+    held: bool = False  # the scheduler has yet to start it, and a plan may wait for it already
 
 
 @dataclass(slots=True)

@@ -162,7 +162,7 @@ class Engine:
                     self._report(plan.outputs)
                 if self.probe.observers:
                     self.probe.emit(events.Planned(self.replica, plan))
-            if plan.wait_for and any(each in self.transfers.open for each in plan.wait_for):
+            if plan.wait_for and any(t.held or t in self.transfers.open for t in plan.wait_for):
                 self._blocked = plan
                 break
             if plan.new:

@@ -16,7 +16,7 @@ from testbed.sim.kinds import EngineKind, Replica
 KNOWN_RELEASE = "1.0"
 FEATURES = frozenset(
     {"engine_args", "other_engine", "steps_in_flight", "max_model_len", "priority", "eviction"}
-    | {"speculative", "windows", "reset_cache", "nan_logits"}
+    | {"speculative", "tiers", "windows", "reset_cache", "nan_logits"}
 )
 _INSTALL = (
     f"pip install 'sglang=={KNOWN_RELEASE}.*', or without a GPU run `make demo ENGINE=sglang` in "

@@ -146,6 +146,7 @@ def _opening(row: Row, computed: int) -> NewRequest:
         request.sampling,
         request.seed,
         request.handle,
+        (computed - loaded, loaded) if (loaded := row.native.host_loaded_length) else (),
     )
 
 

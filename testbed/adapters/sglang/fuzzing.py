@@ -10,7 +10,13 @@ from testbed.core.fuzzing import FuzzProfile, ScenarioData
 from testbed.core.pool import blocks_for
 
 LACKS = frozenset(
-    {"scheduler.policy=sjf", "pool.hash_bits", "pool.plugin", "pool.tiers", "replicas.prefill"}
+    {
+        "scheduler.policy=sjf",
+        "pool.hash_bits",
+        "pool.plugin",
+        "pool.tiers.failure_rate",
+        "replicas.prefill",
+    }
     | {"request.beam_width", "request.embedding", "request.guided"}
 )
 COUNTERS = {
@@ -24,6 +30,7 @@ _OPTIONS: dict[str, list[Any]] = {
     "max_prefill_tokens": [1, 8, 32],
     "prefill_max_requests": [1, 2],
     "prefill_decode_interval": [1, 3],
+    "prefill_decode_interval_min_bs": [2],
     "min_free_slots_delay": [2],
     "radix_eviction_policy": ["slru", "priority"],
     "SGLANG_DISABLE_OVERLAP_AFTER_PREFILL": [True],
@@ -40,6 +47,13 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
     args = {key: rng.choice(values) for key, values in _OPTIONS.items() if rng.random() < 0.06}
     _choose_policy(limits, pool.get("prefix_cache", True), rng, args)
     _choose_window(scenario, rng, args)
+    if not pool.get("prefix_cache", True):
+        pool.pop("tiers", None)
+    if "tiers" in pool:
+        del pool["tiers"][1:]
+        pool["tiers"][0]["num_blocks"] += 1
+        if rng.random() < 0.2:
+            args["hicache_write_policy"] = "write_through_selective"
     if rng.random() < 0.3:
         args["enable_mixed_chunk"] = True
     if rng.random() < 0.5:  # admission reserves so much for outputs that retraction is rare
@@ -74,10 +88,10 @@ def _choose_window(scenario: ScenarioData, rng: Random, args: dict[str, Any]) ->
     model["kv_groups"] = ["full", {"window": window}]
     if rng.random() < 0.8:  # by default it frees a window's blocks once in 128 steps
         args["SGLANG_SWA_EVICTION_INTERVAL"] = rng.choice([1, 1, 2, pool["block_size"]])
-    if rng.random() < 0.4:
-        args["swa_full_tokens_ratio"] = ratio = rng.choice([0.3, 0.5, 1.0])
+    if rng.random() < 0.6:
+        args["swa_full_tokens_ratio"] = ratio = rng.choice([0.1, 0.25, 0.5, 1.0])
     # It starts with one page more than a window, and most such pools stall at once.
-    least = blocks_for(window, pool["block_size"]) + rng.choice([2, 4, 4, 6])
+    least = blocks_for(window, pool["block_size"]) + rng.choice([2, 3, 4, 6])
     pool["num_blocks"] = max(
         pool["num_blocks"] * 3 // 2, math.ceil(least * (1 + ratio) / ratio) + 1
     )

@@ -132,9 +132,12 @@ class Inspector:
                 detail = ", ".join(f"{place} {times} times" for place, times in places.items())
                 raise InvariantError("blocks_add_up", f"the block is {detail}", block=block)
         locked = in_tree.difference(unlocked)
-        for block in sorted(locked ^ (in_tree & held.keys())):
+        wrong = locked ^ (in_tree & held.keys())
+        if self._sglang.enable_hierarchical_cache and self._sglang.tree_cache.transfers_in_flight():
+            wrong -= locked  # a copy locks its path too
+        for block in sorted(wrong):
             state = "locked, and in no table" if block in locked else "in a table, and not locked"
-            raise InvariantError("refcounts_match_tables", f"the block is {state}", block=block)
+            raise InvariantError("refcounts", f"the block is {state}", block=block)
         counted = self._pages.usage()[1]
         if counted != len(unlocked):
             detail = f"the tree counts {counted} blocks as evictable, and has {len(unlocked)}"

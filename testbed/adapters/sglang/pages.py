@@ -31,7 +31,7 @@ class Pages:
 
     def blocks(self, slots: Numbers, group: KVGroup) -> Numbers:
         """The block of each of the full-attention pool's `slots`, in a group."""
-        return self._numbered(self.in_group(slots, group) // self.size, group)
+        return self.numbered(self.in_group(slots, group) // self.size, group)
 
     def tables(self, row: int, end: int) -> list[Numbers]:
         firsts = self.slots(row, end)[:: self.size]
@@ -41,7 +41,7 @@ class Pages:
         return [
             block
             for group in self.groups
-            for block in self._numbered(
+            for block in self.numbered(
                 self._pool(group).get_all_free_pages().numpy(), group
             ).tolist()
         ]
@@ -62,7 +62,7 @@ class Pages:
             else self._allocator.full_attn_allocator
         )
 
-    def _numbered(self, pages: Numbers, group: KVGroup) -> Numbers:
+    def numbered(self, pages: Numbers, group: KVGroup) -> Numbers:
         return (
             np.where(pages > 0, pages - 1 + self.by_pool[0], NULL_BLOCK)
             if group.window

@@ -13,12 +13,13 @@ from sglang.srt.managers.utils import GenerationBatchResult
 
 from testbed.adapters.sglang.batches import Batches, fill_in
 from testbed.adapters.sglang.calls import Calls, rid_of
+from testbed.adapters.sglang.hicache import CopyEngine
 from testbed.adapters.sglang.inspection import Inspector, radix_key
 from testbed.adapters.sglang.pages import Pages
 from testbed.adapters.sglang.server import Server
 from testbed.adapters.sglang.settings import DEFAULT_CONTEXT, may_not_fit, settings_of
 from testbed.core.errors import InputError, InvariantError
-from testbed.core.outputs import EngineOutputs
+from testbed.core.outputs import EngineOutputs, Transfer
 from testbed.core.plan import FAILED
 from testbed.core.request import EngineRequest
 from testbed.core.scheduler import Scheduler, SchedulerSnapshot
@@ -42,6 +43,9 @@ class SglangScheduler(Scheduler):
         self._batches = Batches(self._pages, self.num_slots, self._settings.drafts)
         self._calls = Calls(self._sglang.enable_priority_scheduling, replica.probe.counters)
         self._inspector = Inspector(self._sglang, self._pages)
+        self._copies = None
+        if tiers := replica.scenario.pool.tiers:
+            self._copies = CopyEngine(self._sglang.tree_cache, self._pages, tiers[0].name)
         self._checked = replica.scenario.checks == "full"
         self._launched: deque[StepPlan] = deque()
         self._retracted: list[int] = []  # handles, until they are reported
@@ -67,11 +71,12 @@ class SglangScheduler(Scheduler):
     def schedule(self, now_ns: int) -> StepPlan | None:
         self._turn_until_busy()
         outputs = self._collect()
+        flushed = outputs.cache_reset is not None
         if self._launched:
             plan = self._launched.popleft()
-        elif outputs.finished or outputs.preempted or outputs.cache_reset is not None:
+        elif outputs.finished or outputs.preempted or outputs.transfers or flushed:
             plan = StepPlan(_NO_ROWS, _NO_ROWS, _NO_ROWS, self._batches.tables)
-        elif self._calls and self._server.awaited is None:
+        elif self._calls and self._server.awaited is None and not self._copying:
             raise self._inspector.stall(self._calls)
         else:
             return None
@@ -89,12 +94,20 @@ class SglangScheduler(Scheduler):
                 call = self._calls[row.native.rid]
                 call.fails_at = call.sent + line
         fill_in(plan, output)
+        if self._copies:
+            self._copies.forwards.ended += 1
         self._server.resume()
         outputs = self._collect()
         if plan.drafts is not None:
             outputs.drafted = int(plan.drafts.sum())
             outputs.accepted = int((output.tokens[1:] >= 0).sum())
         return outputs
+
+    def transfer_done(self, transfer: Transfer, ok: bool) -> EngineOutputs:
+        """Only a replica's death fails one."""
+        assert self._copies is not None
+        self._copies.transfer_done(transfer)
+        return EngineOutputs(transfers=self._copies.startable())
 
     def snapshot(self) -> SchedulerSnapshot:
         with self._server.active():
@@ -136,14 +149,18 @@ class SglangScheduler(Scheduler):
                 f"{DEFAULT_CONTEXT:,}, the sglang engine needs scheduler.max_model_len"
             )
 
+    @property
+    def _copying(self) -> bool:
+        return self._copies is not None and self._copies.busy
+
     def _turn_until_busy(self) -> None:
         """Turn the loop until it launches a step or waits for one, or has had an idle turn."""
-        for _ in range(QUIET_TURNS + len(self._sglang.inbox)):
+        for turn in range(QUIET_TURNS):
             if self._launched or self._server.awaited is not None:
                 return
             idle = not self._sglang.inbox and self._server.is_idle()
             self._server.resume()
-            if idle:
+            if idle or (turn and self._copying):
                 return
 
     def _launch(self, batch: ScheduleBatch) -> GenerationBatchResult:
@@ -160,6 +177,10 @@ class SglangScheduler(Scheduler):
         plan = self._batches.launch(batch, requests)
         plan.running, plan.waiting = len(self._batches.rows), len(self._sglang.waiting_queue)
         plan.usage = np.array([self._pages.usage()], np.int64)
+        if self._copies:
+            self._copies.forwards.launched += 1
+            if batch.hicache_consumer_index >= 0:
+                plan.wait_for = self._copies.loads()
         self._launched.append(plan)
         return plan.native.result
 
@@ -173,6 +194,8 @@ class SglangScheduler(Scheduler):
         outputs = self._calls.read(self._sglang.outbox)
         self._sglang.outbox.clear()
         outputs.preempted, self._retracted = self._retracted, []
+        if self._copies:
+            outputs.transfers = self._copies.startable()
         for finished in outputs.finished:
             self._batches.rows.pop(rid_of(finished.handle), None)
         return outputs

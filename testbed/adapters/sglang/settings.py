@@ -26,6 +26,7 @@ _SCENARIO_KEYS = {
     "chunked_prefill_size": "scheduler.max_num_batched_tokens",
     "disable_overlap_schedule": "scheduler.steps_in_flight",
     "context_length": "scheduler.max_model_len",
+    "enable_hierarchical_cache": "pool.tiers",
     "disable_hybrid_swa_memory": "model.kv_groups",
 }
 # Arguments with one of these in their name need a GPU, a server, a real model or the wall clock.
@@ -102,7 +103,7 @@ def settings_of(replica: Replica) -> Settings:
             "speculative_num_draft_tokens": drafts + 1,
             "speculative_ngram_max_bfs_breadth": 1,
         }
-    arguments |= _scheduling(scenario, drafts) | given
+    arguments |= _scheduling(scenario, drafts) | _hicache(scenario, pages) | given
     return Settings(arguments, variables, drafts, window, pages)
 
 
@@ -142,6 +143,26 @@ def _scheduling(scenario: Scenario, drafts: int) -> dict[str, Any]:
     }
 
 
+def _hicache(scenario: Scenario, pages: tuple[int, int]) -> dict[str, Any]:
+    if not (tiers := scenario.pool.tiers):
+        return {}
+    if len(tiers) > 1 or tiers[0].failure_rate or not scenario.pool.prefix_cache:
+        raise InputError(
+            "pool.tiers: the sglang engine takes one tier, HiCache's host memory, which needs "
+            "prefix_cache and has no failure_rate"
+        )
+    # Each pool gets that share of its pages on the host, rounded down, and one more.
+    spare = (tiers[0].num_blocks or 0) - sum(map(bool, pages))
+    if spare < 0:
+        raise InputError("pool.tiers: SGLang needs a block on the host for each KV group")
+    return {
+        "enable_hierarchical_cache": True,
+        "hicache_ratio": (spare + 0.5) / sum(pages),
+        "hicache_io_backend": "direct",
+        "hicache_mem_layout": "page_first_direct",
+    }
+
+
 def _checked(name: str, value: Any) -> Any:
     where = f"engine.args.{name}"
     if name in _SCENARIO_KEYS:
@@ -153,7 +174,8 @@ def _checked(name: str, value: Any) -> Any:
             f"{where} is none of SGLang's schedule and memory arguments, "
             f"and none of {', '.join(_VARIABLES)}"
         )
-    if any(word in name for word in _UNREACHABLE) or value == "uniboost":
+    unreachable = any(word in name for word in _UNREACHABLE) and name != "hicache_write_policy"
+    if unreachable or value in ("uniboost", "write_back"):
         raise InputError(f"{where}: that part of SGLang cannot run in simulated time on a CPU")
     kind, *notes = get_args(_TYPES[name])
     choices = next((note.choices for note in notes if getattr(note, "choices", None)), None)
