@@ -76,7 +76,8 @@ def rows_of(call: SampleCall) -> Iterator[Row]:
     for line in range(call.rows):
         raw = call.logits[line if call.indices is None else call.indices[line]]
         edited = reference.edit(raw, call.edits, line) if call.edits else raw
-        filters = {name: columns[name][line] for name in _FILTERS} | {"joint": call.joint}
+        filters = {name: columns[name][line] for name in _FILTERS}
+        filters |= {"joint": call.joint, "min_p_first": call.min_p_first}
         seed = columns["seed"][line] % 2**64
         yield Row(line, raw, edited, filters, seed, columns["position"][line])
 

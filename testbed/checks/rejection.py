@@ -29,14 +29,17 @@ def draw_by_rejection(
     top_p: float,
     min_p: float,
     joint: bool,
+    min_p_first: bool = False,
 ) -> Drawn:
     """Draw from an edited row, with `uniform(r)` in round r and no cap on the rounds."""
     values, tokens = logits.astype(np.float64), np.arange(len(logits))
     live, high, margin = values > -np.inf, values.max(), 1.0
     weights = np.exp((values - high) / temperature)
     most = top_k if top_k > 0 else len(values)
-    mass = weights.sum() if joint else np.sort(weights)[-most:].sum()
-    target, floor = top_p * mass if top_p < 1 else np.inf, high + np.log(min_p) * temperature
+    counted = weights * (weights >= min_p) if min_p_first else weights
+    mass = weights.sum() if joint else np.sort(counted)[-most:].sum()
+    target = max(top_p * mass, 0.5) if top_p < 1 else np.inf  # the best token, of weight 1, stays
+    floor = high + np.log(min_p) * temperature
 
     def is_dropped(value: float, before: np.ndarray) -> bool:
         return bool(before.sum() >= most or weights[before].sum() >= target or value < floor)

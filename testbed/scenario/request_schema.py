@@ -26,15 +26,15 @@ class Sampling(Section):
     """How tokens are drawn. A request's keys lie over those of the top-level section."""
 
     temperature: Annotated[float, Field(ge=0, le=1e6), NOT_BOOL] = 1.0
-    """0 is greedy."""
+    """Under 1e-6 it is greedy."""
     top_k: Annotated[int, Field(ge=-1, lt=2**31), NOT_BOOL] = 0
     """Keep the best k tokens; 0 and -1 mean off."""
-    top_p: Annotated[float, Field(ge=1e-38, le=1), NOT_BOOL] = 1.0
+    top_p: Share = 1.0
     """Keep the best tokens that hold this share of the mass."""
     min_p: Share = 0.0
     """Keep tokens at least this likely, relative to the best."""
-    filter_order: Literal["top_k_first", "joint"] = "top_k_first"
-    """Whether `top_p` is a share of what `top_k` kept, or of the whole row."""
+    filter_order: Literal["top_k_first", "joint", "min_p_first"] = "top_k_first"
+    """`top_p` is a share of what `top_k` kept, of the whole row, or of what `min_p` kept too."""
     algorithm: Literal["inverse_cdf", "rejection"] = "inverse_cdf"
     """One inverse-CDF lookup, or pivot rejection."""
     seed: Seed | None = None
@@ -60,10 +60,8 @@ class Sampling(Section):
 
     @field_validator("temperature")
     @classmethod
-    def _zero_or_usable(cls, temperature: float) -> float:
-        if 0 < temperature < 1e-6:
-            raise ValueError("should be 0, or from 1e-6 to 1e6")
-        return temperature
+    def _greedy_if_tiny(cls, temperature: float) -> float:
+        return temperature if temperature >= 1e-6 else 0.0
 
     def given(self) -> dict[str, Any]:
         """The keys that were written, without the defaults."""

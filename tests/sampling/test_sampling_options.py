@@ -112,3 +112,16 @@ threading.Thread(target=late).start()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("0\n", "")
+
+
+@pytest.mark.parametrize("algorithm", ["inverse_cdf", "rejection"])
+def test_a_scenario_takes_the_same_settings(algorithm):
+    def digest(**sampling):
+        stream = {"rate": 10, "count": 3, "prompt_len": 4, "max_tokens": 20}
+        scenario = {"workload": {"streams": [stream]}, "sampling": sampling, "checks": "full"}
+        summary = testbed.run(scenario, "cpu", {"sampling.algorithm": algorithm}).summary
+        return summary["token_digest"]
+
+    assert digest(temperature=1e-12) == digest(top_p=0) == digest(temperature=0)
+    filters = {"top_p": 0.5, "min_p": 0.3, "temperature": 3}
+    assert digest(**filters, filter_order="min_p_first") != digest(**filters)
