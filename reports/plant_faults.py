@@ -7,12 +7,12 @@ It reads reports/ENGINE/faults.yaml, and prints a Markdown table. It changes no 
 
 import argparse
 import importlib.util
-import json
+import multiprocessing
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -46,17 +46,27 @@ def planted(copy, original, fault):
         link.symlink_to(target)
 
 
+def _fuzz_copy(engine, folder, seeds):
+    sys.dont_write_bytecode = True  # the copy's caches are links too
+    sys.path.insert(0, folder)
+    from testbed.tools.fuzz.base import Base
+    from testbed.tools.fuzz.campaign import Mode, try_seeds
+
+    class WithoutShrinking(Mode):
+        def shrinks(self, finding):
+            return False
+
+    report = try_seeds(range(seeds), Base.read(None, None, False, engine), mode=WithoutShrinking())
+    assert Path(sys.modules[engine].__file__).is_relative_to(folder)
+    return report.finding
+
+
 def fuzz(engine, folder, seeds):
-    """The first failure that is no listed finding, or None."""
-    command = [sys.executable, "-B", "-m", "testbed", "fuzz", "--engine", engine, "--json"]
-    command += ["--seeds", str(seeds), "--workers", "1"]
-    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    result = subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
-    )
-    if result.returncode not in (0, 1) or not result.stdout:
-        sys.exit(result.stderr)
-    return json.loads(result.stdout)["failure"]
+    """The first failure that is no listed finding, or None. Each copy gets a new process."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "transformers", "testbed.simulate"])
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(_fuzz_copy, engine, folder, seeds).result()
 
 
 def main():
@@ -75,7 +85,7 @@ def main():
         for name in arguments.names or faults:
             with planted(copy, original, faults[name]):
                 failure = fuzz(arguments.engine, folder, arguments.seeds)
-            caught = f"`{failure['invariant']}` | {failure['seed']}" if failure else "**missed** |"
+            caught = f"`{failure.invariant}` | {failure.seed}" if failure else "**missed** |"
             print(f"| `{name}` | {faults[name]['about']} | {caught} |", flush=True)
 
 

@@ -114,7 +114,7 @@ budget_not_charged:
   about: admits a request without charging its tokens to the step
   file: v1/core/sched/scheduler.py
   old: "token_budget -= num_new_tokens\n                input_budget -= num_new_tokens + draft_slots\n                request.status"
-  new: "token_budget -= num_new_tokens\n                pass\n                request.status"
+  new: "pass\n                input_budget -= num_new_tokens + draft_slots\n                request.status"
 abort_frees_under_load:
   about: frees an aborted request's blocks while its load writes them
   file: v1/core/sched/scheduler.py

@@ -83,6 +83,16 @@ def _partial_hit_never_fits(error: InvariantError, scenario: ScenarioData) -> bo
     return 0 < refusal.needed - error.facts["free"] <= len(groups)
 
 
+def _one_token_load_repeats(error: InvariantError, scenario: ScenarioData) -> bool:
+    """A loaded prompt of one token is rewound to position 0, and so is looked up again."""
+    return bool(error.facts.get("empty_load")) and any(
+        (request.handle, request.source.prompt_len) == (error.facts["handle"], 1)
+        for event in error.events
+        if isinstance(event, events.Added)
+        for request in event.requests
+    )
+
+
 def _threshold_cuts_padding(error: InvariantError, scenario: ScenarioData) -> bool:
     if not isinstance(error.__cause__, AssertionError):
         return False
@@ -100,6 +110,7 @@ KNOWN = [
         ("withdrawn_victim", _WRONG_KV, _withdrawn_victim),
         ("drafts_keep_a_load_out", ["makes_progress"], _drafts_keep_a_load_out),
         ("partial_hit_never_fits", ["makes_progress"], _partial_hit_never_fits),
+        ("one_token_load_repeats", ["makes_progress"], _one_token_load_repeats),
         ("threshold_cuts_padding", ["no_crash"], _threshold_cuts_padding),
     ]
 ]

@@ -13,6 +13,7 @@ LACKS = frozenset(
     | {"request.beam_width", "request.embedding", "request.guided"}
 )
 _WARM_MS = 500
+_OUTPUT_TOKENS = 20  # of a short scenario: five requests of four samples still get one each
 COUNTERS = {
     "mamba_hit": "a row resumed from a cached Mamba state",
     "mamba_copy_on_write": "a hit ended inside a block, which was copied",
@@ -27,6 +28,8 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
     limits.pop("preemption", None)
     if limits.get("policy") == "priority":
         limits["preemption"] = "lowest_priority"
+    if rng.random() < 0.9:
+        _shorten(scenario)
     if "tiers" in pool:
         del pool["tiers"][1:]
         if rng.random() < 0.6:
@@ -44,13 +47,22 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
         scenario.setdefault("engine", {})["args"] = args
 
 
+def _shorten(scenario: ScenarioData) -> None:
+    """Many short scenarios find more in a second than a few long ones."""
+    limits, requests = scenario["scheduler"], scenario["workload"].get("requests", [])
+    _keep_requests(scenario, 3 if "replicas" in scenario else 5)
+    while sum(each["max_tokens"] * each.get("n", 1) for each in requests) > _OUTPUT_TOKENS:
+        longest = max(requests, key=lambda each: each["max_tokens"])
+        longest["max_tokens"] = longest["max_tokens"] * 2 // 3
+    if "max_num_batched_tokens" in limits:
+        prompts = sum(each.get("prompt_len") or len(each["prompt"]) for each in requests)
+        limits["max_num_batched_tokens"] = max(limits["max_num_batched_tokens"], prompts // 8)
+
+
 def _warm_the_tier(scenario: ScenarioData, rng: Random) -> None:
     """First serve the beginnings of some prompts and reset the cache, so that their loads meet."""
     requests, events = scenario["workload"].get("requests", []), scenario.setdefault("events", [])
-    del requests[5:]
-    events[:] = [
-        e for e in events if {"reset_cache", "kill_replica"} & e.keys() or _aims(e, requests)
-    ]
+    _keep_requests(scenario, 4)
     for each in (*requests, *events):
         each["at_ms"] = each["at_ms"] // rng.choice([1, 10]) + _WARM_MS
     events.append({"at_ms": _WARM_MS - 1, "reset_cache": "idle"})
@@ -61,8 +73,15 @@ def _warm_the_tier(scenario: ScenarioData, rng: Random) -> None:
         requests.append({"id": f"warm{number}", "at_ms": 0, "prompt": start, "max_tokens": 1})
 
 
-def _aims(event: dict[str, Any], requests: list[dict[str, Any]]) -> bool:
-    return any(request["id"] in event.values() for request in requests)
+def _keep_requests(scenario: ScenarioData, count: int) -> None:
+    requests, events = scenario["workload"].get("requests", []), scenario.get("events", [])
+    dropped = {request["id"] for request in requests[count:]}
+    del requests[count:]
+    events[:] = [
+        event
+        for event in events
+        if dropped.isdisjoint(str(v).partition("_")[0] for v in event.values())
+    ]
 
 
 def _drafts(scenario: ScenarioData) -> int:

@@ -111,50 +111,28 @@ class VllmScheduler(Scheduler):
         return EngineOutputs(finished=finished)
 
     def schedule(self, now_ns: int) -> StepPlan | None:
-        plan, self._next = self._next or self._next_plan(), None
-        if plan and plan.wait_for and self._in_flight:  # those transfers start when that step ends
-            self._next = plan
-            return None
-        self._in_flight += plan is not None
-        return plan
-
-    def _next_plan(self) -> StepPlan | None:
-        submitted = self._executor.submitted
-        while not submitted:
-            if self._loop.blocked or not self._loop.has_work():
+        while plan := self._next or self._next_plan():
+            self._next = None
+            if plan.wait_for and self._in_flight:  # those transfers start when that step ends
+                self._next = plan
                 return None
-            if self._quiet_steps >= QUIET_STEPS:
-                if self._checked and self._open and not (self._transfers and self._transfers.busy):
-                    raise stall(self._vllm, self.source)
-                return None
-            self._loop.advance()  # any step that this turn ends is an empty one, with no outputs
-        return self._plan(submitted.popleft())
+            if not (len(plan.slots) or plan.outputs or plan.wait_for or self._in_flight):
+                # Most empty steps only poll the connector, and the engine need not hear of them.
+                plan.outputs, plan.native = self._end_step(cast(Step, plan.native), None), None
+                if plan.outputs == EngineOutputs():
+                    continue
+            self._in_flight += 1
+            return plan
+        return None
 
     def update(self, plan: StepPlan, output: ModelOutput) -> EngineOutputs:
-        step = cast(Step, plan.native)
-        names = list(step.scheduled.num_scheduled_tokens)
-        sampled = sampled_tokens(output) if names else []
-        news = self._transfers.finish(step) if self._transfers else None
-        outputs = EngineOutputs(finished=self._fail_rows(names, output))
         self._in_flight -= 1
-        if self._mamba:
-            self._mamba.run(step.scheduled, sampled)
+        if not isinstance(plan.native, Step):
+            return EngineOutputs()
+        outputs = self._end_step(plan.native, output if len(plan.slots) else None)
         if plan.drafts is not None:
             outputs.drafted = int(plan.drafts.sum())
-            outputs.accepted = sum(len(tokens) - 1 for tokens in sampled if tokens)
-        self._executor.drafts = proposed_drafts(step.scheduled, output) if names else None
-        result = ModelRunnerOutput(names, sampled_token_ids=sampled, kv_connector_output=news)
-        if names or news or self._loop.blocked:
-            while not self._loop.blocked:  # until the loop waits for this very step
-                self._loop.advance()
-            step.output = result
-            self._take(self._loop.advance(), outputs)
-        step.output = result
-        if names or news:
-            self._quiet_steps = 0
-        if self._transfers:
-            outputs.transfers = self._transfers.startable()
-        self._reset_now(outputs)
+            outputs.accepted = int((output.tokens[1:] >= 0).sum())
         return outputs
 
     def transfer_done(self, transfer: Transfer, ok: bool) -> EngineOutputs | None:
@@ -224,6 +202,40 @@ class VllmScheduler(Scheduler):
             block_hasher=self._core.request_block_hasher,
         )
 
+    def _next_plan(self) -> StepPlan | None:
+        submitted = self._executor.submitted
+        while not submitted:
+            if self._loop.blocked or not self._loop.has_work():
+                return None
+            if self._quiet_steps >= QUIET_STEPS:
+                if self._checked and self._open and not (self._transfers and self._transfers.busy):
+                    raise stall(self._vllm, self.source)
+                return None
+            self._loop.advance()  # any step that this turn ends is an empty one, with no outputs
+        return self._plan(submitted.popleft())
+
+    def _end_step(self, step: Step, output: ModelOutput | None) -> EngineOutputs:
+        names, outputs = list(step.scheduled.num_scheduled_tokens), EngineOutputs()
+        sampled = sampled_tokens(output) if output else []
+        news = self._transfers.finish(step) if self._transfers else None
+        if output:
+            outputs.finished = self._fail_rows(names, output)
+            self._executor.drafts = proposed_drafts(step.scheduled, output)
+        if self._mamba:
+            self._mamba.run(step.scheduled, sampled)
+        result = ModelRunnerOutput(names, sampled_token_ids=sampled, kv_connector_output=news)
+        if names or news:
+            self._quiet_steps = 0
+            while not self._loop.blocked:  # until the loop waits for this very step
+                self._loop.advance()
+        step.output = result
+        if self._loop.blocked:
+            self._take(self._loop.advance(), outputs)
+        if self._transfers:
+            outputs.transfers = self._transfers.startable() or ()
+        self._reset_now(outputs)
+        return outputs
+
     def _plan(self, step: Step) -> StepPlan:
         scheduled = step.scheduled
         if not self._open.keys() >= scheduled.num_scheduled_tokens.keys():
@@ -255,7 +267,7 @@ class VllmScheduler(Scheduler):
 
     def _fail_rows(self, names: Sequence[str], output: ModelOutput) -> list[Finished]:
         """vLLM's sampler cannot fail a row, so this ends it as vLLM ends a failed load."""
-        failed = np.flatnonzero((output.tokens == FAILED).any(axis=0)).tolist() if names else []
+        failed = np.flatnonzero((output.tokens == FAILED).any(axis=0)).tolist()
         names = [names[column] for column in failed if names[column] in self._open]
         for name in names:
             self._vllm.finish_requests(name, RequestStatus.FINISHED_ERROR)
@@ -284,7 +296,7 @@ class VllmScheduler(Scheduler):
                 finished.append(self._finish(name, *self._outcome(name, result.finish_reason)))
         if emitted:
             outputs.set_tokens(emitted)
-        outputs.finished = finished
+        outputs.finished = finished or ()
 
     def _outcome(self, name: str, reason: FinishReason) -> tuple[str, str]:
         request, longest = self._open[name], self._vllm.max_model_len
@@ -303,7 +315,7 @@ class VllmScheduler(Scheduler):
 
     def _reset_now(self, outputs: EngineOutputs) -> None:
         """vLLM takes such a call only between the turns of its loop."""
-        while self._resets and not self._loop.blocked:
+        while self._resets and not (self._loop.blocked or self._next or self._executor.submitted):
             self._quiet_steps = 0
             try:
                 done = self._core.reset_prefix_cache(self._resets.pop(0))

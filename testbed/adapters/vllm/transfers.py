@@ -20,8 +20,12 @@ from testbed.adapters.vllm.connectors import (
 )
 from testbed.adapters.vllm.executor import TOKEN_BYTES, SimulatedExecutor, Step
 from testbed.adapters.vllm.groups import Groups, our_blocks
+from testbed.core.errors import InvariantError
 from testbed.core.outputs import PREFILL, Transfer
 from testbed.scenario.schema import Scenario
+
+
+_MOST_EMPTY_LOADS = 8
 
 
 @dataclass(slots=True)
@@ -61,7 +65,7 @@ class Transfers:
             self._tier, self._tier_name = part.connector_worker.worker, scenario.pool.tiers[0].name
         self._jobs: dict[int, Transfer] = {}  # those of the tier that have not ended
         self._held: list[_Held] = []
-        self._ended_steps = self._last_waiting_step = self._prompt_loads = 0
+        self._ended_steps = self._last_waiting_step = self._prompt_loads = self._empty_loads = 0
         self.prompts_held = 0  # on a prefill replica, until the decode side has read them
 
     @property
@@ -150,6 +154,13 @@ class Transfers:
         return awaited
 
     def _tier_transfer(self, job: TierJob, handle: int) -> Transfer:
+        if job.is_load and not job.moves:  # that may take no time, and so could hang the run
+            self._empty_loads += 1
+            if self._empty_loads > _MOST_EMPTY_LOADS:
+                detail = "vLLM loads no blocks, again and again"
+                raise InvariantError("makes_progress", detail, handle=handle, empty_load=True)
+        elif job.is_load:
+            self._empty_loads = 0
         places = {move.place for move in job.moves}
         start = min(places, default=0) * self._block_size
         end = start + len(places) * self._block_size
