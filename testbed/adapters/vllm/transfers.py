@@ -24,7 +24,6 @@ from testbed.core.errors import InvariantError
 from testbed.core.outputs import PREFILL, Transfer
 from testbed.scenario.schema import Scenario
 
-
 _MOST_EMPTY_LOADS = 8
 
 
