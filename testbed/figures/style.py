@@ -25,7 +25,7 @@ COLOURS = (BLUE, ORANGE, GREEN, RED, PINK, SKY, INK, GREY)
 _DASHES = ("-", "--", ":")
 DISTINCT_LINES = len(COLOURS) * len(_DASHES)
 
-LIMIT: dict[str, Any] = {"color": RED, "linewidth": 1.2, "linestyle": (0, (4, 2))}
+LIMIT: dict[str, Any] = {"color": INK, "linewidth": 1.2, "linestyle": (0, (4, 2))}
 
 LATENCY_TITLES = {
     "ttft_ms": "First token (TTFT)",

@@ -41,7 +41,10 @@ def first_token(run: OneRun) -> Figure:
     size = float(np.clip(120 / len(table) ** 0.5, 1.5, 5))
     marks: Any = {"linestyle": "", "marker": "o", "markeredgewidth": 0}
     entries: list[Any] = []
-    for column, name, colour in (("ttft", "TTFT", style.INK), ("prefill", "prefill", style.ORANGE)):
+    for column, name, colour in (
+        ("ttft", "TTFT", style.BLUE),
+        ("prefill", "prefill", style.ORANGE),
+    ):
         if column in table:
             points = table["prompt_tokens"], table[column]
             dots.plot(*points, color=colour, markersize=size, alpha=0.55, rasterized=True, **marks)

@@ -31,11 +31,12 @@ _MOST_DIFFERENCES = 100
 _MOST_POINTS = 2000
 _MOST_REASONS = 20
 _MOST_LISTED = 50
+_UNITS = {"ms": " (ms)", "output tokens / s": " (tokens / s)"}
 
 _CAPTIONS = {
     "Latency": "Completed sequences only. The lower row stretches the tail; a dot is the slowest.",
-    "The first token": "Queueing lasts until a request is first scheduled, and prefill from then "
-    "to its first token.",
+    "The first token": "Queueing lasts until a request is first scheduled, and includes loading "
+    "its KV from a tier. Prefill lasts from then to its first token.",
     "KV tiers": "Summed over replicas. A transfer counts as it ends.",
     "Throughput, queue and batch size": "Summed over replicas; work in a step is one replica's.",
     "The pool": "Means over each interval. Shared blocks have several references; cached ones have "
@@ -120,7 +121,7 @@ def _comparison(runs: Mapping[str, Run]) -> Iterator[Html]:
     yield table(["key", *runs], rows) if rows else tag("p", "Nothing.")
     yield from _left_out(len(differing) - len(rows), "more keys differ")
     summaries = {name: run.summary for name, run in runs.items()}
-    names = {key: METRICS[key][0] + (" (ms)" if "_ms" in key else "") for key in HEADLINE}
+    names = {key: METRICS[key][0] + _UNITS.get(METRICS[key][1], "") for key in HEADLINE}
     yield tag("h3", "Differences from the first run")
     yield differences_html(summaries, names)
     yield tag("h3", "Summaries")

@@ -65,9 +65,9 @@ class Roofline(PricedSteps):
     """The format of the layers' weights; by default what the config says."""
     kv: Literal["bf16", "fp8"] | None = None
     """The format of the KV; by default `bf16`."""
-    compute_efficiency: Efficiency = 0.57
+    compute_efficiency: Efficiency = 0.581
     """The share of peak arithmetic that kernels reach."""
-    memory_efficiency: Efficiency = 0.88
+    memory_efficiency: Efficiency = 0.871
     """The share of peak bandwidth that kernels reach."""
     overhead_ms: StepMs = 0.2
     """The host's time for a step. With two steps in flight it hides behind the GPU's."""

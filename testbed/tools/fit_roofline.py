@@ -24,7 +24,7 @@ STEP_TOKENS = 8192
 WAVES = 4  # requests that each client sends
 _EFFICIENCIES = ("compute_efficiency", "memory_efficiency")
 _SHARES = (*_EFFICIENCIES, "expert_read_share", "link_efficiency")
-_SOFT_ERROR = 0.05  # beyond it an error counts by its size and not its square, as in a median
+_SOFT_ERROR = 0.02  # beyond it an error counts by its size and not its square, as in a median
 
 Values = Mapping[str, float]
 

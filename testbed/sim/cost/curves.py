@@ -1,6 +1,6 @@
 """Times as functions of a step's sizes.
 
-Here and in the cost models, only float64 sums, products, quotients and square roots are used,
+Here and in the cost models, only float64 sums, products and quotients are used,
 with no fast-math, so every machine gets the same nanoseconds.
 """
 

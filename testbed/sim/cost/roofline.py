@@ -19,17 +19,17 @@ from testbed.sim.cost.model import NO_WINDOW, AttentionLayers, Kernels
 class Constants(NamedTuple):
     """`python -m testbed.tools.fit_roofline` fits these, and the scenario's two efficiencies."""
 
-    layer_us: float = 63.8  # the launches and small kernels of a layer, however few its tokens
-    expert_layer_us: float = 22.0  # more for a layer with experts: routing and sorting
-    expert_read_share: float = 0.87  # of the dense layers' bandwidth, at which experts are read
-    dispatch_passes: float = 9.9  # over a token's activations, for each expert that it is sent to
-    link_efficiency: float = 0.46  # the share of a preset's link that an all-reduce reaches
+    layer_us: float = 63.6  # the launches and small kernels of a layer, however few its tokens
+    expert_layer_us: float = 21.4  # more for a layer with experts: routing and sorting
+    expert_read_share: float = 0.877  # of the dense layers' bandwidth, at which experts are read
+    dispatch_passes: float = 9.81  # over a token's activations, for each expert that it is sent to
+    link_efficiency: float = 0.472  # the share of a preset's link that an all-reduce reaches
 
 
 FITTED = Constants()
 HOP_US = 0.5
 # Half the bits double the peak, but activations have to be converted and results scaled.
-NARROW_GAIN = 1.4
+NARROW_GAIN = 1.3
 
 # Each about a fifth above the last. Beyond them every curve is straight.
 _SIZES = np.unique([(base << shift) // 4 for shift in range(17) for base in (4, 5, 6, 7)])
@@ -51,10 +51,9 @@ def roofline_kernels(
     flops_per_ns, bytes_per_ns = _rates(section)
 
     def multiply(read_bytes: float | Floats, *used: tuple[int, str]) -> Floats:
-        """Near the ridge, neither the reads nor the arithmetic hides the other in full."""
         flops = sum(2 * weights / _gain(name, gpu.narrowest_bits) for weights, name in used)
         read_ns, work_ns = read_bytes / bytes_per_ns, _SIZES * (flops / flops_per_ns)
-        return np.sqrt(read_ns * read_ns + work_ns * work_ns) / gpus
+        return np.maximum(read_ns, work_ns) / gpus
 
     dense = (model.mixer_weights, formats.mixers), (model.mlp_weights, formats.mlps)
     layers_ns = (
