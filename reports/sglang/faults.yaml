@@ -67,9 +67,9 @@ whole_prompt_hit:
   new: "max_prefix_len = input_len"
 split_drops_lock:
   about: gives the upper half of a split node no lock (Python tree)
-  file: srt/mem_cache/unified_cache/components/full.py
-  old: "new_parent.component_data[ct].lock_ref = child.component_data[ct].lock_ref"
-  new: "new_parent.component_data[ct].lock_ref = 0"
+  file: srt/mem_cache/unified_cache/components/base.py
+  old: "parent_cd.lock_ref = child_cd.lock_ref"
+  new: "parent_cd.lock_ref = 0"
 short_window_hit:
   about: takes a hit that has less than a window of KV (Python tree)
   file: srt/mem_cache/unified_cache/components/swa.py
@@ -130,3 +130,13 @@ tokens_past_stop:
   file: srt/managers/scheduler_components/output_streamer.py
   old: "output_ids_ = req.output_ids_through_stop"
   new: "output_ids_ = req.output_ids"
+load_not_fenced:
+  about: starts a load from the host under a forward that may write its pages
+  file: srt/managers/cache_controller.py
+  old: "if self.load_fence_stream is not None:"
+  new: "if False:"
+forward_ahead_of_load:
+  about: does not make a forward wait for the KV that it loads
+  file: srt/managers/cache_controller.py
+  old: "        return producer_id\n"
+  new: "        return -1\n"

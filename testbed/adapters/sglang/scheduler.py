@@ -136,10 +136,15 @@ class SglangScheduler(Scheduler):
         self._server.close()
 
     def _require_supported(self, request: EngineRequest) -> None:
-        sampling, model = request.sampling, self._replica.scenario.model
-        if model.kind == "lengths" and sampling.min_tokens and sampling.end_tokens:
+        scenario = self._replica.scenario
+        banned = set(request.sampling.end_tokens if request.sampling.min_tokens else ())
+        forced: Sequence[int] = ()
+        if request.source.options.max_thinking_tokens is not None:
+            forced = scenario.thinking.end_tokens or [self._replica.vocab_size - 1]
+        if banned and (scenario.model.kind == "lengths" or not banned.isdisjoint(forced)):
             raise InputError(
-                "min_tokens: SGLang leaves it to logits, and the lengths model has none"
+                "min_tokens: SGLang enforces it only through logits, which neither the lengths "
+                "model nor a token that closes a thinking span has"
             )
         length = request.source.prompt_len + request.max_tokens
         pool = self._sglang.max_total_num_tokens

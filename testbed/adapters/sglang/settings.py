@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, get_args, get_type_hints
 import msgspec
 from sglang.srt.arg_groups.fields.memory import Memory
 from sglang.srt.arg_groups.fields.schedule import Schedule
+from sglang.srt.environ import envs
 
 from testbed.core.errors import InputError
 from testbed.scenario.schema import Scenario
@@ -168,7 +169,7 @@ def _checked(name: str, value: Any) -> Any:
     if name in _SCENARIO_KEYS:
         raise InputError(f"{where}: set {_SCENARIO_KEYS[name]} instead")
     if name in _VARIABLES:
-        return value
+        return _converted(where, value, type(getattr(envs, name).default))
     if name not in _TYPES or name.startswith("_"):
         raise InputError(
             f"{where} is none of SGLang's schedule and memory arguments, "
@@ -181,6 +182,10 @@ def _checked(name: str, value: Any) -> Any:
     choices = next((note.choices for note in notes if getattr(note, "choices", None)), None)
     if choices and value not in choices:
         raise InputError(f"{where} must be one of {', '.join(map(str, choices))}")
+    return _converted(where, value, kind)
+
+
+def _converted(where: str, value: Any, kind: Any) -> Any:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:

@@ -1,0 +1,131 @@
+"""Runs on the real SGLang give the built-in engine's tokens, and bad input is named."""
+
+import socket
+
+import psutil
+import pytest
+
+import testbed
+from testbed.core.errors import InputError
+
+SESSIONS = {
+    "model": {"vocab_size": 32, "end_token": 0, "end_rate": 0.03},
+    "pool": {"num_blocks": 90, "block_size": 4},
+    "scheduler": {"max_num_seqs": 6, "max_num_batched_tokens": 64},
+    "checks": "full",
+    "workload": {
+        "streams": [
+            {"count": 8, "rate": 200, "burst": 4, "turns": 2, "think_ms": 300,
+             "prompt_len": 24, "max_tokens": 20, "prefix": {"length": 12, "groups": 2}}
+        ]
+    },
+}  # fmt: skip
+ONE = {"workload": {"requests": [{"prompt_len": 20, "max_tokens": 4}]}, "pool": {"num_blocks": 64}}
+OVERLAP = {"scheduler.steps_in_flight": 2}
+HOST = {"name": "host", "num_blocks": 400, "latency_ms": 3}
+
+
+def run(scenario, overrides=None, engine="sglang"):
+    return testbed.run(scenario, "cpu", overrides, engine=engine)
+
+
+def test_the_azure_trace_gives_the_same_tokens(data):
+    trace = {"path": str(data / "traces/AzureLLMInferenceTrace_conv.csv"), "limit": 100}
+    ours, theirs = (
+        run({"workload": {"trace": trace}}, OVERLAP, engine).summary
+        for engine in ("builtin", "sglang")
+    )
+    assert theirs["token_digest"] == ours["token_digest"]
+    assert theirs["engine"]["kind"] == "sglang"
+    assert theirs["engine"]["version"].startswith("1.0.")
+
+
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+@pytest.mark.parametrize(
+    ("overrides", "args", "reached"),
+    [
+        ({}, {}, "cache_hit"),
+        ({}, {"SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python"}, "blocks_replaced"),
+        ({}, {"enable_mixed_chunk": True}, "mixed_batch"),
+        ({"pool.num_blocks": 28}, {"schedule_conservativeness": 0.01}, "recomputed"),
+        ({"speculative": {"draft_tokens": 3, "acceptance": 0.6}}, {}, "drafts_rejected"),
+        ({"model.kv_groups": ["full", {"window": 8}]}, {}, "window_hit"),
+        ({"pool.num_blocks": 40, "pool.tiers": [HOST]}, {}, "tier_hit"),
+        ({"replicas": {"count": 2, "router": "cache_aware"}}, {}, "cache_hit"),
+    ],
+)
+def test_each_feature_keeps_the_tokens(overrides, args, reached, steps_in_flight):
+    overrides = overrides | {"scheduler.steps_in_flight": steps_in_flight}
+    theirs = run(SESSIONS, overrides | {"engine.args": args}).summary
+    groups = {key: value for key, value in overrides.items() if key == "model.kv_groups"}
+    assert theirs["token_digest"] == run(SESSIONS, groups, "builtin").summary["token_digest"]
+    assert theirs["counters"][reached]
+
+
+def test_a_run_repeats_exactly():
+    overrides = OVERLAP | {"engine.args": {"schedule_policy": "random"}}
+    assert len({run(SESSIONS, overrides).summary["digest"] for _ in range(2)}) == 1
+
+
+def test_a_lower_priority_value_goes_first():
+    requests = [{"id": str(p), "prompt_len": 8, "priority": p} for p in (2, 0, 1)]
+    scheduler = {"policy": "priority", "max_num_seqs": 1}
+    table = run(ONE | {"workload": {"requests": requests}, "scheduler": scheduler}).requests
+    assert table.sort_values("first_token_ms")["id"].tolist() == ["0", "1", "2"]
+
+
+def test_max_model_len_means_what_it_does_for_our_engine():
+    requests = [{"id": str(n), "prompt_len": n, "max_tokens": 9} for n in (25, 29, 31)]
+    scenario = ONE | {"workload": {"requests": requests}, "scheduler": {"max_model_len": 30}}
+    ours, theirs = (run(scenario, engine=e).summary for e in ("builtin", "sglang"))
+    assert theirs["outcomes"] == ours["outcomes"]
+    assert theirs["token_digest"] == ours["token_digest"]
+
+
+def test_a_prompt_longer_than_the_pool_is_rejected_in_its_words():
+    (row,) = run(ONE, {"pool.num_blocks": 4, "pool.block_size": 4}).requests.itertuples()
+    assert (row.outcome, row.output_tokens) == ("rejected", 0)
+    assert "SGLang: Input length (20 tokens)" in row.reason
+
+
+def test_it_opens_no_socket_and_leaves_torch_as_it_was(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it connected"))
+    before = psutil.Process().net_connections("all")
+    run(ONE, {"replicas.count": 2})
+    assert psutil.Process().net_connections("all") == before
+    assert torch.is_grad_enabled()
+    assert not torch.distributed.is_initialized()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ({"scheduler.policy": "sjf"}, "scheduler.policy"),
+        ({"scheduler.preemption": "lowest_priority"}, "scheduler.preemption"),
+        ({"scheduler.max_num_batched_tokens": 8}, "max_num_batched_tokens"),
+        ({"replicas.prefill": 1}, "replicas.prefill"),
+        ({"model.kv_groups": [{"window": 8}]}, "model.kv_groups"),
+        ({"model.kv_groups": ["full", {"window": 2048}]}, "SWA pool"),
+        ({"pool.tiers": [HOST | {"failure_rate": 0.1}]}, "failure_rate"),
+        ({"engine.args": {"page_size": 4}}, "set pool.block_size"),
+        ({"engine.args": {"port": 1}}, "engine.args.port"),
+        ({"engine.args": {"enable_unified_memory": True}}, "enable_unified_memory"),
+        ({"engine.args": {"schedule_policy": "best"}}, "one of lpm"),
+        ({"engine.args": {"schedule_conservativeness": "low"}}, "schedule_conservativeness"),
+        ({"engine.args": {"SGLANG_SWA_EVICTION_INTERVAL": "x"}}, "SWA_EVICTION_INTERVAL"),
+    ],
+)
+def test_what_it_cannot_honour_is_refused_by_name(overrides, named):
+    with pytest.raises(InputError, match=named):
+        run(ONE, overrides)
+
+
+def test_an_unknown_version_is_refused(monkeypatch):
+    from testbed.adapters.sglang import version
+
+    version()
+    monkeypatch.setattr("sglang.__version__", "9.0.0")
+    with pytest.raises(InputError, match=r"SGLang 1\.0, and Python imports SGLang 9\.0\.0"):
+        version.__wrapped__()
