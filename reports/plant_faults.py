@@ -63,6 +63,8 @@ def _fuzz_copy(engine, folder, seeds):
 
 def fuzz(engine, folder, seeds):
     """The first failure that is no listed finding, or None. Each copy gets a new process."""
+    if engine == "sglang":  # its adapter sets this, but the preload may import Triton first
+        os.environ.setdefault("TRITON_INTERPRET", "1")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "transformers", "testbed.simulate"])
     with ProcessPoolExecutor(1, context) as process:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_type_hints
 
 import msgspec
+import triton.language
 from sglang.srt.arg_groups.fields.memory import Memory
 from sglang.srt.arg_groups.fields.schedule import Schedule
 from sglang.srt.environ import envs
@@ -98,6 +99,8 @@ def settings_of(replica: Replica) -> Settings:
         "random_seed": scenario.seed % 2**32,
     }
     drafts = scenario.speculative.draft_tokens if scenario.speculative else 0
+    if drafts and isinstance(triton.language.sum, triton.JITFunction):
+        raise InputError("speculative: set TRITON_INTERPRET=1 before Triton is first imported")
     if drafts:  # this method needs no draft model, and one branch makes its tree a chain
         arguments |= {
             "speculative_algorithm": "NGRAM",
