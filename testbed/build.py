@@ -8,7 +8,7 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from testbed import __version__, backends
+from testbed import backends
 from testbed.checks.idle import IdleAudit
 from testbed.core.errors import InputError
 from testbed.core.events import ClientEvent
@@ -17,10 +17,7 @@ from testbed.core.plan import Model
 from testbed.core.plugins import load_plugin, policy_factory
 from testbed.core.probe import Probe
 from testbed.core.records import Recorder
-from testbed.core.scheduler import Scheduler
-from testbed.core.step import KVGroup, ModelRunner, Speculation
-from testbed.kv.connector import KVConnector
-from testbed.kv.groups import KVGroups
+from testbed.core.step import ModelRunner
 from testbed.models import load_model
 from testbed.pool import create_pool
 from testbed.runners import create_runner, plug_in_sampler
@@ -30,16 +27,7 @@ from testbed.scenario.engine_schema import Tier
 from testbed.scenario.fields import name_and_args, to_ns
 from testbed.scenario.schema import Scenario
 from testbed.scenario.serving_schema import Transfer
-from testbed.scheduler.batch import RunningBatch
-from testbed.scheduler.drafts import Drafts
-from testbed.scheduler.forks import Beams, Samples
-from testbed.scheduler.lifecycle import Lifecycle
-from testbed.scheduler.loads import Loads
-from testbed.scheduler.policies import PREEMPTION_POLICIES, QUEUE_POLICIES
-from testbed.scheduler.queue import WaitingQueue
-from testbed.scheduler.rows import ENDLESS
-from testbed.scheduler.scheduler import BuiltinScheduler, Config
-from testbed.scheduler.windows import Windows
+from testbed.scheduler.factory import SCHEDULER_PARTS, builtin_engine
 from testbed.serving.cluster import Cluster
 from testbed.serving.dispatch import Dispatcher
 from testbed.serving.front_end import Delays, FrontEnd
@@ -55,7 +43,13 @@ from testbed.serving.system import System
 from testbed.sim.clock import Clock
 from testbed.sim.cost import make_cost
 from testbed.sim.engine import Engine, Listener
-from testbed.sim.kinds import FEATURES, EngineKind, Replica, kv_groups, require_supported
+from testbed.sim.kinds import (
+    EngineKind,
+    Replica,
+    kv_groups,
+    require_supported,
+    speculation,
+)
 from testbed.sim.link import Link
 from testbed.sim.step_log import StepLog
 from testbed.sim.transfers import Transfers
@@ -67,15 +61,8 @@ PARTS: Parts = {
     "sampler": lambda backend: None,  # None: the built-in one, inside the compiled loop
     "batch": StagedBatch,
     "runner": create_runner,
-    "queue": WaitingQueue,
-    "connector": KVConnector,
-    "lifecycle": Lifecycle,
-    "loads": Loads,
-    "samples": Samples,
-    "beams": Beams,
-    "drafts": Drafts,
-    "windows": Windows,
-    "scheduler": BuiltinScheduler,
+    "tier": create_pool,
+    **SCHEDULER_PARTS,
     "transfers": Transfers,
     "engine": Engine,
     "cluster": Cluster,
@@ -87,8 +74,6 @@ PARTS: Parts = {
     "settings": SettingsCache,
     "front_end": FrontEnd,
 }
-
-_BUILTIN_LACKS = {"engine_args", "other_engine", "mamba", "reset_cache"}
 
 
 def build(
@@ -114,7 +99,7 @@ class _Assembly:
         several = scenario.replicas.count + scenario.replicas.prefill > 1
         self.interleaved = several and (reacts or scenario.streaming.save_chunks)
         self.builtin, self.full = scenario.engine.kind == "builtin", scenario.checks == "full"
-        kind = self.engine_kind()
+        kind = _engine_kind(scenario, parts)
         require_supported(scenario, scenario.engine.kind, kind.features)
         self.about = {"kind": scenario.engine.kind, "version": kind.version()}
         self.parts = _with_faults(_with_plugins(parts, scenario), scenario)
@@ -136,13 +121,6 @@ class _Assembly:
             from testbed.checks.full import with_full_checks
 
             self.parts = with_full_checks(self.parts, scenario, self.model, self.clock, self.probe)
-
-    def engine_kind(self) -> EngineKind:
-        if self.builtin:
-            return EngineKind(
-                frozenset(FEATURES) - _BUILTIN_LACKS, lambda: __version__, self.scheduler
-            )
-        return import_module(f"testbed.adapters.{self.scenario.engine.kind}").ENGINE
 
     def system(self) -> System:
         scenario, parts = self.scenario, self.parts
@@ -208,13 +186,14 @@ class _Assembly:
                 replica = Replica(
                     scenario, number, prefill_only, backend,
                     self.model.vocab_size, self.max_model_len, self.probe,
+                    self.scenario.pool.num_blocks,
                 )  # fmt: skip
                 engines.append(self.engine(replica, cost, listener))
         return engines
 
     def engine(self, replica: Replica, cost: object, listener: Listener) -> Engine:
         scenario = replica.scenario
-        scheduler = self.engine_kind().scheduler(replica)
+        scheduler = _engine_kind(scenario, self.parts).scheduler(replica)
         runner = self.runner(replica, scheduler.num_slots)
         if self.full:
             from testbed.checks.full import watch
@@ -236,65 +215,6 @@ class _Assembly:
             affects_others=can_crash or self.interleaved,
         )
 
-    def scheduler(self, replica: Replica) -> Scheduler:
-        parts, sizes, limits = self.parts, replica.scenario.pool, replica.scenario.scheduler
-        eviction: Any = sizes.eviction
-        if eviction not in ("lru", "lfu"):
-            name, args = name_and_args(eviction)
-            eviction = partial(load_plugin(name), **args) if args else load_plugin(name)
-        pool = parts["pool"](
-            sizes.num_blocks,
-            sizes.block_size,
-            replica.backend,
-            sizes.prefix_cache,
-            eviction,
-            hash_bits=sizes.hash_bits,
-        )
-        config = Config(
-            limits.max_num_seqs,
-            limits.max_num_batched_tokens,
-            limits.steps_in_flight,
-            takes_victims_tokens=replica.scenario.version == 1,
-            max_model_len=replica.max_model_len or ENDLESS,
-        )
-        scenario, groups = replica.scenario, self.model.kv_groups
-        if sizes.plugin and scenario.speculative:
-            pool.require("speculative", "truncate")
-        if grouped := groups != (KVGroup(),):
-            if sizes.tiers or scenario.replicas.prefill:
-                raise InputError(
-                    "the builtin engine does not support model.kv_groups "
-                    "with pool.tiers or replicas.prefill"
-                )
-            if sizes.plugin:
-                pool.require("model.kv_groups", "lookup", "lookup_window", "match_window", "slide")
-            in_flight = limits.max_num_batched_tokens * limits.steps_in_flight
-            pool = KVGroups(pool, groups, config.num_slots(), in_flight)
-        tiers = {
-            tier.name: create_pool(
-                tier.num_blocks or 0, sizes.block_size, hash_bits=sizes.hash_bits
-            )
-            for tier in sizes.tiers
-        }
-        batch = RunningBatch(pool, config.num_slots(), runs_ahead=not replica.prefill_only)
-        policy = policy_factory(*name_and_args(limits.policy), QUEUE_POLICIES, "key", "rank")
-        preemption = policy_factory(
-            *name_and_args(limits.preemption), PREEMPTION_POLICIES, "victim"
-        )
-        queue, connector = (
-            parts["queue"](policy(), pool),
-            parts["connector"](pool, tiers, self.probe),
-        )
-        lifecycle = parts["lifecycle"](replica.number, batch, queue, connector, self.probe)
-        helpers = (parts[name](lifecycle) for name in ("loads", "samples", "beams"))
-        drafts = windows = None
-        if speculation := _speculation(scenario):
-            bounds = config.max_num_batched_tokens, config.max_model_len, config.steps_in_flight
-            drafts = parts["drafts"](speculation, batch, *bounds)
-        if grouped:
-            windows = parts["windows"](batch, config.steps_in_flight)
-        return parts["scheduler"](config, lifecycle, preemption(), *helpers, drafts, windows)
-
     def runner(self, replica: Replica, num_slots: int) -> ModelRunner:
         scenario = replica.scenario
         return self.parts["runner"](
@@ -303,7 +223,7 @@ class _Assembly:
             scenario.pool.num_blocks,
             scenario.pool.block_size,
             replica.backend,
-            speculation=_speculation(scenario),
+            speculation=speculation(scenario),
             stops=self.builtin,
             sampler=self.parts["sampler"](replica.backend),
             graph_sizes=scenario.scheduler.graph_sizes,
@@ -323,9 +243,10 @@ class _Assembly:
         return Link(self.clock, to_ns(given.latency_ms), ns_per_token, given.failure_rate, shared)
 
 
-def _speculation(scenario: Scenario) -> Speculation | None:
-    given = scenario.speculative
-    return given and Speculation(given.draft_tokens, given.by_place())
+def _engine_kind(scenario: Scenario, parts: Parts) -> EngineKind:
+    if scenario.engine.kind == "builtin":
+        return builtin_engine(parts)
+    return import_module(f"testbed.adapters.{scenario.engine.kind}").ENGINE
 
 
 def _with_plugins(parts: Parts, scenario: Scenario) -> Parts:
@@ -349,8 +270,7 @@ def _with_faults(parts: Parts, scenario: Scenario) -> Parts:
         "sampler": scenario.sampler and "sampler",
     }
     if scenario.engine.kind != "builtin":
-        ours = ("pool", "queue", "connector", "lifecycle", "loads", "samples", "beams", "scheduler")
-        replaced |= dict.fromkeys(ours, "engine.kind")
+        replaced |= dict.fromkeys(("pool", *SCHEDULER_PARTS), "engine.kind")
     for fault in map(find, scenario.faults):
         if key := replaced.get(fault.part):
             raise InputError(f"the fault {fault.name} is planted in a part that {key} replaces")

@@ -13,6 +13,7 @@ from testbed.results.expect import unmet
 from testbed.results.recorder import Rows, RunRecorder
 from testbed.results.run import Run
 from testbed.results.summary import FORMAT_VERSION, trace_notes
+from testbed.scenario.fields import name_and_args
 from testbed.scenario.schema import Scenario
 from testbed.scenario.workload import Workload
 from testbed.sim.cost.remarks import describe_deployment
@@ -113,7 +114,7 @@ def _replay(
     if scenario.model.kind == "lengths" and (system.backend != "cpu" or scenario.sampler):
         notes.append("the lengths model has no KV and no logits, so no GPU and no sampler ran")
     deployment, caveats = describe_deployment(scenario, recorder.tally.longest_sequence)
-    notes += caveats + recorder.balance.notes(scenario.replicas.router)
+    notes += caveats + recorder.balance.notes(name_and_args(scenario.replicas.router)[0])
     return {
         "format_version": FORMAT_VERSION,
         "backend": system.backend,

@@ -23,7 +23,7 @@ class StepLogprobs(NamedTuple):
     top_logprobs: Floats
 
     def lines(self, start: int, stop: int | None) -> StepLogprobs:
-        return StepLogprobs(*[part[start:stop] for part in self])
+        return self._make([part[start:stop] for part in self])
 
 
 class Hypothesis(NamedTuple):

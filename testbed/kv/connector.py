@@ -79,9 +79,8 @@ class KVConnector:
         """Send down the full blocks of a finished sequence. Its last token has no KV."""
         size, table, transfers = self.pool.block_size, self.pool.table(slot), []
         for name, tier in self.tiers.items():
-            # What does not fit is left off the end. A match needs room for one token more.
-            free = tier.num_blocks - tier.usage()[0]
-            blocks = min((len(tokens) - 1) // size, free - 1)
+            # What does not fit is left off the end.
+            blocks = min((len(tokens) - 1) // size, tier.num_blocks - tier.usage()[0])
             end = blocks * size
             if blocks < 1 or (seq := self._open(tier, tokens[: end + 1], salt)) is None:
                 continue
@@ -137,10 +136,13 @@ class KVConnector:
         self._held[transfer] = blocks, seq, tokens
 
     def _open(self, tier: SpanPool, tokens: Ints, salt: str | None) -> int | None:
-        """A table in the tier's pool with the blocks that begin `tokens`, unless it is full."""
+        """A table in the tier's pool with the blocks that begin `tokens`, unless it is full.
+
+        The last token is there only because a match never hits it, and needs no block.
+        """
         seq = self._spare_seqs.pop() if self._spare_seqs else next(self._new_seqs)
         try:
-            tier.match(seq, tokens, salt)
+            tier.admit(seq, tokens, salt, budget=0, spare=-1)
         except OutOfBlocks:
             self._spare_seqs.append(seq)
             return None

@@ -20,6 +20,11 @@ class EngineSection(Section):
     args: dict[str, Any] = {}
     """For the engine's own configuration. One that names code needs `--allow-plugins`."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_kind(cls, data: Any) -> Any:
+        return {"kind": data} if isinstance(data, str) else data
+
     def plugins(self) -> list[str]:
         """The arguments that would make the engine load code."""
         return list(_code_in(self.args))

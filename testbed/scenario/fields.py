@@ -100,6 +100,12 @@ class WithArgs(Section):
     """Keyword arguments."""
 
 
+def _no_instance(part: Any) -> Any:
+    if not isinstance(part, str | dict | WithArgs | int | float | list):
+        raise ValueError("should be a name or a class, or {plugin: the class, args: {...}}")
+    return part
+
+
 def named_part(*builtins: str) -> AfterValidator:
     """Validate a `Part`: a name as for `builtin_or_plugin`, alone or with arguments."""
     check: Callable[..., str] = builtin_or_plugin(*builtins).func
@@ -168,6 +174,7 @@ Plugin = Annotated[str, builtin_or_plugin()]
 Part = Annotated[
     Annotated[str, Tag("name")] | Annotated[WithArgs, Tag("with_args")],
     Discriminator(lambda part: "with_args" if isinstance(part, dict | WithArgs) else "name"),
+    BeforeValidator(_no_instance),
 ]
 
 

@@ -63,12 +63,19 @@ def in_blocks(scenario: Scenario) -> Scenario:
         else tier
         for at, tier in enumerate(pool.tiers)
     ]
+    sizes: dict[Place, int | None] = {
+        ("pool", "tiers", at, "num_blocks"): tier.num_blocks for at, tier in enumerate(tiers)
+    }
+    sizes |= {_PREFILL_BLOCKS: scenario.replicas.prefill_settings.num_blocks}
+    for place, blocks in sizes.items():
+        _within(blocks or 1, most, place)
     if tiers:  # a key that is updated counts as given, and the fuzzer holds those fixed
         pool = pool.model_copy(update={"tiers": tiers})
     return scenario.model_copy(update={"pool": pool.model_copy(update=changes)})
 
 
 _NUM_BLOCKS = ("pool", "num_blocks")
+_PREFILL_BLOCKS = ("replicas", "prefill_settings", "num_blocks")
 
 
 def _token_bytes(scenario: Scenario, place: Place) -> int:

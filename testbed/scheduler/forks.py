@@ -7,7 +7,7 @@ import numpy as np
 from testbed.core.outputs import Finished
 from testbed.core.plan import BeamGroup, Candidates, Ints
 from testbed.core.pool import PRUNE, OutOfBlocks
-from testbed.core.step import BeamUpdate
+from testbed.core.step import BeamUpdate, ModelOutput, StepPlan
 from testbed.scheduler.beam_search import BeamSearch
 from testbed.scheduler.lifecycle import Lifecycle
 from testbed.scheduler.request import RequestState
@@ -133,3 +133,46 @@ class Beams(Forks):
 
     def _depth(self, state: RequestState) -> int:
         return len(self.batch.known(state)) - state.prompt_len
+
+
+class Forking:
+    """The share of samples and beams in planning a step, and in taking its result."""
+
+    def __init__(self, lifecycle: Lifecycle, samples: Samples, beams: Beams) -> None:
+        self.lifecycle, self.batch = lifecycle, lifecycle.batch
+        self.samples, self.beams = samples, beams
+
+    def plan(self, plan: StepPlan) -> None:
+        """Add the siblings and the beam groups of the rows that sample in this step."""
+        batch, forks, groups, forking = self.batch, [], [], []
+        samples = plan.computed + plan.counts == batch.tokens.lengths[plan.slots]
+        for slot in plan.slots[samples].tolist():
+            state = batch.requests[slot]
+            if state in batch.forking and slot == state.slots[0]:
+                forking.append(state)
+                if state.siblings:
+                    forks += self.samples.join(state)
+                elif state.search and (group := self.beams.group(state, state.search)):
+                    groups.append(group)
+        if forks:
+            children = [batch.requests[child].handle for child, _ in forks]
+            plan.handles = np.array([*plan.handles, *children], np.int64)
+        plan.forks, plan.beams, plan.native = forks, groups, forking
+        self.lifecycle.forking += forking
+
+    def finish_step(
+        self, plan: StepPlan, output: ModelOutput, finished: dict[RequestState, Finished]
+    ) -> None:
+        """Samples fork before their leader can end, and beams move on after all others."""
+        assert isinstance(plan.native, list)
+        forking: list[RequestState] = plan.native
+        del self.lifecycle.forking[: len(forking)]
+        for state in forking:
+            if not state.search:
+                self.samples.fork(state, finished)
+        for state, how in finished.items():
+            self.lifecycle.finish(state, how)
+        found = {int(g.slots[0]): c for g, c in zip(plan.beams, output.candidates, strict=True)}
+        for state in forking:
+            if state.search:
+                self.beams.take(state, state.search, found.get(state.slots[0]))

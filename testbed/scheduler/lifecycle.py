@@ -8,6 +8,7 @@ from testbed.core import events
 from testbed.core.outputs import EngineOutputs, Finished
 from testbed.core.plan import NO_TOKEN
 from testbed.core.probe import Probe
+from testbed.core.scheduler import SchedulerSnapshot
 from testbed.core.step import ModelOutput
 from testbed.kv.connector import KVConnector
 from testbed.scheduler.batch import RunningBatch
@@ -138,6 +139,32 @@ class Lifecycle:
                 state.prompt_len, self.pool.block_size
             )
         return self.batch.blocks_needed(state.length())
+
+    def snapshot(self) -> SchedulerSnapshot:
+        pool, states = self.pool.snapshot(), self.requests.values()
+        groups = self.batch.num_groups
+        kept = {
+            "requests": self.requests,
+            "slots": len(self.batch.free_slots) < len(self.batch.state),
+            "transfers": self.connector.holds_anything(),
+        }
+        return SchedulerSnapshot(
+            waiting=[state.handle for state in self.queue.in_order()],
+            running=[state.handle for state in self.batch.running()],
+            tables={
+                state.handle: [
+                    pool.tables[slot * groups + group]
+                    for slot in state.slots[: state.rows]
+                    for group in range(groups)
+                ]
+                for state in states
+                if state.rows
+            },
+            free=pool.free_order.tolist(),
+            refcounts=pool.refcounts,
+            holds=pool.holds,
+            leftovers=[name for name, any_kept in kept.items() if any_kept],
+        )
 
     def _outgrew(self, state: RequestState) -> bool:
         if (blocks := self.blocks(state)) <= self.pool.num_blocks:

@@ -10,9 +10,10 @@ from testbed.scheduler.request import RequestState, Status
 
 
 class Loads:
-    def __init__(self, lifecycle: Lifecycle) -> None:
+    def __init__(self, lifecycle: Lifecycle, decode_blocks: int) -> None:
         self.lifecycle, self.batch, self.pool = lifecycle, lifecycle.batch, lifecycle.pool
         self.connector, self.probe = lifecycle.connector, lifecycle.probe
+        self.decode_capacity = decode_blocks * self.pool.block_size
         self.behind_step: list[Transfer] = []  # into blocks that a step in flight may touch
 
     def start(self, state: RequestState, width: int, tokens: Ints, in_flight: int) -> bool:
@@ -65,11 +66,11 @@ class Loads:
             lifecycle.queue.push(state, first=True)
 
     def hand_over(self) -> Handoff | None:
-        """One that has a token, the KV of all before it, and room in a pool of this size."""
-        capacity = self.pool.num_blocks * self.pool.block_size
+        """One that has a token, the KV of all before it, and room in a decode replica's pool."""
         for state in self.batch.running():
             tokens = self.batch.known(state)
-            if state.prompt_len <= self.batch.computed(state) == len(tokens) - 1 < capacity:
+            computed = self.batch.computed(state)
+            if state.prompt_len <= computed == len(tokens) - 1 < self.decode_capacity:
                 table = self.connector.hold_for_handoff(state.handle, state.slots[0])
                 handoff = Handoff(state.handle, tokens[state.prompt_len :].copy(), [table])
                 self.lifecycle.forget(state)

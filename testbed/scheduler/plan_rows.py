@@ -1,10 +1,12 @@
 """The rows of the plans in flight, in buffers that are used in turn."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
 from testbed.core.plan import Ints
+from testbed.core.pool import Int64s
 from testbed.scheduler import rows
 
 
@@ -13,7 +15,9 @@ class PlanRows:
         self.batch = batch = np.zeros((3, num_slots), np.int32)
         self.handles = handles = np.zeros(num_slots, np.int64)
         # The slots, counts, starts and handles of the first rows. Making views each time is slow.
-        self.views = cache(lambda size: (*batch[:, :size], handles[:size]))
+        self.views: Callable[[int], tuple[Ints, Ints, Ints, Int64s]] = cache(
+            lambda size: (batch[0, :size], batch[1, :size], batch[2, :size], handles[:size])
+        )
         self.size = 0
         self.budget = 0  # tokens left in the step
         self.max_steps = 1  # for how many steps the scheduler would make the same choices
@@ -28,7 +32,7 @@ class PlanRows:
 
     def remove(self, slot: int, width: int) -> bool:
         """Take out the `width` rows that begin with `slot`, if they are in, with their tokens."""
-        slots: Ints = self.views(self.size)[rows.SLOTS]
+        slots, _, _, _ = self.views(self.size)
         if slot not in slots:
             return False
         at = slots.tolist().index(slot)

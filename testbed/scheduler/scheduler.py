@@ -16,7 +16,7 @@ from testbed.core.scheduler import LONGEST_SPAN, SchedulerSnapshot, SpanSchedule
 from testbed.core.step import FINISHED_ERROR, FINISHED_STOP, ModelOutput, StepPlan
 from testbed.scheduler import rows
 from testbed.scheduler.drafts import Drafts
-from testbed.scheduler.forks import Beams, Samples
+from testbed.scheduler.forks import Forking
 from testbed.scheduler.lifecycle import Lifecycle
 from testbed.scheduler.loads import Loads
 from testbed.scheduler.plan_rows import PlanRows
@@ -46,13 +46,12 @@ class BuiltinScheduler(SpanScheduler):
         lifecycle: Lifecycle,
         preemption: PreemptionPolicy,
         loads: Loads,
-        samples: Samples,
-        beams: Beams,
+        forks: Forking,
         drafts: Drafts | None = None,
         windows: Windows | None = None,
     ) -> None:
         self.config, self.lifecycle, self.preemption = config, lifecycle, preemption
-        self.loads, self.samples, self.beams = loads, samples, beams
+        self.loads, self.forks = loads, forks
         self.drafts, self.windows = drafts, windows
         self.batch, self.queue, self.pool = lifecycle.batch, lifecycle.queue, lifecycle.pool
         self.connector, self.probe = lifecycle.connector, lifecycle.probe
@@ -124,7 +123,7 @@ class BuiltinScheduler(SpanScheduler):
         if lifecycle.forking or self.loads.behind_step:  # the step in flight will change the batch
             plan.max_steps = 1
         if batch.forking:
-            self._plan_forks(plan)
+            self.forks.plan(plan)
         if self.drafts and planned.size:
             self.drafts.plan(plan)
         if self.windows and planned.size and plan.max_steps > 1:
@@ -200,7 +199,7 @@ class BuiltinScheduler(SpanScheduler):
                 planned.max_steps = 1
                 break
             if not keyed:  # what this step computes can be hit by what it admits
-                self._key_blocks(planned.views(planned.size)[rows.SLOTS])
+                self._key_blocks(planned.views(planned.size)[0])
                 keyed = True
             if queue.ranks:
                 state = queue.best_ranked(ReplicaView(self, len(self.lifecycle.requests), now_ns))
@@ -241,24 +240,6 @@ class BuiltinScheduler(SpanScheduler):
         steps = state.prompt_len + state.request.max_tokens - len(tokens) if goes_on else 1
         planned.max_steps = min(planned.max_steps, steps)
         planned.add(slot, state.handle, hit, min(left, planned.budget))
-
-    def _plan_forks(self, plan: StepPlan) -> None:
-        """Add the siblings and the beam groups of the rows that sample in this step."""
-        batch, forks, groups, forking = self.batch, [], [], []
-        samples = plan.computed + plan.counts == batch.tokens.lengths[plan.slots]
-        for slot in plan.slots[samples].tolist():
-            state = batch.requests[slot]
-            if state in batch.forking and slot == state.slots[0]:
-                forking.append(state)
-                if state.siblings:
-                    forks += self.samples.join(state)
-                elif state.search and (group := self.beams.group(state, state.search)):
-                    groups.append(group)
-        if forks:
-            children = [batch.requests[child].handle for child, _ in forks]
-            plan.handles = np.array([*plan.handles, *children], np.int64)
-        plan.forks, plan.beams, plan.native = forks, groups, forking
-        self.lifecycle.forking += forking
 
     # The blocks of a span.
 
@@ -305,7 +286,7 @@ class BuiltinScheduler(SpanScheduler):
         )
         finished = self._take_tokens(plan, output) if output.steps else {}
         if plan.native:
-            self._fork_and_finish(plan, output, finished)
+            self.forks.finish_step(plan, output, finished)
         elif finished:
             for state, how in finished.items():
                 self.lifecycle.finish(state, how)
@@ -329,8 +310,8 @@ class BuiltinScheduler(SpanScheduler):
         if self.drafts and self.drafts.settle(plan, slots, output, self.lifecycle.outputs):
             self.probe.count("draft_rejected")
         if self.steps_in_flight > 1:  # its input was unknown when the step was planned
-            running = np.array(batch.order, np.int32)
-            self.pool.insert_tokens(running, store.data, store.starts, 1, store.lengths - 1)
+            order = np.array(batch.order, np.int32)
+            self.pool.insert_tokens(order, store.data, store.starts, 1, store.lengths - 1)
         if output.embeddings:
             owners = dict(zip(slots.tolist(), plan.handles.tolist(), strict=True))
             self.lifecycle.outputs.embeddings = {
@@ -350,23 +331,6 @@ class BuiltinScheduler(SpanScheduler):
             self.probe.count("row_failed")
             return Finished(state.handle, "error", ROW_FAILED)
         return Finished(state.handle, "stop" if finish == FINISHED_STOP else "length")
-
-    def _fork_and_finish(
-        self, plan: StepPlan, output: ModelOutput, finished: dict[RequestState, Finished]
-    ) -> None:
-        """Samples fork before their leader can end, and beams move on after all others."""
-        assert isinstance(plan.native, list)
-        forking: list[RequestState] = plan.native
-        del self.lifecycle.forking[: len(forking)]
-        for state in forking:
-            if not state.search:
-                self.samples.fork(state, finished)
-        for state, how in finished.items():
-            self.lifecycle.finish(state, how)
-        found = {int(g.slots[0]): c for g, c in zip(plan.beams, output.candidates, strict=True)}
-        for state in forking:
-            if state.search:
-                self.beams.take(state, state.search, found.get(state.slots[0]))
 
     # KV that moves.
 
@@ -391,27 +355,4 @@ class BuiltinScheduler(SpanScheduler):
         return self.queue.tokens
 
     def snapshot(self) -> SchedulerSnapshot:
-        pool, states = self.pool.snapshot(), self.lifecycle.requests.values()
-        groups = self.batch.num_groups
-        kept = {
-            "requests": self.lifecycle.requests,
-            "slots": len(self.batch.free_slots) < self.num_slots,
-            "transfers": self.connector.holds_anything(),
-        }
-        return SchedulerSnapshot(
-            waiting=[state.handle for state in self.queue.in_order()],
-            running=[state.handle for state in self.batch.running()],
-            tables={
-                state.handle: [
-                    pool.tables[slot * groups + group]
-                    for slot in state.slots[: state.rows]
-                    for group in range(groups)
-                ]
-                for state in states
-                if state.rows
-            },
-            free=pool.free_order.tolist(),
-            refcounts=pool.refcounts,
-            holds=pool.holds,
-            leftovers=[name for name, any_kept in kept.items() if any_kept],
-        )
+        return self.lifecycle.snapshot()

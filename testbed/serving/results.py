@@ -128,12 +128,12 @@ def _logprob_columns(output: Output) -> dict[str, object]:
     assert output.logprobs is not None
     assert output.top_tokens is not None and output.top_logprobs is not None
     count = len(output.tokens)  # a transcript may have taken fewer than were emitted
-    drawn, listed = output.logprobs[:count], (output.top_tokens[:count] >= 0).sum(axis=1).tolist()
+    drawn = output.logprobs[:count]
     columns: dict[str, object] = {
         "logprobs": drawn.tolist(),
         "cumulative_logprob": float(np.cumsum(drawn, dtype=np.float32)[-1]),
     }
-    if any(listed):
+    if output.top_tokens.size and any(listed := (output.top_tokens[:count] >= 0).sum(1).tolist()):
         for name, rows in ("top_tokens", output.top_tokens), ("top_logprobs", output.top_logprobs):
             columns[name] = [row[:n] for row, n in zip(rows[:count].tolist(), listed, strict=True)]
     return columns

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from testbed.core.errors import InputError
 from testbed.core.probe import Probe
 from testbed.core.scheduler import Scheduler
-from testbed.core.step import KVGroup
+from testbed.core.step import KVGroup, Speculation
 from testbed.scenario.engine_schema import Window
 from testbed.scenario.schema import Scenario
 
@@ -25,6 +25,7 @@ class Replica(NamedTuple):
     vocab_size: int
     max_model_len: int | None  # the scenario's or the model's, whichever is less
     probe: Probe
+    decode_blocks: int = 0  # the size of the pools that a prefill replica hands over to
 
 
 class EngineKind(NamedTuple):
@@ -39,6 +40,11 @@ def kv_groups(scenario: Scenario) -> tuple[KVGroup, ...]:
     return tuple(KVGroup(group.window if isinstance(group, Window) else 0) for group in groups)
 
 
+def speculation(scenario: Scenario) -> Speculation | None:
+    given = scenario.speculative
+    return Speculation(given.draft_tokens, given.by_place()) if given else None
+
+
 def _of_requests(test: Callable[..., object]) -> Callable[[Scenario], object]:
     return lambda s: any(test(options) for _, options in s.workload.all_options())
 
@@ -50,7 +56,6 @@ def _of_events(key: str) -> Callable[[Scenario], object]:
 # For each feature: the key that asks for it, and whether a scenario does.
 FEATURES: dict[str, tuple[str, Callable[[Scenario], object]]] = {
     "engine_args": ("engine.args", lambda s: s.engine.args),
-    "other_engine": ("engine.kind", lambda s: s.engine.kind != "builtin"),
     "steps_in_flight": ("scheduler.steps_in_flight", lambda s: s.scheduler.steps_in_flight > 1),
     "max_model_len": ("scheduler.max_model_len", lambda s: s.scheduler.max_model_len),
     "priority": ("scheduler.policy: priority", lambda s: s.scheduler.policy == "priority"),

@@ -79,6 +79,7 @@ def test_a_plug_in_takes_arguments_and_replays_from_its_folder(tmp_path):
     [
         ({"plugin": "fair_share", "args": {"weight": 1}}, "with the arguments weight"),
         ({"plugin": "fair_share", "args": {"weights": {"a": 0}}}, "above 0"),
+        (MostCached(), "a name or a class"),
         ({"plugin": "fair"}, "scheduler.policy: should be fcfs or"),
         ({"plugin": "sjf", "arg": {}}, "scheduler.policy.arg"),
     ],
@@ -141,3 +142,9 @@ def test_a_router_sees_blocks_and_queues_but_no_hits_without_a_replica():
     assert column(run, "replica") == {"a": 0, "b": 1, "c": 1}
     with pytest.raises(InputError, match=r"replica\.cached_tokens\(request\)"):
         simulate(*requests, replicas={"count": 2, "router": Mistaken})
+
+
+def test_a_sweep_takes_classes_too():
+    scenario = {"workload": {"requests": [request("a")]}, "scheduler": {"policy": MostCached}}
+    table = testbed.sweep(scenario, {"seed": [1, 2]}, backend="cpu", workers=1)
+    assert table["completed_share"].tolist() == [1, 1]

@@ -100,3 +100,16 @@ def test_the_prefill_side_has_settings_of_its_own():
 def test_tiers_need_names_of_their_own():
     with pytest.raises(InputError, match="a name of its own"):
         tiered(request("a"), host={"name": "device"})
+
+
+def test_a_tier_holds_as_many_blocks_as_it_has_and_works_without_the_prefix_cache():
+    pool = {"prefix_cache": False, "tiers": [{"name": "host", "num_blocks": 4}]}
+    run = simulate(TURNS[0], TURNS[2], pool=pool)
+    assert run.summary["cached_tokens_by_tier"] == {"device": 0, "host": 64}
+
+
+def test_a_full_prefill_pool_still_hands_over_to_a_larger_one():
+    run = simulate(
+        request("a", 64, 3), replicas={"prefill": 1, "prefill_settings": {"num_blocks": 4}}
+    )
+    assert (column(run, "outcome"), column(run, "replica")) == ({"a": "length"}, {"a": 0})

@@ -1,4 +1,4 @@
-"""Routing, and the hand-off from prefill to decode replicas."""
+"""Routing, and the handoff from prefill to decode replicas."""
 
 import pytest
 

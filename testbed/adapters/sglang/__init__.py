@@ -15,7 +15,7 @@ from testbed.sim.kinds import EngineKind, Replica
 
 KNOWN_RELEASE = "1.0"
 FEATURES = frozenset(
-    {"engine_args", "other_engine", "steps_in_flight", "max_model_len", "priority", "eviction"}
+    {"engine_args", "steps_in_flight", "max_model_len", "priority", "eviction"}
     | {"speculative", "tiers", "windows", "reset_cache", "nan_logits"}
 )
 _INSTALL = (

@@ -14,7 +14,7 @@ from testbed.sim.kinds import EngineKind, Replica
 
 KNOWN_RELEASE = "0.35"
 FEATURES = frozenset(
-    {"engine_args", "other_engine", "steps_in_flight", "max_model_len", "priority", "tiers"}
+    {"engine_args", "steps_in_flight", "max_model_len", "priority", "tiers"}
     | {"speculative", "windows", "mamba", "prefill", "reset_cache", "nan_logits"}
 )
 
