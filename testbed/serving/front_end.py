@@ -82,7 +82,8 @@ class FrontEnd:
 
     def _too_long(self, request: Request) -> str | None:
         if self._max_length and request.prompt_len >= self._max_length:
-            return f"the prompt has {request.prompt_len} tokens, and max_model_len is {self._max_length}"
+            limit = f"max_model_len is {self._max_length}"
+            return f"the prompt has {request.prompt_len} tokens, and {limit}"
         return None
 
     def _new_jobs(self, call: Call, samples: Iterable[int]) -> None:

@@ -146,5 +146,5 @@ def test_a_router_sees_blocks_and_queues_but_no_hits_without_a_replica():
 
 def test_a_sweep_takes_classes_too():
     scenario = {"workload": {"requests": [request("a")]}, "scheduler": {"policy": MostCached}}
-    table = testbed.sweep(scenario, {"seed": [1, 2]}, backend="cpu", workers=1)
+    table = testbed.sweep(scenario, {"pool.num_blocks": [8, 9]}, backend="cpu", workers=2)
     assert table["completed_share"].tolist() == [1, 1]
