@@ -1,7 +1,7 @@
-# Breaks events_touch_only_their_request; found by `testbed fuzz` at seed 8.
+# Breaks events_touch_only_their_request; found by `testbed fuzz` at seed 5.
 faults: [stale_cleanup]
 workload:
   requests:
-    - {id: e, prompt_len: 1, max_tokens: 1, abort_after_ms: 7}
-    - {id: e, at_ms: 7, prompt_len: 1, max_tokens: 1}
+    - {id: d, prompt_len: 1, max_tokens: 1, abort_after_ms: 8}
+    - {id: d, at_ms: 8, prompt_len: 1, max_tokens: 1}
 checks: full

@@ -5,6 +5,7 @@ statement and the sound CPU sampler are shared, since their arithmetic defines t
 float64 reference judges each of that sampler's draws.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from testbed.sampling import reference
 from testbed.sampling.arrays import HOST
 from testbed.sampling.validation import checked_call
 
+_LOGITS_AT_ONCE = 2**20
 _FILTERS = ("temperature", "top_k", "top_p", "min_p", "filter_order", "algorithm")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size")
 
@@ -61,15 +63,29 @@ class RunAlone:
         room = self._max_length - request.prompt_len if self._max_length else request.max_tokens
         return min(request.max_tokens, room)
 
-    def sample(self, request: Request, number: int = 0, most: int | None = None) -> Alone:
-        """Sample `number` of a request, up to its end or to `most` tokens."""
+    def sample(
+        self, request: Request, number: int = 0, most: int | None = None, guess: Sequence[int] = ()
+    ) -> Alone:
+        """Sample `number` of a request, up to its end or to `most` tokens.
+
+        A `guess` changes only the speed: the draws after each of its prefixes are made at once,
+        and serve for as long as it is right.
+        """
         options, prompt = request.options, request.prompt().tolist()
         seed = derive_seed(request.seed, number)
         out: list[int] = []
         logprobs: list[Logprobs] = []
         outcome = "stop" if options.embedding else None
+        guess = guess[: _LOGITS_AT_ONCE // self.model.vocab_size] if self._has_logits else ()
+        ahead = self._draw(options, prompt, [*guess[:-1]], 0, seed) if guess else []
         while outcome is None and len(out) != most:
-            token, logprob = self._draw(options, prompt, out, seed)
+            forced, at = self._forced(options, prompt, out), len(out)
+            if forced is None and at < len(ahead):
+                token, logprob = ahead[at]
+            else:
+                ((token, logprob),) = self._draw(options, prompt, out, at, seed, forced)
+            if at < len(ahead) and token != guess[at]:
+                ahead = []
             if token < 0:
                 outcome = "error"
                 break
@@ -120,47 +136,51 @@ class RunAlone:
         return {*options.stop_token_ids, *(() if options.ignore_eos else self.model.end_tokens)}
 
     def _draw(
-        self, options: Any, prompt: list[int], out: list[int], seed: int
-    ) -> tuple[int, Logprobs | None]:
-        given, forced = options.sampling, self._forced(options, prompt, out)
+        self,
+        options: Any,
+        prompt: list[int],
+        out: list[int],
+        first: int,
+        seed: int,
+        forced: int | None = None,
+    ) -> list[tuple[int, Logprobs | None]]:
+        """The token that follows `out[:position]`, for each position from `first` to its end."""
+        given, positions = options.sampling, np.arange(first, len(out) + 1)
         mode = given.logprobs or ("raw" if given.top_logprobs else None)
         if not self._has_logits:
             token = int(self.model.tokens(seed, 1, len(out))[0]) if forced is None else forced
             top = min(given.top_logprobs, 1)
-            return token, Logprobs(0.0, (token,) * top, (0.0,) * top) if mode else None
-        logits = self.model.logits(prompt + out)
+            return [(token, Logprobs(0.0, (token,) * top, (0.0,) * top) if mode else None)]
+        logits = self.model.logits_after(prompt + out, len(prompt) + positions)
         if forced is None:
             arguments = {name: getattr(given, name) for name in _FILTERS}
-            arguments |= self._edits(options, prompt, out, len(logits))
+            arguments |= self._edits(options, prompt, out, positions)
         else:
-            arguments = {"allowed_bitmask": _bitmask([forced], len(logits))}
-        if "top_k" in arguments:  # as an engine has it: an array that the sampler could write to
-            arguments["top_k"] = np.array([given.top_k], np.int32)
+            arguments = {"allowed_bitmask": _bitmask([forced], self.model.vocab_size)}
         drawn = self._sampler(
-            logits[None],
-            seed=np.array([seed], np.uint64),
-            position=len(out),
+            logits,
+            seed=np.full(len(positions), seed, np.uint64),
+            position=positions,
             logprobs=mode,
             top_logprobs=given.top_logprobs,
             **arguments,
         )
-        if drawn.logprobs is None:
-            return int(drawn.tokens[0]), None
-        best = [] if drawn.top_tokens is None else drawn.top_tokens[0].tolist()
-        top = tuple(token for token in best if token >= 0)
-        values = tuple(drawn.top_logprobs[0, : len(top)].tolist()) if top else ()
-        return int(drawn.tokens[0]), Logprobs(float(drawn.logprobs[0]), top, values)
+        return [(token, _logprobs(drawn, row)) for row, token in enumerate(drawn.tokens.tolist())]
 
     def _beam_row(self, options: Any, prompt: list[int], out: list[int]) -> Any:
         logits = self.model.logits(prompt + out)
         row = log_softmax(logits)
         if not abs(row - logits + np.logaddexp.reduce(logits, dtype=np.float64)).max() < 1e-4:
             raise InvariantError("logprobs_match_source_row", "a beam's are not its log_softmax")
-        arguments = self._edits(options, prompt, out, len(row)) if self._has_logits else {}
+        arguments = (
+            self._edits(options, prompt, out, np.array([len(out)])) if self._has_logits else {}
+        )
         edits = checked_call(row[None], arguments, HOST).edits
         return row if edits is None else reference.edit(row, edits, 0)
 
-    def _edits(self, options: Any, prompt: list[int], out: list[int], vocab: int) -> dict[str, Any]:
+    def _edits(
+        self, options: Any, prompt: list[int], out: list[int], positions: Any
+    ) -> dict[str, Any]:
         given = options.sampling
         edits = {name: getattr(given, name) for name in _PENALTIES}
         if tuple(edits.values()) == (1, 0, 0, 0):
@@ -168,11 +188,15 @@ class RunAlone:
         if given.min_tokens and (ends := self._ends(options)):
             edits |= {"min_tokens": given.min_tokens, "end_tokens": sorted(ends)}
         if edits:
-            edits |= {"history": [prompt + out], "prompt_len": len(prompt)}
+            history = np.tile(np.array(prompt + out, np.int32), (len(positions), 1))
+            edits |= {"history": history, "history_len": len(prompt) + positions}
+            edits["prompt_len"] = len(prompt)
         if given.logit_bias:
             edits["logit_bias"] = given.logit_bias
         if given.allowed_tokens is not None:
-            edits["allowed_bitmask"] = _bitmask(given.allowed_tokens, vocab)
+            edits["allowed_bitmask"] = _bitmask(given.allowed_tokens, self.model.vocab_size).repeat(
+                len(positions), axis=0
+            )
         return edits
 
     def _forced(self, options: Any, prompt: list[int], out: list[int]) -> int | None:
@@ -207,6 +231,15 @@ class RunAlone:
                 starts = [at for at in range(len(text)) if text.startswith(string, at)]
                 texts += [text[:at] for at in starts if at + len(string) > old]
         return min(texts, key=len, default=None)
+
+
+def _logprobs(drawn: Any, row: int) -> Logprobs | None:
+    if drawn.logprobs is None:
+        return None
+    best = [] if drawn.top_tokens is None else drawn.top_tokens[row].tolist()
+    top = tuple(token for token in best if token >= 0)
+    values = tuple(drawn.top_logprobs[row, : len(top)].tolist()) if top else ()
+    return Logprobs(float(drawn.logprobs[row]), top, values)
 
 
 def _contains(tokens: list[int], run: list[int]) -> bool:

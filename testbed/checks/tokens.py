@@ -99,7 +99,7 @@ class TokenChecks:
                 raise life.broke("error_has_a_cause", f"ended with {record.reason}")
             return
         else:
-            wanted = alone.sample(request, record.sample, len(tokens) + unexplained)
+            wanted = alone.sample(request, record.sample, len(tokens) + unexplained, tokens)
             if unexplained and wanted.tokens[:-1] == tokens and wanted.outcome != "error":
                 detail = f"ended as error ({record.reason}), but alone it goes on"
                 raise life.broke("error_has_a_cause", detail, reason=record.reason)

@@ -97,22 +97,26 @@ class SyntheticModel:
 
     def logits(self, tokens: ArrayLike) -> Floats:
         """The row that follows `tokens`."""
-        context = np.zeros(1, np.uint32)
+        return self.logits_after(tokens, np.array([np.size(tokens)]))[0]
+
+    def logits_after(self, tokens: ArrayLike, lengths: NDArray[np.int64]) -> Floats:
+        """For each length, the row that follows so many of `tokens`."""
+        context = np.zeros(len(lengths), np.uint32)
         for group, (window, _) in enumerate(self.kv_groups):
-            kv = self.kv(tokens, group)[-window:]
-            earlier = (int(kv[-1]) * len(kv)) >> 32
-            read = _mix(kv[-1:] + _mix(kv[earlier : earlier + 1]))
-            context += _mix(read + kv[:1]) if window else read
-        key = _mix(context + _GOLDEN)
-        h = context + np.arange(self.vocab_size, dtype=np.uint32) * _GOLDEN
+            kv, seen = self.kv(tokens, group), np.minimum(lengths, window or lengths)
+            first, last = lengths - seen, kv[lengths - 1]
+            read = _mix(last + _mix(kv[first + (last * seen >> 32)]))
+            context += _mix(read + kv[first]) if window else read
+        key = _mix(context + _GOLDEN)[:, None]
+        h = context[:, None] + np.arange(self.vocab_size, dtype=np.uint32) * _GOLDEN
         uniform = (_mix((h ^ (h >> 15)) * _MIX_A + key) >> 8) + 1
         # A float's bits are a piecewise linear log2, exact on any hardware. At one nat an octave
         # the probabilities follow Zipf's law with exponent 1 / ln 2.
         octaves = np.float32(2**20).view(np.int32) - uniform.astype(np.float32).view(np.int32)
-        row = octaves.astype(np.float32) * np.float32(2**-23)
-        if int(key[0]) < self.shape.end_threshold:
-            row[self.end_token] = 64.0
-        return row
+        rows = octaves.astype(np.float32) * np.float32(2**-23)
+        if self.end_rate:
+            rows[key[:, 0].astype(np.int64) < self.shape.end_threshold, self.end_token] = 64.0
+        return rows
 
     def embedding(self, tokens: ArrayLike) -> Floats:
         return self.logits(tokens)[:EMBEDDING_SIZE].copy()

@@ -23,6 +23,8 @@ SCHEDULER_THEMES = {
                 "in_flight", "tiny_pool"),
     "tiers": ("tiers", "repeats", "shared_prefixes", "tiny_pool", "procession", "aborts",
               "failed_loads"),
+    "loads in flight": ("tiers", "in_flight", "repeats", "tiny_pool", "tiny_blocks", "stops",
+                        "few_tokens", "long_outputs"),
     "loads": ("tiers", "windows", "repeats", "tiny_pool", "procession", "long_prompts",
               "tiny_blocks"),
     "sessions": ("sessions", "tiny_blocks", "tiny_pool", "drafts", "in_flight"),

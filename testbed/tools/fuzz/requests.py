@@ -119,9 +119,9 @@ class Requests:
             "filters": {
                 "temperature": [0.3, 0.8, 2, 100],
                 "top_k": [-1, 1, 2, 3, 10, vocab, 2**30],
-                "top_p": [0.1, 0.5, 0.9],
+                "top_p": [0, 0.1, 0.5, 0.9],
                 "min_p": [0.05, 0.5, 1],
-                "filter_order": ["joint"],
+                "filter_order": ["joint", "min_p_first"],
                 "seed": [0, 1, 2**64 - 1],
             },
             "edits": {
