@@ -177,7 +177,7 @@ CASES = [
     ("batch_is_all_or_nothing", FrontEnd, "register", ignores_it, [request("a"), request("a")], {}),
     ("rejection_has_a_cause", BuiltinScheduler, "refusal", answers("too large"), ONE, {}),
     ("ends_with_a_reason", Results, "_record", without_a_reason, ONE, event(25, abort="a")),
-    ("completed_once", FrontEnd, "teardown", twice, ONE, {}),
+    ("one_final_chunk", FrontEnd, "teardown", twice, ONE, {}),
     ("no_crash", FrontEnd, "close_connection", raises, ONE, {}),
     ("dispatch_drains", Outputs, "take", raises_for_b, TWO, {}),
     ("chunks_on_time", Streamer, "update", sends_at_once, [request("a", stream_interval=4)], {}),

@@ -29,6 +29,8 @@ SCHEDULER_THEMES = {
               "tiny_blocks"),
     "sessions": ("sessions", "tiny_blocks", "tiny_pool", "drafts", "in_flight"),
     "hand-off": ("handoff", "outages", "aborts", "shared_prefixes", "retries"),
+    "hand-off in flight": ("handoff", "in_flight", "tiny_pool", "tiny_blocks", "crowd", "aborts",
+                           "stops", "few_tokens"),
     "decode side": ("handoff", "windows", "drafts", "tiny_pool", "long_prompts", "small_steps"),
 }  # fmt: skip
 # What is our own code whichever engine runs, or what only our scheduler has.
