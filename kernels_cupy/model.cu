@@ -96,8 +96,7 @@ DEVICE u32 read_context(const Cache& cache, int slot, int length) {
 }
 
 // Keep what the sampler drew for a row, before it draws again. Returns the token.
-DEVICE int record(const Batch& batch, int i, int line) {
-  const Row& row = batch.rows[i];
+DEVICE int record(const Batch& batch, const Row& row, int i, int line) {
   const int* from = batch.drawn + row.variant * batch.width * batch.count;
   int* to = batch.lines + line * batch.width * batch.count;
   bool sampled = row.slot >= 0 && row.active && row.sampled_by == IN_KERNEL;
@@ -127,16 +126,16 @@ DEVICE bool stops_here(const Row& row, const int* stops, const int* history) {
 }
 
 // Give a row its token of `line`, and say whether it goes on to the next place.
-DEVICE void advance(const Cache& cache, const Batch& batch, int i, int line, int places) {
-  Row& row = batch.rows[i];
-  int token = record(batch, i, line);
+DEVICE void advance(const Cache& cache, const Batch& batch, Row& row, int i, int line, int places) {
+  int token = record(batch, row, i, line);
   row.active = false;
   if (token == NO_TOKEN) return;
   int* history = batch.lists + i * batch.list_words;
   if (row.history_len) history[row.history_len++] = token < 0 ? 0 : token;
   row.token = token, row.length += 1, row.position += 1;
-  row.finish = token < 0 || row.length >= row.max_len ||
-               (row.position > row.min_tokens && stops_here(row, history + batch.stops_at, history));
+  const int* stops = history + batch.stops_at;
+  bool stopped = row.position > row.min_tokens && stops_here(row, stops, history);
+  row.finish = token < 0 || stopped || row.length >= row.max_len;
   if (places == 1) return;
   const int* drafts = batch.drafts + line * batch.count + i;
   row.active = !row.finish && (drafts[0] == RIGHT_DRAFT || drafts[0] == token);
@@ -170,26 +169,34 @@ extern "C" __global__ void prefill(Cache cache, Batch batch) {
 // read its context back. After a step that ends a row it halts, and later launches do nothing.
 extern "C" __global__ void decode(Cache cache, Batch batch) {
   wait_for_previous_kernel();
-  int line = batch.progress->line, places = batch.progress->places, ended = 0;
-  if (batch.progress->halted) return;
+  // A step's time is this kernel's chain of loads, so each loop reads a row once, into registers.
+  const Progress progress = *batch.progress;
+  if (progress.halted) return;
+  int line = progress.line, ended = 0;
   for (int i = threadIdx.x; i < batch.count && line; i += blockDim.x) {
-    advance(cache, batch, i, line - 1, places);
-    ended |= batch.rows[i].finish;
+    Row row = batch.rows[i], &kept = batch.rows[i];
+    advance(cache, batch, row, i, line - 1, progress.places);
+    kept.length = row.length, kept.position = row.position, kept.history_len = row.history_len;
+    kept.token = row.token, kept.active = row.active, kept.finish = row.finish;
+    ended |= row.finish;
   }
-  bool new_step = line % places == 0, halted = block_max(ended) && new_step;
+  bool new_step = line % progress.places == 0, halted = block_max(ended) && new_step;
   if (threadIdx.x == 0) batch.progress->halted = halted, batch.progress->line = line + !halted;
   if (halted) return;
   for (int i = threadIdx.x; i < batch.count; i += blockDim.x) {
-    Row& row = batch.rows[i];
-    if (new_step) row.active = row.slot >= 0;
-    if (!row.active || !row.count) continue;
-    row.prefix += token_hash(row.token, row.computed);
-    store(cache, row.slot, row.computed++, row.prefix);
+    Row row = batch.rows[i], &kept = batch.rows[i];
+    bool active = new_step ? row.slot >= 0 : row.active;
+    if (active && row.count) {
+      u32 prefix = row.prefix + token_hash(row.token, row.computed);
+      store(cache, row.slot, row.computed, prefix);
+      kept.prefix = prefix, kept.computed = row.computed + 1;
+    }
+    kept.active = active;
   }
   __syncthreads();
   for (int i = threadIdx.x; i < batch.count; i += blockDim.x) {
-    Row& row = batch.rows[i];
-    if (row.active) row.context = read_context(cache, row.slot, row.computed);
+    Row row = batch.rows[i];
+    if (row.active) batch.rows[i].context = read_context(cache, row.slot, row.computed);
   }
 }
 
@@ -229,7 +236,7 @@ extern "C" __global__ void finish(Cache cache, Batch batch, int* report) {
   sum = block_sum(sum);
   if (threadIdx.x) return;
   int line = batch.progress->line, halted = batch.progress->halted;
-  if (!halted) record(batch, blockIdx.x, line - 1);
+  if (!halted) record(batch, row, blockIdx.x, line - 1);
   report[2 + blockIdx.x] = sum;
   if (blockIdx.x == 0) report[0] = line, report[1] = halted;
 }

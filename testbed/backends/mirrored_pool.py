@@ -70,7 +70,7 @@ class MirroredPool(CpuPool):
 
     def release(self, seqs: Int32s) -> None:
         super().release(seqs)
-        self.device.relink(seqs, np.full(len(seqs), PRUNE, np.int32))
+        self.device.relink(seqs, np.array([PRUNE] * len(seqs), np.int32))
 
     def allocate(self, count: int) -> Int32s:
         blocks = super().allocate(count)

@@ -68,7 +68,9 @@ class DevicePool:
         grown: Int32s = ONE_A_STEP,
         commit: bool = True,
     ) -> None:
-        numbers = steps, commit, len(grown) > 0, *grown[:steps].reshape(-1).tolist()
+        numbers: tuple[int, ...] = steps, commit, len(grown) > 0
+        if len(grown):
+            numbers += tuple(grown[:steps].reshape(-1).tolist())
         self._queue_command(layout.EXTEND, len(seqs), numbers, seqs, counts)
 
     def on_rows(self, operation: int, seqs: Int32s, values: Int32s) -> None:
