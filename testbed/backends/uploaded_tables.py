@@ -18,7 +18,8 @@ class UploadedTables:
         self._bind()
 
     def flush(self) -> None:
-        for i, host in enumerate((self._tables.tables, self._tables.starts)):
+        arrays: list[np.ndarray] = [self._tables.tables, self._tables.starts]
+        for i, host in enumerate(arrays):
             if host.nbytes > self._arrays[i].nbytes:
                 self.gpu.synchronize(self.stream)
                 self._arrays[i] = self.gpu.zeros(2 * len(host), host.dtype, self.stream)

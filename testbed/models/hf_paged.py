@@ -133,7 +133,8 @@ class PagedHfModel(CpuKv):
         tables, size = batch.tables, self.block_size
         ids: list[int] = []
         positions: list[int] = []
-        last, writes, origins, self._reads = [], [], {}, []
+        origins: dict[int, int] = {}  # by slot: where its position 0 would lie among the tokens
+        last, writes, self._reads = [], [], []
         fields = batch.rows[["slot", "computed", "count", "offset", "token"]]
         for slot, start, count, offset, token in fields.tolist():
             if slot >= 0 and not count:  # the place of a draft, in an earlier row's chunk

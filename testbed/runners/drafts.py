@@ -52,7 +52,7 @@ class SeededProposer:
 def _fill_seeded_drafts(rows: Any, acceptance: Any, drafts: Any) -> None:
     most = len(acceptance)
     for i in range(len(rows)):
-        position, count = np.int64(rows[i].position), np.int64(rows[i].drafts)
+        position, count = rows[i].position, rows[i].drafts
         for first in range(0, len(drafts), most + 1):
             right = right_drafts(rows[i].seed, position, count, acceptance)
             for place in range(most + 1):

@@ -236,7 +236,10 @@ class Runner:
         if lines < len(tokens):
             output.tokens = tokens[:lines]
         if output.logprobs and lines < len(output.logprobs.sampled):
-            output.logprobs = StepLogprobs(*(part[:lines] for part in output.logprobs))
+            sampled, top_tokens, top_logprobs = output.logprobs
+            output.logprobs = StepLogprobs(
+                sampled[:lines], top_tokens[:lines], top_logprobs[:lines]
+            )
         if output.embeddings:
             output.finish[np.isin(slots, list(output.embeddings))] = FINISHED_STOP
         if (ended or batch.flags & layout.VERIFICATION) and (wrong := self.paged.check(batch)):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from testbed.backends.cpu_model import layout, spans
+from testbed.core.batch import Rows
 from testbed.core.errors import InputError, InvariantError
 from testbed.core.plan import Ints
 from testbed.core.step import BlockTables, StepPlan
@@ -71,7 +72,8 @@ class StagedBatch:
 
         Each further place gets a row that only reads. Returns the rows of each slot's places.
         """
-        rows, readers, sources = self.rows[: self.live], [], {}
+        readers: list[Rows] = []
+        rows, sources = self.rows[: self.live], {}
         chunks, used = [self.chunks], len(self.chunks)
         for i, row in enumerate(rows):
             slot, drafts, length = int(row["slot"]), int(row["drafts"]), int(row["length"])
