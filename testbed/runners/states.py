@@ -59,6 +59,7 @@ class RequestStates:
         self._words = self.records.view(np.int32).reshape(slots, -1)
         self._seeds = self.records["seed"]
         self._packed = lru_cache(maxsize=256)(self._pack)
+        self._last: tuple[Any, ...] = (None,)
 
     @property
     def stores(self) -> tuple[Any, ...]:
@@ -67,7 +68,9 @@ class RequestStates:
 
     def open(self, new: NewRequest) -> None:
         slot, words = new.slot, self._words[new.slot]
-        words[:], lists = self._packed(new.sampling)  # far faster than assigning a record
+        if new.sampling is not self._last[0]:  # most requests share one, and hashing it is slow
+            self._last = new.sampling, *self._packed(new.sampling)
+        _, words[:], lists = self._last  # far faster than assigning a record
         self.sampling[slot], self._seeds[slot] = new.sampling, new.seed
         words[_SLOT], words[_COMPUTED], words[_PROMPT_LEN] = slot, new.computed, new.prompt_len
         words[_UNVERIFIED] = new.computed > 0

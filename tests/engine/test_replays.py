@@ -13,7 +13,7 @@ from testbed.scenario.workload import Workload
 from tests.support.runs import digests
 
 AZURE = "traces/AzureLLMInferenceTrace_conv.csv"
-SHORT = sorted(set(bundled_scenarios()) - {"storm", "beam-pressure", "chat"})
+SHORT = sorted(set(bundled_scenarios()) - {"storm", "beam-pressure", "chat", "guided"})
 
 
 @pytest.mark.parametrize("name", [*SHORT, "beam-pressure"])

@@ -7,6 +7,7 @@ import pytest
 
 import testbed
 from testbed.core.errors import InputError
+from testbed.models import load_model
 
 pytest.importorskip("llguidance")
 
@@ -101,3 +102,13 @@ def test_what_cannot_be_guided_is_refused(scenario, overrides, cause):
         testbed.run(
             scenario | {"model": overrides.pop("model", scenario["model"])}, "cpu", overrides
         )
+
+
+def test_the_bundled_scenario_on_a_real_model():
+    try:
+        load_model("hf", name="distilbert/distilgpt2")
+    except InputError as error:
+        pytest.skip(f"needs the Hugging Face hub: {error}")
+    run = testbed.run("guided", "cpu")
+    assert run.summary["unmet"] == [] and run.summary["speculative"]["drafted"]
+    assert json.loads(run.requests.sort_values("id")["text"].iloc[0]).keys() == {"pet", "legs"}
