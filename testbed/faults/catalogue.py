@@ -88,7 +88,7 @@ _ALL = (
     Fault("window_freed_in_flight", "a window slides past blocks that a step in flight reads",
           f"{_VLLM} 47728", "steps_keep_their_blocks", "windows", scheduler.SlidesPastStepInFlight),
     Fault("window_one_short", "a window's first token lies in a block that has been freed",
-          _RISK, "kv_matches_tokens", "windows", scheduler.WindowOneShort),
+          _RISK, "kv_matches_tokens", "pool", pool.WindowOneShort),
     Fault("rejected_draft_cached", "a block gets its key while it holds a rejected draft",
           _RISK, "cached_block_holds_its_key", "drafts", scheduler.KeysRejectedDrafts),
     Fault("failed_load_used", "a request runs on the blocks of a load that failed",

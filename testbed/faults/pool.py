@@ -60,3 +60,8 @@ class SharesPartialTails(PlainPool):
                 self.blocks.drop(self.seqs.pop(seq).table)
         self.seqs.update(children)
         return np.empty((0, 2), np.int32)
+
+
+class WindowOneShort(PlainPool):
+    def match_window(self, seq: int, tokens: Int32s, salt: str | None, window: int) -> int:
+        return super().match_window(seq, tokens, salt, max(window - 1, 1))

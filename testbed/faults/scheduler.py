@@ -49,11 +49,6 @@ class SlidesPastStepInFlight(Windows):
         return super().first_queries(slots, steps_in_flight=0)
 
 
-class WindowOneShort(Windows):
-    def first_queries(self, slots: Ints, steps_in_flight: int) -> Ints:
-        return super().first_queries(slots, steps_in_flight) + 1
-
-
 class KeysRejectedDrafts(Drafts):
     """A request that ends has all its tokens keyed, the last over a rejected draft's KV."""
 

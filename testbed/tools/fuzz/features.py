@@ -10,6 +10,8 @@ SCHEDULER_THEMES = {
                    "long_prompts", "crowd"),
     "priority": ("priority", "tiny_pool", "tiny_blocks", "small_steps", "long_prompts", "crowd"),
     "overtaking": ("priority", "overtaking", "tiny_pool", "tiny_blocks", "long_outputs", "crowd"),
+    "overtaken drafts": ("drafts", "priority", "overtaking", "tiny_pool", "tiny_blocks",
+                         "long_outputs", "crowd"),
     "cache": ("shared_prefixes", "tiny_blocks", "salts", "weak_hash", "policies", "repeats"),
     "eviction": ("shared_prefixes", "tiny_pool", "procession"),
     "resets": ("resets", "shared_prefixes", "repeats", "long_outputs", "in_flight"),
@@ -49,7 +51,8 @@ OTHER_THEMES = {
     "stops in spans": ("long_outputs", "stops", "end_token", "edits", "logprobs", "streaming"),
 }
 THEMES = SCHEDULER_THEMES | OTHER_THEMES
-TWICE = ("narrow beams", "many beams", "overtaking", "ids")  # their states are the rarest
+# Their states are the rarest in our engine.
+TWICE = ("narrow beams", "many beams", "overtaken drafts", "hand-off in flight", "ids")
 # A user's component gets about half of all seeds for the themes that call on it most.
 THEMES_OF_COMPONENT = {
     "pool.eviction": ("eviction",),
