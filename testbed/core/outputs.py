@@ -65,10 +65,11 @@ class Transfer:
     tier: str  # a name in `pool.tiers`, or PREFILL
     blocks: Ints  # on the device
     tier_blocks: Ints  # one for each; under PREFILL, places in its group's `Handoff.tables`
-    start: int  # it moves the KV of positions `start` to `end - 1`, which decides its time
+    start: int  # it moves the KV of positions `start` to `end - 1`
     end: int
     groups: Ints | None = None  # the KV group of each block; by default all are of the first
     native: object = None  # the scheduler's own
+    tokens: int | None = None  # the slots that it moves in all groups, if not `end - start`
     held: bool = False  # the scheduler has yet to start it, and a plan may wait for it already
 
 

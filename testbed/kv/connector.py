@@ -6,13 +6,16 @@ Blocks on both sides are held until their transfer has ended, whatever happens t
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Literal
 
 import numpy as np
 
 from testbed.core.outputs import PREFILL, Transfer
 from testbed.core.plan import Ints
-from testbed.core.pool import OutOfBlocks, SpanPool
+from testbed.core.pool import OutOfBlocks, SpanPool, blocks_for
 from testbed.core.probe import Probe
+from testbed.core.step import NULL_BLOCK
+from testbed.kv.groups import KVGroups
 
 
 @dataclass(slots=True, eq=False)
@@ -29,11 +32,13 @@ class Load:
 class KVConnector:
     """A tier is indexed by a pool of its own, so it evicts as the device does.
 
-    A finished sequence is stored in every tier that lacks its blocks.
+    A finished sequence is stored in every tier that lacks its blocks. With KV groups, one block
+    of a tier's pool stands for one in each group, which lie side by side in the tier.
     """
 
     def __init__(self, pool: SpanPool, tiers: Mapping[str, SpanPool], probe: Probe) -> None:
         self.pool, self.tiers, self.probe = pool, tiers, probe
+        self._groups = pool if isinstance(pool, KVGroups) else None
         self.loads: dict[int, Load] = {}  # by handle
         self.stores = 0  # under way
         self._held: dict[Transfer, tuple[Ints, int, Ints]] = {}  # blocks, tier's table, its tokens
@@ -47,7 +52,7 @@ class KVConnector:
 
     def load(self, handle: int, slot: int, tokens: Ints, salt: str | None, hit: int) -> Load | None:
         """Extend a table that has its `hit` by what the tiers add to it, the nearest first."""
-        size, end, parts, by_tier = self.pool.block_size, hit, [], []
+        end, parts, by_tier = hit, [], []
         for name, tier in self.tiers.items():
             start, found = end, tier.lookup(tokens, salt)
             if found > start and (seq := self._open(tier, tokens[: found + 1], salt)) is not None:
@@ -55,12 +60,10 @@ class KVConnector:
             by_tier.append(end - start)
         if not parts:
             return None
-        table = self._extend(slot, end - hit)
+        tables = self._extend(slot, hit, end)
         load = self.loads[handle] = Load(hit, end, tuple(by_tier))
         for name, seq, start, end in parts:
-            places = slice(start // size, end // size)
-            sources = self.tiers[name].table(seq)[places]
-            transfer = Transfer(handle, "load", name, table[places], sources, start, end)
+            transfer = self._transfer(handle, "load", name, tables, seq, start, end)
             self._hold(transfer, transfer.blocks, seq, tokens[:0])
             load.transfers.append(transfer)
         self.probe.count("tier_load")
@@ -68,19 +71,20 @@ class KVConnector:
 
     def receive(self, handle: int, slot: int, length: int, hit: int) -> Load:
         """The same for a request whose first `length` tokens have KV on a prefill replica."""
-        table, first = self._extend(slot, length - hit), hit // self.pool.block_size
-        places = np.arange(first, len(table), dtype=np.int32)
-        transfer = Transfer(handle, "load", PREFILL, table[first:], places, hit, length)
-        self._hold(transfer, transfer.blocks, -1, places[:0])
+        tables = self._extend(slot, hit, length)
+        transfer = self._transfer(handle, "load", PREFILL, tables, -1, hit, length)
+        self._hold(transfer, transfer.blocks, -1, transfer.blocks[:0])
         load = self.loads[handle] = Load(hit, length, (), [transfer])
         return load
 
     def store(self, handle: int, slot: int, tokens: Ints, salt: str | None) -> list[Transfer]:
         """Send down the full blocks of a finished sequence. Its last token has no KV."""
-        size, table, transfers = self.pool.block_size, self.pool.table(slot), []
+        size, groups, transfers = self.pool.block_size, self._groups, []
+        tables = groups.whole_tables(slot, tokens, salt) if groups else [self.pool.table(slot)]
+        whole = min((len(tokens) - 1) // size, *map(len, tables))
         for name, tier in self.tiers.items():
             # What does not fit is left off the end.
-            blocks = min((len(tokens) - 1) // size, tier.num_blocks - tier.usage()[0])
+            blocks = min(whole, tier.num_blocks - tier.usage()[0])
             end = blocks * size
             if blocks < 1 or (seq := self._open(tier, tokens[: end + 1], salt)) is None:
                 continue
@@ -89,12 +93,10 @@ class KVConnector:
                 self._close(tier, seq)
                 continue
             tier.extend(*_row(seq, end - first * size))
-            targets = tier.table(seq)[first:]
-            transfer = Transfer(
-                handle, "store", name, table[first:blocks], targets, first * size, end
-            )
+            transfer = self._transfer(handle, "store", name, tables, seq, first * size, end)
             # All of the table, or else its first blocks would be evicted before its last.
-            self._hold(transfer, table[:blocks], seq, tokens[first * size : end].copy())
+            held = np.concatenate([table[:blocks] for table in tables])
+            self._hold(transfer, held, seq, tokens[first * size : end].copy())
             transfers.append(transfer)
             self.stores += 1
             self.probe.count("tier_store")
@@ -116,10 +118,12 @@ class KVConnector:
         load.failed |= not ok
         return None if load.transfers else self.loads.pop(transfer.handle)
 
-    def hold_for_handoff(self, handle: int, slot: int) -> Ints:
-        table = self._handoffs[handle] = self.pool.table(slot)
-        self.pool.hold(table)
-        return table
+    def hold_for_handoff(self, handle: int, slot: int) -> list[Ints]:
+        tables = self._tables(slot)
+        blocks = np.concatenate(tables)
+        self._handoffs[handle] = blocks[blocks != NULL_BLOCK]
+        self.pool.hold(self._handoffs[handle])
+        return tables
 
     def release_handoff(self, handle: int) -> None:
         self.pool.release_blocks(self._handoffs.pop(handle))
@@ -127,9 +131,35 @@ class KVConnector:
     def holds_anything(self) -> bool:
         return bool(self._held or self._handoffs or self.loads)
 
-    def _extend(self, slot: int, tokens: int) -> Ints:
-        self.pool.extend(*_row(slot, tokens))
-        return self.pool.table(slot)
+    def _tables(self, slot: int) -> list[Ints]:
+        return self._groups.tables_of(slot) if self._groups else [self.pool.table(slot)]
+
+    def _extend(self, slot: int, start: int, end: int) -> list[Ints]:
+        if self._groups:
+            self._groups.extend_for_load(slot, start, end)
+        else:
+            self.pool.extend(*_row(slot, end - start))
+        return self._tables(slot)
+
+    def _transfer(
+        self,
+        handle: int,
+        direction: Literal["load", "store"],
+        tier: str,
+        tables: list[Ints],
+        seq: int,
+        start: int,
+        end: int,
+    ) -> Transfer:
+        """Of the blocks for these positions that are not null. `seq` is the tier's table."""
+        size, first = self.pool.block_size, start // self.pool.block_size
+        blocks = np.stack([table[first : blocks_for(end, size)] for table in tables])
+        groups, places = (part.astype(np.int32) for part in np.nonzero(blocks != NULL_BLOCK))
+        blocks, places = blocks[groups, places], places + first
+        tokens = int(np.minimum(end - places * size, size).sum())
+        if tier != PREFILL:
+            places = self.tiers[tier].table(seq)[places] * len(tables) + groups
+        return Transfer(handle, direction, tier, blocks, places, start, end, groups, tokens=tokens)
 
     def _hold(self, transfer: Transfer, blocks: Ints, seq: int, tokens: Ints) -> None:
         self.pool.hold(blocks)

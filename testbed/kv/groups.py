@@ -12,6 +12,8 @@ import numpy as np
 from testbed.core.pool import ONE_A_STEP, PRUNE, Int32s, Int64s, OutOfBlocks, SpanPool, blocks_for
 from testbed.core.step import KVGroup
 
+_ENDLESS_WINDOW = 2**31 - 1
+
 
 class KVGroups:
     """Stands where a `SpanPool` would, and gives each slot a table in every group.
@@ -31,6 +33,7 @@ class KVGroups:
             blocks_for(window - 1 + tokens_in_flight, self.block_size) + 1 if window else 2**31
             for window in self.windows
         ]
+        self._tokens_in_flight, self._spare_seq = tokens_in_flight, slots * self.count
         self._seqs_of = np.arange(slots * self.count, dtype=np.int32).reshape(slots, -1)
 
     def __getattr__(self, name: str) -> Any:
@@ -67,7 +70,7 @@ class KVGroups:
             behind = max(hit + 1 - window, 0) // size if window else 0
             whole = min(blocks_for(len(tokens), size) - behind, self._most_blocks[group])
             short += max(whole, end - behind)
-            if hit:
+            if hit and (chunk or not window):  # a load moves the window off its hits at once
                 short -= pool.hits_in_use(prefix, _salt(salt, group), window)
         if short > 0:
             raise OutOfBlocks(short)
@@ -133,6 +136,27 @@ class KVGroups:
 
     def release(self, slots: Int32s) -> None:
         self.pool.release(self._seqs(slots))
+
+    def tables_of(self, slot: int) -> list[Int32s]:
+        return [self.pool.table(seq) for seq in self._seqs_of[slot].tolist()]
+
+    def extend_for_load(self, slot: int, start: int, end: int) -> None:
+        """Extend from `start` to `end` tokens, and keep of each window what the next one reads."""
+        for first in range(start, end, self._tokens_in_flight):
+            last = min(first + self._tokens_in_flight, end)
+            slots, counts, positions = np.array([[slot], [last - first], [last]], np.int32)
+            self.extend(slots, counts)
+            self.slide(slots, positions)
+
+    def whole_tables(self, slot: int, tokens: Int32s, salt: str | None) -> list[Int32s]:
+        """A slot's tables with the blocks behind its windows, as far as those are all cached."""
+        tables, spare = self.tables_of(slot), np.array([self._spare_seq], np.int32)
+        for group, window in enumerate(self.windows):
+            if window:
+                self.pool.match_window(self._spare_seq, tokens, _salt(salt, group), _ENDLESS_WINDOW)
+                tables[group] = self.pool.table(self._spare_seq)
+                self.pool.release(spare)
+        return tables
 
     def _seqs(self, slots: Int32s) -> Int32s:
         return self._seqs_of.take(slots, 0).ravel()

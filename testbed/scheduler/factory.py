@@ -55,10 +55,11 @@ def _scheduler(parts: Parts, replica: Replica) -> Scheduler:
         max_model_len=replica.max_model_len or ENDLESS,
     )
     pool = _pool(parts, replica, config)
-    tiers = {
-        tier.name: parts["tier"](tier.num_blocks, sizes.block_size, hash_bits=sizes.hash_bits)
-        for tier in sizes.tiers
-    }
+    tiers, groups = {}, len(kv_groups(scenario))
+    for tier in sizes.tiers:
+        if not (blocks := (tier.num_blocks or 0) // groups):
+            raise InputError(f"the tier {tier.name!r} needs a block for each of model.kv_groups")
+        tiers[tier.name] = parts["tier"](blocks, sizes.block_size, hash_bits=sizes.hash_bits)
     policy = policy_factory(*name_and_args(limits.policy), QUEUE_POLICIES, "key", "rank")
     victims = policy_factory(*name_and_args(limits.preemption), PREEMPTION_POLICIES, "victim")
     batch = RunningBatch(pool, config.num_slots(), runs_ahead=not replica.prefill_only)
@@ -94,11 +95,6 @@ def _pool(parts: Parts, replica: Replica, config: Config) -> Any:
         pool.require("speculative", "truncate")
     if (groups := kv_groups(scenario)) == (KVGroup(),):
         return pool
-    if sizes.tiers or scenario.replicas.prefill:
-        raise InputError(
-            "the builtin engine does not support model.kv_groups "
-            "with pool.tiers or replicas.prefill"
-        )
     if sizes.plugin:
         pool.require("model.kv_groups", "lookup", "lookup_window", "match_window", "slide")
     in_flight = config.max_num_batched_tokens * config.steps_in_flight

@@ -13,7 +13,7 @@ class Loads:
     def __init__(self, lifecycle: Lifecycle, decode_blocks: int) -> None:
         self.lifecycle, self.batch, self.pool = lifecycle, lifecycle.batch, lifecycle.pool
         self.connector, self.probe = lifecycle.connector, lifecycle.probe
-        self.decode_capacity = decode_blocks * self.pool.block_size
+        self.decode_blocks = decode_blocks
         self.behind_step: list[Transfer] = []  # into blocks that a step in flight may touch
 
     def start(self, state: RequestState, width: int, tokens: Ints, in_flight: int) -> bool:
@@ -69,10 +69,10 @@ class Loads:
         """One that has a token, the KV of all before it, and room in a decode replica's pool."""
         for state in self.batch.running():
             tokens = self.batch.known(state)
-            computed = self.batch.computed(state)
-            if state.prompt_len <= computed == len(tokens) - 1 < self.decode_capacity:
-                table = self.connector.hold_for_handoff(state.handle, state.slots[0])
-                handoff = Handoff(state.handle, tokens[state.prompt_len :].copy(), [table])
+            fits = self.batch.blocks_needed(len(tokens)) <= self.decode_blocks
+            if fits and state.prompt_len <= self.batch.computed(state) == len(tokens) - 1:
+                tables = self.connector.hold_for_handoff(state.handle, state.slots[0])
+                handoff = Handoff(state.handle, tokens[state.prompt_len :].copy(), tables)
                 self.lifecycle.forget(state)
                 return handoff
         return None

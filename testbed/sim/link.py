@@ -29,7 +29,8 @@ class Link:
         self._timer = -1  # only the latest counts
 
     def send(self, transfer: Transfer, done: Done) -> None:
-        work_ns = round(self.ns_per_token * (transfer.end - transfer.start))
+        tokens = transfer.end - transfer.start if transfer.tokens is None else transfer.tokens
+        work_ns = round(self.ns_per_token * tokens)
         ready_ns = self.clock.now + self.latency_ns
         if self.shared and work_ns:
             self.clock.at(ready_ns, self._join, (work_ns, transfer, done))

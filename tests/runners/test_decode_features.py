@@ -158,3 +158,22 @@ def test_one_request_with_a_huge_max_tokens_takes_only_the_memory_that_it_uses()
     rig.admit(0, prompt_of(5, vocab=12), Sampling(end_tokens=(3,)), room=2**24)
     assert rig.run([0], steps=200).finish[0] == FINISHED_STOP
     assert rig.runner.states.history.data.nbytes < 2**16
+
+
+@pytest.mark.parametrize("source", ["tier", "prefill"])
+def test_a_load_brings_only_the_last_window_and_changes_no_token(fast_backend, source):
+    first, other = {"prompt": [1, 2, 3] * 7, "max_tokens": 2}, {"prompt_len": 30, "max_tokens": 1}
+    scenario = {
+        "model": {"kv_groups": ["full", {"window": 4}]},
+        "pool": {"block_size": 2, "num_blocks": 30},
+        "workload": {"requests": [first, other | {"at_ms": 100}, first | {"at_ms": 200}]},
+        "checks": "full",
+    }
+    tier = {"pool.tiers": [{"name": "host", "num_blocks": 99}]}
+    run = testbed.run(scenario, fast_backend, tier if source == "tier" else {"replicas.prefill": 1})
+    assert run.summary["token_digest"] == testbed.run(scenario, "cpu").summary["token_digest"]
+    if source == "tier":
+        assert run.summary["cached_tokens_by_tier"] == {"device": 0, "host": 20}
+        assert run.transfers.query("direction == 'load'")["blocks"].tolist() == [10 + 2]
+    else:
+        assert run.requests["transferred_tokens"].max() == 21

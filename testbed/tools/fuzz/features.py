@@ -106,16 +106,4 @@ def choose_features(rng: Random, base: Base) -> dict[str, float]:
             themes = [*THEMES, *TWICE] if ours else list(SCHEDULER_THEMES)
         theme = rng.choice([THEMES[name] for name in themes if usable(THEMES[name][0])])
         on |= {name: 0.75 for name in theme if rng.random() < 0.9}
-    unwanted = _refused_together(on, rng, base) if ours else ()
-    return {name: share for name, share in on.items() if usable(name) and name not in unwanted}
-
-
-def _refused_together(on: dict[str, float], rng: Random, base: Base) -> tuple[str, ...]:
-    """Our engine moves no KV of windows between pools."""
-    if base.keys.get("pool.tiers") or base.keys.get("replicas.prefill"):
-        return ("windows",)
-    if base.keys.get("model.kv_groups", ["full"]) != ["full"]:
-        return ("tiers", "handoff")
-    if "windows" in on and ("tiers" in on or "handoff" in on):
-        return rng.choice([("windows",), ("tiers", "handoff")])
-    return ()
+    return {name: share for name, share in on.items() if usable(name)}
