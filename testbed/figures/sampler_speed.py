@@ -63,6 +63,8 @@ def samplers(results: Results, **case: Any) -> Figure:
         panel.label_outer()
     for panel in panels[len(filters) :]:
         panel.set_visible(False)
+    if is_step and not one_size and table["value"].max() > 100:
+        panels[0].set_ylim(bottom=1)  # no launch is quicker
     if not one_size:
         for panel in panels[::columns]:
             panel.set_ylabel("µs a call, log scale")
