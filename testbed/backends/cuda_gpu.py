@@ -70,7 +70,7 @@ class CudaKernel(Kernel):
     ) -> tuple[Any, Launch]:
         layout = _layout(len(words))
         buffer = (ctypes.c_char * layout.size)()
-        at = ctypes.addressof(buffer)
+        at, status_of = ctypes.addressof(buffer), self._driver.status_of
         layout.pack_into(
             buffer, 0, grid, 1, 1, block, 1, 1, shared, stream, at + _ATTRIBUTES_AT, 2,
             _CLUSTER_SHAPE if cluster > 1 else _IGNORED, cluster, 1, 1,
@@ -80,9 +80,11 @@ class CudaKernel(Kernel):
         )  # fmt: skip
 
         def launch() -> None:
-            # The second try switches context if that was the trouble, and else raises.
-            if grid and self._launch(at, self._handle, None, at + _EXTRA_AT):
-                self._driver.call("cuLaunchKernelEx", buffer, self._handle, None, at + _EXTRA_AT)
+            if grid:
+                config = ctypes.addressof(buffer)  # which also keeps the buffer alive
+                status = status_of(self._launch, config, self._handle, None, at + _EXTRA_AT)
+                if status:
+                    self._driver.check("cuLaunchKernelEx", status)
 
         return buffer, launch
 

@@ -5,24 +5,22 @@ and a packed launch costs a fraction of their argument handling.
 """
 
 import ctypes
-import threading
 from typing import Any
 
 from testbed.core.errors import BackendError
 
 _OUT_OF_MEMORY = 2
-_WRONG_CONTEXT = (201, 400)  # no context in this thread; a handle from another device's
 
 
 class Driver:
     """Calls in one device's primary context, which torch and CuPy use too."""
 
     def __init__(self, device: int, backend: str) -> None:
-        self._thread = threading.local()
         self._context = 0
         try:
             self._library = ctypes.CDLL("libcuda.so.1")
-            self._check("cuInit", self._library.cuInit(0))
+            self._get_current = self._library.cuCtxGetCurrent
+            self.check("cuInit", self._library.cuInit(0))
             self.device = self.create("cuDeviceGet", device)
             self._context = self.create("cuDevicePrimaryCtxRetain", self.device)
         except (OSError, BackendError) as error:
@@ -38,17 +36,33 @@ class Driver:
             function.argtypes = [ctypes.c_void_p] * _ARITY[name]
         return function
 
-    def call(self, name: str, *arguments: Any) -> None:
-        if self._context and not hasattr(self._thread, "has_context"):
-            self._adopt_thread()
-        function = self.function(name)
-        status = function(*arguments)
-        if status in _WRONG_CONTEXT:
+    def enter(self) -> bool:
+        """Make our context current. True if it took another's place, so that `leave` must follow.
+
+        A launch on stream 0, or a module's load, would succeed on whichever GPU is current.
+        """
+        current = ctypes.c_void_p()
+        self._get_current(ctypes.byref(current))
+        if current.value == self._context:
+            return False
+        if current.value:
             self._library.cuCtxPushCurrent_v2(ctypes.c_void_p(self._context))
-            status = function(*arguments)
-            self._library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
-        if status:
-            self._check(name, status)
+        else:  # a new thread keeps it, as under the CUDA runtime
+            self._library.cuCtxSetCurrent(ctypes.c_void_p(self._context))
+        return bool(current.value)
+
+    def leave(self) -> None:
+        self._library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+    def status_of(self, function: Any, *arguments: Any) -> int:
+        entered = self._context and self.enter()
+        status = function(*arguments)
+        if entered:
+            self.leave()
+        return status
+
+    def call(self, name: str, *arguments: Any) -> None:
+        self.check(name, self.status_of(self.function(name), *arguments))
 
     def create(self, name: str, *arguments: Any) -> int:
         """A call whose first argument receives its result."""
@@ -58,19 +72,9 @@ class Driver:
 
     def release(self, name: str, handle: int) -> None:
         """Give a resource back from a finalizer, where an error has nobody to go to."""
-        self._library.cuCtxPushCurrent_v2(ctypes.c_void_p(self._context))
-        self.function(name)(handle)
-        self._library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+        self.status_of(self.function(name), handle)
 
-    def _adopt_thread(self) -> None:
-        """Give a thread our context if it has none, as the CUDA runtime would."""
-        current = ctypes.c_void_p()
-        self._library.cuCtxGetCurrent(ctypes.byref(current))
-        if not current.value:
-            self._library.cuCtxSetCurrent(ctypes.c_void_p(self._context))
-        self._thread.has_context = True
-
-    def _check(self, name: str, status: int) -> None:
+    def check(self, name: str, status: int) -> None:
         if status == _OUT_OF_MEMORY:
             raise BackendError("the GPU is out of memory: use a smaller pool, batch or vocabulary")
         if status:
