@@ -104,7 +104,8 @@ DEVICE T block_max(T value) {
   return warp_max(of_each_warp(value, value));
 }
 
-// A kernel launched with `overlap` calls this before it touches global memory.
+// A kernel launched with `overlap` calls this before it touches global memory. It must not load
+// with `__ldg`, `.nc` or `__restrict__`: the compiler may move such a load above the wait.
 DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

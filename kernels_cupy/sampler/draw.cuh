@@ -4,7 +4,7 @@
 
 struct Draw {
   int token;
-  Kept kept;
+  u64 cutoff, total, target;  // as in `Kept`
 };
 
 // `tile_mass` holds the weights of the ranks from `cutoff` up, or the tiles' masses if that is 0.
@@ -21,5 +21,5 @@ DEVICE Draw draw_by_tiles(const Row& row, const Summaries& s, const Scale& scale
   });
   target -= tile.before;
   if (!cutoff) target = min(u64(double(target) * (double(tokens.total) / mass)), tokens.total - 1);
-  return {first + tokens.exceeds(target).index, {cutoff, tiles.total}};
+  return {first + tokens.exceeds(target).index, cutoff, tiles.total};
 }

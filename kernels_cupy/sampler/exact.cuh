@@ -4,7 +4,7 @@
 #include "../warp.cuh"
 
 constexpr u64 ONE = 1ull << 41;  // the integer weight of a row's best token
-constexpr float SMALLEST_NORMAL = 0x1p-126f;
+constexpr float SMALLEST_NORMAL = 0x1p-126f, LOG2_E = 1.4426950408889634f;
 
 DEVICE float masked() { return __uint_as_float(0xff800000u); }
 DEVICE float not_a_number() { return __uint_as_float(0x7fffffffu); }
@@ -31,6 +31,7 @@ DEVICE u32 key_of(float x) {
   return bits ^ (bits >> 31 | ZERO_KEY);
 }
 DEVICE float value_of(u32 key) { return __uint_as_float(key >= ZERO_KEY ? key ^ ZERO_KEY : ~key); }
+DEVICE bool is_finite_key(u32 key) { return key >= LOWEST_KEY && key <= HIGHEST_KEY; }
 DEVICE u64 lowest_rank(u32 key) { return u64(key) << TOKEN_BITS; }
 DEVICE u64 rank_of(float x, int token) { return lowest_rank(key_of(x)) | (LAST_TOKEN - token); }
 DEVICE int token_at(u64 rank) { return LAST_TOKEN - (rank & LAST_TOKEN); }
@@ -58,16 +59,21 @@ struct Scale {
   float best, per_logit, lowest_gap;
 
   DEVICE static Scale at(float temperature) {
-    float per_logit = __fdiv_rn(1.4426950408889634f, temperature);
+    float per_logit = __fdiv_rn(LOG2_E, temperature);
     return {0.f, per_logit, __fdiv_rn(-127.f, per_logit)};
   }
+  DEVICE static Scale raw() { return {0.f, LOG2_E, -127.f / LOG2_E}; }  // at(1), as constants
   DEVICE Scale beside(float reference) const { return {reference, per_logit, lowest_gap}; }
 
-  // `sum` plus the weight of x. The product is exact, so fusing it changes nothing.
-  DEVICE float add(float sum, float x) const {
-    if (FROM_PROBS) return __fmaf_rn(fmaxf(__fdiv_rn(x, best), 0x1p-100f), 0x1p41f, sum);
+  // The part of a weight that is the same at every temperature.
+  DEVICE static float gap(float x, float reference) {
+    return FROM_PROBS ? __fdiv_rn(x, reference) : x - reference;
+  }
+  // `sum` plus the weight at that gap. The product is exact, so fusing it changes nothing.
+  DEVICE float add(float sum, float gap) const {
+    if (FROM_PROBS) return __fmaf_rn(fmaxf(gap, 0x1p-100f), 0x1p41f, sum);
     constexpr float MAGIC = 0x1.8p23f + 127;
-    float d = fmaxf(x - best, lowest_gap);
+    float d = fmaxf(gap, lowest_gap);
     float t = __fmaf_rn(d, per_logit, MAGIC);
     float f = __fmaf_rn(d, per_logit, MAGIC - t);
     float p = __fmaf_rn(0x1.5bba1ap31f, f, 0x1.3cea88p34f);
@@ -77,12 +83,13 @@ struct Scale {
     p = __fmaf_rn(p, f, 0x1p41f);
     return __fmaf_rn(p, __uint_as_float(__float_as_uint(t) << 23), sum);
   }
-  DEVICE u64 weight(float x) const { return u64(add(0.f, x)); }
+  DEVICE float real_weight(float x) const { return add(0.f, gap(x, best)); }
+  DEVICE u64 weight(float x) const { return u64(real_weight(x)); }
   DEVICE u64 weight_if(bool kept, float x) const { return weight(kept ? x : masked()); }
 
   // A tile's mass beside the row's best, from its sum beside its own.
   DEVICE u64 tile_mass(u64 sum, float tile_best) const {
-    float share = add(0.f, tile_best);
+    float share = real_weight(tile_best);
     return share < 1 ? 0 : u64(double(sum) * (double(share) * 0x1p-41));
   }
 

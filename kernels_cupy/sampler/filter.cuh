@@ -1,20 +1,10 @@
 // From a scanned row with a filter on to its token, by the cheapest of three paths:
 //  - few:    the groups' maxima give a floor that few tokens reach, and one warp finishes;
 //  - listed: up to MAX_CANDIDATES reach it, and histograms of that list find the cutoff;
-//  - swept:  more do, and the team reads the row again.
+//  - swept:  more do, and the cluster reads the row again.
 #pragma once
 #include "draw.cuh"
 #include "search.cuh"
-
-struct Limits {
-  u32 floor;     // no token under it matters
-  u32 likely;    // min-p's floor
-  u64 row_mass;  // 0 unless top-p is a share of the whole row
-
-  DEVICE u64 target(const Settings& f, u64 top_k_mass) const {
-    return f.top_p < 1 ? top_p_target(f.top_p, row_mass ? row_mass : top_k_mass) : NO_TARGET;
-  }
-};
 
 // How many groups to try first for a nucleus. Like the other guesses here, it decides speed alone.
 DEVICE int guess_nucleus(const Scale& scale, u64 row_mass, u64 target) {
@@ -37,7 +27,7 @@ DEVICE int guess_nucleus(const Scale& scale, u64 row_mass, u64 target) {
 DEVICE int shortlist(const Row& row, const Summaries& s, const Scale& scale, const Settings& f,
                      Limits& limits) {
   // Top-k's floor is certain. A nucleus has none, so wider and wider guesses are tried.
-  bool nucleus = f.top_p < 1 && !f.top_k, small = row.vocab <= MAX_CANDIDATES;
+  bool nucleus = limits.row_mass && !f.top_k, small = row.vocab <= MAX_CANDIDATES;
   if (nucleus && !small && limits.row_mass > 256 * ONE && limits.likely == LOWEST_KEY)
     return TOO_MANY;
   int widest = small ? TOO_MANY : min(MAX_LIVE_GROUPS * 7 / 8, 2 * s.quads);
@@ -46,12 +36,11 @@ DEVICE int shortlist(const Row& row, const Summaries& s, const Scale& scale, con
   if (nucleus) wanted = min(guess_nucleus(scale, limits.row_mass, limits.target(f, 0)), widest);
   for (;; wanted = min(wanted * 8, widest)) {
     u32 floor = floor_of_groups(s, scale, limits.floor, wanted);
-    int n = list_candidates(row, s, floor, wanted);
+    int n = list_candidates(row, s, floor);
     if (nucleus && n == TOO_MANY) return n;
     if (!nucleus || floor == limits.floor || candidate_mass(n, scale, 0) >= limits.target(f, 0))
       return limits.floor = floor, n;
     if (wanted == widest) return TOO_MANY;
-    team_reclaim(), team_release();
     clear_census();
     __syncthreads();
   }
@@ -66,10 +55,8 @@ DEVICE u64 sums_before(const u64 (&values)[4], u64 (&before)[4]) {
   return warp_broadcast(through, WARP - 1);
 }
 
-// Only the first warp gets the result.
-DEVICE Draw draw_from_few(int n, const Scale& scale, const Settings& f, const Limits& limits,
-                          u64 u) {
-  // Four lanes count how many candidates come before each one, by rank and by token.
+// Four lanes count how many candidates come before each one, by rank and by token.
+DEVICE void sort_few(int n, const Scale& scale) {
   Workspace& w = workspace();
 #pragma unroll 1
   for (int first = warp_id() * 8; first < n; first += warp_count() * 8) {
@@ -89,8 +76,12 @@ DEVICE Draw draw_from_few(int n, const Scale& scale, const Settings& f, const Li
     w.by_token[places / FEW] = place;
   }
   __syncthreads();
-  if (warp_id()) return {};
+}
 
+// Only the first warp gets the result.
+DEVICE Draw draw_from_few(int n, const Settings& f, const Limits& limits, u64 u) {
+  const Workspace& w = workspace();
+  if (warp_broadcast(warp_id(), 0)) return {};
   int first = lane_id() * 4, top = f.top_k ? min(f.top_k, n) : n;
   u64 weights[4], before[4];
 #pragma unroll
@@ -111,8 +102,8 @@ DEVICE Draw draw_from_few(int n, const Scale& scale, const Settings& f, const Li
   u32 passed = 0;
 #pragma unroll
   for (int j = 0; j < 4; j++) passed += before[j] + weights[j] <= point;
-  return {token_at(w.few_ranks[w.by_token[warp_sum(passed)]]),
-          {w.few_ranks[count - 1], total, target}};
+  return {token_at(w.few_ranks[w.by_token[warp_sum(passed)]]), w.few_ranks[count - 1], total,
+          target};
 }
 
 struct Cut {
@@ -144,12 +135,14 @@ DEVICE Cut cut_row(const Row& row, const Summaries& s, const Scale& scale, const
                    const Limits& limits) {
   enum { TOP_K, TOP_P, MIN_P };
   Cut cut = {0, NO_TARGET};
+  // With top-k off, its pass still weighs what min-p keeps, if top-p is a share of that.
+  bool starts_at_top_k = f.top_k || (f.top_p < 1 && !limits.row_mass);
 #pragma unroll 1
-  for (int filter = f.top_k ? TOP_K : TOP_P; filter <= MIN_P; filter++) {
+  for (int filter = starts_at_top_k ? TOP_K : TOP_P; filter <= MIN_P; filter++) {
     u32 floor = limits.floor;
-    u64 target = f.top_k;
+    u64 target = f.top_k ? f.top_k : NO_TARGET;
     if (filter == TOP_P) {
-      u64 mass = f.top_k ? total_tile_mass(s) : NO_TARGET - 1;
+      u64 mass = starts_at_top_k ? total_tile_mass(s) : NO_TARGET - 1;
       target = cut.target = limits.target(f, mass);
       if (mass < target) continue;
     } else if (filter == MIN_P) {

@@ -34,7 +34,7 @@ DEVICE void list_from_groups(const Row& row, const Summaries& s, int live, float
       return i < packs ? group * GROUP_SIZE + i % PER_GROUP * PACK : MAX_VOCAB;
     };
     float x[N][PACK];
-    row.load(x, start);
+    row.read(x, start);
     u32 members = 0;
 #pragma unroll
     for (int j = 0; j < N * PACK; j++)
@@ -43,36 +43,12 @@ DEVICE void list_from_groups(const Row& row, const Summaries& s, int live, float
   }
 }
 
-// Ends a pass that has been published. Each block's list gains the members that the others found.
-DEVICE Census gather_lists() {
-  Workspace& w = workspace();
-  Census each = lane_id() < team_size() ? *in_block(&w.census, lane_id()) : Census{0, 0, ~0u, 0};
-  Census all = {warp_sum(each.above), warp_sum(each.members), ~warp_max(~each.lowest),
-                warp_max(each.highest)};
-#pragma unroll 1
-  for (int place = warp_id(); place < team_size() && all.members <= MAX_CANDIDATES;
-       place += warp_count()) {
-    u64* to =
-        w.candidates + warp_sum(lane_id() < place || lane_id() == team_place() ? each.members : 0);
-    int count = warp_broadcast(each.members, place);
-#pragma unroll 4
-    for (int i = lane_id(); i < count && place != team_place(); i += WARP)
-      to[i] = in_block(w.candidates, place)[i];
-  }
-  __syncthreads();
-  team_release();
-  return all;
-}
-
 // Lists every token from `floor` up, reading only the groups that hold one. The census must be
-// clear. If many are `expected`, a large team gains by sharing the work.
-DEVICE int list_candidates(const Row& row, const Summaries& s, u32 floor, int expected) {
+// clear.
+DEVICE int list_candidates(const Row& row, const Summaries& s, u32 floor) {
   Workspace& w = workspace();
   float least = threshold(floor);
-  bool shared = !LARGE && team_size() > 2 && expected > FEW;
-  int first = shared ? 8 * s.own_start : 0;
-  FOR_EACH_IN_BLOCK (at, (shared ? 8 * s.own_end : s.quads) - first) {
-    int i = first + at;
+  FOR_EACH_IN_BLOCK (i, s.quads) {
     float4 best = s.group_best[i];
     u32 live = (best.x >= least) | (best.y >= least) << 1 | (best.z >= least) << 2 |
                (best.w >= least) << 3;
@@ -93,10 +69,6 @@ DEVICE int list_candidates(const Row& row, const Summaries& s, u32 floor, int ex
     list_from_groups<4>(row, s, live, least);
   else if (threadIdx.x == 0)
     w.census.members = TOO_MANY;
-  if (shared) {
-    team_reclaim(), team_publish();
-    return min(gather_lists().members, u32(TOO_MANY));
-  }
   __syncthreads();
   return min(w.census.members, u32(TOO_MANY));
 }

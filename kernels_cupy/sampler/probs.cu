@@ -1,22 +1,23 @@
-// The distribution that `sample` drew from, written out. A warp takes each tile of each line.
+// The distribution that `sample` drew from, written out. A warp takes each tile of each output.
 #include "row.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    probs(Logits logits, Patches edits, Parameters parameters, const Kept* all_kept, i64 lines,
-          float* out) {
+    probs(Logits logits, const __grid_constant__ Parameters parameters, Patches edits,
+          const Kept* all_kept, i64 outputs, float* out) {
   int tiles = tiles_in(logits.vocab);
   i64 job = i64(blockIdx.x) * warp_count() + warp_id();
-  if (job >= lines * tiles) return;
-  int line = job / tiles, tile = job % tiles;
-  Kept kept = all_kept[line];
-  Row row = Row::open(logits, edits, line);
-  Scale scale = Scale::at(Settings::read(parameters, line, row.vocab).temperature)
+  if (job >= outputs * tiles) return;
+  Output at = logits.output(job / tiles);
+  int tile = job % tiles;
+  Kept kept = all_kept[at.index];
+  Row row = Row::open(logits, edits, at);
+  Scale scale = Scale::at(Settings::read(parameters, at, row.vocab).temperature)
                     .beside(value_of(kept.best_key));
 
   double share = 1;
   if (kept.total && !kept.cutoff) {
     Packs x;
-    row.load(x, InTile{tile});
+    row.read(x, InTile{tile});
     float most = masked();
     u64 sum = 0;
 #pragma unroll
@@ -29,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
        token += WARP) {
     float x = kept.total ? row.logit(token) : 0;
     bool is_kept = kept.total && rank_of(x, token) >= kept.cutoff;
-    out[i64(line) * row.vocab + token] =
+    out[i64(at.index) * row.vocab + token] =
         is_kept ? float(double(scale.weight(x)) * share / double(kept.total)) : 0;
   }
 }

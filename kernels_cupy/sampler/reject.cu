@@ -1,4 +1,4 @@
-// The pivot rejection sampler, a block for each line. It runs after `sample`, whose token is its
+// The pivot rejection sampler, a block for each output. It runs after `sample`, whose token is its
 // fallback. It is here to be studied, and is not tuned.
 #include "draw.cuh"
 
@@ -24,13 +24,13 @@ DEVICE Live weigh_from(const Row& row, const Scale& scale, const Summaries& s, u
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    reject(Logits logits, Patches edits, Parameters parameters, const Kept* all_kept,
-           i64 max_rounds, int* tokens, int* rounds) {
-  int line = blockIdx.x;
-  Kept kept = all_kept[line];
-  Row row = Row::open(logits, edits, line);
-  Settings f = Settings::read(parameters, line, row.vocab);
-  if (threadIdx.x == 0) rounds[line] = kept.total && !f.greedy ? max_rounds + 1 : 0;
+    reject(Logits logits, const __grid_constant__ Parameters parameters, Patches edits,
+           const Kept* all_kept, i64 max_rounds, int* tokens, int* rounds, Logprobs logprobs) {
+  Output at = logits.output(blockIdx.x);
+  Kept kept = all_kept[at.index];
+  Row row = Row::open(logits, edits, at);
+  Settings f = Settings::read(parameters, at, row.vocab);
+  if (threadIdx.x == 0) rounds[at.index] = kept.total && !f.greedy ? max_rounds + 1 : 0;
   if (!kept.total || f.greedy) return;
 
   Scale scale = Scale::at(f.temperature).beside(value_of(kept.best_key));
@@ -42,11 +42,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   u64 cutoff = weigh_from(row, scale, s, lowest_rank(LOWEST_KEY)).cutoff;
   float high = scale.best;
   for (int round = 1; round <= max_rounds; round++) {
-    int token = draw_by_tiles(row, s, scale, cutoff, f.uniform(parameters, line, round)).token;
+    int token =
+        draw_by_tiles(row, s, scale, cutoff, f.uniform(parameters, at.request, round)).token;
     float x = flush(row.logit(token)), pivot = flush(float((double(x) + high) * 0.5));
     Live ahead = weigh_from(row, scale, s, rank_of(x, token) + 1);
     if (!excludes(ahead, x)) {
-      if (threadIdx.x == 0) tokens[line] = token, rounds[line] = round;
+      if (threadIdx.x) return;
+      tokens[at.index] = token, rounds[at.index] = round;
+      if (logprobs.drawn)
+        logprobs.write(at.index, logprob_of(row, token, kept, logprobs.raw, f.temperature));
       return;
     }
     Live over = weigh_from(row, scale, s, lowest_rank(key_of(pivot) + 1));

@@ -1,27 +1,51 @@
-// From logits to a token in one launch. A team of blocks takes each line.
+// From logits to a token and its logprob in one launch. A cluster of blocks takes each output.
 // THREADS is the size of a block, and RESIDENT how many blocks a multiprocessor must hold.
 #include "filter.cuh"
+#include "greedy.cuh"
 
 DEVICE Draw draw_from_cut(const Row& row, const Summaries& s, const Scale& scale, const Cut& cut) {
   Draw drawn = draw_by_tiles(row, s, scale, cut.cutoff, workspace().uniform);
-  drawn.kept.target = cut.target;
+  drawn.target = cut.target;
   return drawn;
 }
 
-// Where registers are short this stays a call, so that the other paths do not spill for its sake.
-#if RESIDENT == 1
-DEVICE
-#else
-__device__ __noinline__
-#endif
-Draw sweep_and_draw(Row row, Scale scale, Limits limits) {
+// The whole cluster does this, once the first block has said what the others cannot know. It stays
+// a call, so that the other paths do not spill for its sake.
+__device__ __noinline__ Draw sweep_and_draw() {
+  const Workspace& w = workspace();
+  Row row = w.row;
   Summaries s(row.vocab);
-  return draw_from_cut(row, s, scale, cut_row(row, s, scale, workspace().settings, limits));
+  Scale scale = Scale::at(w.settings.temperature).beside(value_of(w.row_best_key));
+  Cut cut = cut_row(row, s, scale, w.settings, w.limits);
+  return block_in_cluster() ? Draw{} : draw_from_cut(row, s, scale, cut);
 }
 
-// Takes over once the row is scanned and known to be sound.
+DEVICE void call_for_a_sweep(u32 best, const Limits& limits) {
+  if (threadIdx.x < cluster_size()) {
+    Workspace& theirs = *in_block(&workspace(), threadIdx.x);
+    theirs.limits = limits, theirs.row_best_key = best;
+  }
+  __syncthreads();
+  cluster_release_writes();
+  cluster_reclaim(), cluster_release();
+}
+
+// The best tokens of an unedited row head its sorted list, which spares `top_logprobs` its work.
+// The last warps write them, while the first draws.
+DEVICE void write_top_from_few(const Logprobs& out, float best) {
+  Workspace& w = workspace();
+  if (threadIdx.x == 0) w.has_top = true;
+#pragma unroll 1
+  for (int place = THREADS - 1 - threadIdx.x; place < out.top; place += THREADS) {
+    u64 rank = w.few_ranks[place];
+    out.write_top(cluster_index(), place, token_at(rank),
+                  logprob(value_at(rank), best, 1, w.raw_total));
+  }
+}
+
+// The first block takes over once the row is scanned and known to be sound. It releases the others.
 DEVICE Draw choose(const Row& row, const Summaries& s, const Scale& scale, bool filtered,
-                   bool needs_row_mass) {
+                   bool needs_row_mass, const Logprobs& logprobs, bool draws) {
   const Settings& f = workspace().settings;
   Cut cut = {0, NO_TARGET};
   u64 share = needs_row_mass ? weigh_tiles(s, scale) : 0;
@@ -29,12 +53,21 @@ DEVICE Draw choose(const Row& row, const Summaries& s, const Scale& scale, bool 
     Limits limits = {scale.weightless_floor(), min_p_floor(f.min_p, scale.best, f.temperature), 0};
     if (needs_row_mass) limits.row_mass = block_sum(share);
     // Unless top-p needs the mass of all that top-k keeps, min-p can come first.
-    if (f.top_p == 1 || limits.row_mass) limits.floor = max(limits.floor, limits.likely);
+    if (f.top_p == 1 || limits.row_mass || f.min_p_first)
+      limits.floor = max(limits.floor, limits.likely);
     int n = shortlist(row, s, scale, f, limits);
-    if (n <= FEW) return draw_from_few(n, scale, f, limits, workspace().uniform);
-    if (n == TOO_MANY) return sweep_and_draw(row, scale, limits);
+    if (n == TOO_MANY) return call_for_a_sweep(key_of(scale.best), limits), sweep_and_draw();
+    cluster_release();
+    if (n <= FEW) {
+      sort_few(n, scale);
+      if (!EDITED && logprobs.raw && logprobs.top <= n) write_top_from_few(logprobs, scale.best);
+      return draw_from_few(n, f, limits, workspace().uniform);
+    }
     cut = cut_list(s, n, scale, f, limits);
+  } else {
+    cluster_release();
   }
+  if (!draws) return {0, 0, block_sum(share)};
   // Greedy is the draw at u = 0 from the best logit's ties.
   bool greedy = !filtered && !needs_row_mass;
   if (greedy) {
@@ -42,52 +75,118 @@ DEVICE Draw choose(const Row& row, const Summaries& s, const Scale& scale, bool 
     FOR_EACH_TILE (tile, s) s.tile_mass[tile] = s.tile_best()[tile] == key_of(scale.best);
   }
   Draw drawn = draw_from_cut(row, s, scale, cut);
-  if (greedy) drawn.kept = {rank_of(scale.best, drawn.token), ONE};
+  if (greedy) drawn.cutoff = rank_of(scale.best, drawn.token), drawn.total = ONE;
   return drawn;
+}
+
+// Adds up the raw row's mass. The last warps do it, while the first weigh the other findings.
+DEVICE void weigh_raw_row(const Summaries& s, const Finding* found) {
+  Workspace& w = workspace();
+#pragma unroll 1
+  for (int first = THREADS - WARP - s.first_tile * WARP; first < s.tiles; first += THREADS) {
+    int tile = min(first + lane_id(), s.tiles - 1);
+    u32 best = best_key_of(s, found);
+    u64 mass =
+        Scale::raw().beside(value_of(best)).tile_mass(found[tile].mass, value_of(found[tile].best));
+    mass = warp_sum(tile == first + lane_id() ? mass : 0);
+    if (lane_id() == 0) atomic_add_wide(&w.raw_total, mass);
+    if (first + lane_id() == 0) w.raw_row_best_key = best;
+  }
 }
 
 // Blocks that start together also finish their scans together, and leave memory idle while they
 // draw. So half of the first wave starts late, by about the time that a draw takes.
-DEVICE void stagger(int line, int wave) {
+DEVICE void stagger(int index, int wave) {
 #if __CUDA_ARCH__ >= 700
-  if (gridDim.x > wave && line < wave && 2 * line >= wave) __nanosleep(8000);
+  if (gridDim.x > wave && index < wave && 2 * index >= wave) __nanosleep(8000);
 #endif
 }
 
-// `wave` is how many lines the GPU works on at a time. `ok` and `kept` may be null.
+// Any of these may be null. Without `tokens`, only the mass of an unfiltered row is found.
+struct Results {
+  int* tokens;
+  bool* ok;
+  Kept* kept;
+
+  DEVICE bool are_mine() const { return threadIdx.x == 0 && block_in_cluster() == 0; }
+  DEVICE void write(int token, const Kept& found) const {
+    if (tokens) tokens[cluster_index()] = token;
+    if (ok) ok[cluster_index()] = token >= 0;
+    if (kept) kept[cluster_index()] = found;
+  }
+};
+
+// `wave` is how many outputs the GPU takes at a time.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    sample(int* tokens, bool* ok, Kept* kept, Logits logits, Patches edits, Parameters parameters,
-           i64 wave) {
-  int line = team_line();
+    sample(Results results, Logits logits, const __grid_constant__ Parameters parameters,
+           Logprobs logprobs, i64 wave, Patches edits) {
+  Output at = logits.output(cluster_index());
   Summaries s(logits.vocab);
   Column column = Settings::column_of_lane(parameters);
-  clear_levels(), clear_census();
+  open_workspace();
   wait_for_previous_kernel();
-  if (RESIDENT > 1) stagger(line, wave);
-  i64 word = column.integer_at(line);  // first, since the longest chain of steps hangs on it
-  Row row = Row::open(logits, edits, line);
-  Stored<4> first_tile;
-  if (RESIDENT == 1 && row.address) first_tile = fetch_own_tile(row, s, s.first_tile());
-  Settings f = Settings::from_words(parameters, column, word, row.vocab);
-  Scale scale = Scale::at(f.temperature);
+  if (RESIDENT > 1) stagger(at.index, wave);
+  Row row = Row::open(logits, edits, at);
+  Fetched first_tile;
+  if (RESIDENT == 1 && row.address) first_tile = fetch_own_tile(row, s, s.first_tile);
+  i64 word = column.integer_at(at.request);
+  Settings f = Settings::from_words(parameters, column, word, at.place, row.vocab);
+  if (warp_ballot(!row.address || (f.greedy && !results.tokens))) {
+    if (results.are_mine()) results.write(-1, {});
+    if (results.are_mine() && logprobs.drawn) logprobs.write(at.index, masked());
+    return;
+  }
+  Row nearby = with_patches_nearby(row);
+  if (f.greedy && !logprobs.drawn && !logprobs.raw && !logprobs.top) {
+    if (RESIDENT > 1) first_tile = fetch_own_tile(row, s, s.first_tile);  // or it would spill
+    u64 rank = find_best_rank(nearby, s, first_tile), best = rank >> TOKEN_BITS;
+    bool sound = f.valid && is_finite_key(best);
+    if (results.are_mine())
+      results.write(sound ? token_at(rank) : -1, {rank, sound * ONE, 0, best});
+    return cluster_reclaim();
+  }
+
   // What is needed only after the scan waits in shared memory, and leaves it the registers.
   Workspace& w = workspace();
-  if (threadIdx.x == THREADS - 1)
-    w.settings = f, w.uniform = f.greedy ? 0 : f.uniform(parameters, line, 0);
+  if (threadIdx.x == THREADS - 1) {
+    w.settings = f, w.row = row;
+    w.uniform = f.greedy ? 0 : f.uniform(parameters, at.request, parameters.round);
+  }
+  Scale scale = Scale::at(f.temperature);
+  if (RESIDENT > 1) first_tile = fetch_own_tile(row, s, s.first_tile);
+  // At temperature 1, an unedited row's sums are its raw sums.
+  bool same_sums = !EDITED && f.needs_row_mass && f.temperature == 1;
+  scan(nearby, s, scale, {f.needs_row_mass, logprobs.raw && !same_sums, f.filtered}, first_tile);
+  const Finding* listed = logprobs.raw && !same_sums ? s.raw_found : s.found;
+  if (block_in_cluster()) {
+    cluster_release(), cluster_reclaim();
+    if (warp_ballot(w.row_best_key)) cluster_release(), sweep_and_draw(), cluster_reclaim();
+    return;
+  }
 
+  if (logprobs.raw) weigh_raw_row(s, listed);
+  FOR_EACH_IN_BLOCK (tile, logprobs.tile_bests ? s.tiles : 0)
+    logprobs.tile_bests[i64(cluster_index()) * s.tiles + tile] = listed[tile].best;
+  u32 best = finish_scan(s, f.filtered);
+  if (threadIdx.x == 0) w.row_best_key = best;
   Draw drawn = {-1};
-  if (row.address) {
-    if (RESIDENT > 1) first_tile = fetch_own_tile(row, s, s.first_tile());  // else it would spill
-    scan(row, s, scale, f.needs_row_mass(), first_tile);
-    u32 best = gather_scan(s, f.filtered());
-    if (w.settings.valid && best >= LOWEST_KEY && best <= HIGHEST_KEY)
-      drawn = choose(row, s, scale.beside(value_of(best)), f.filtered(), f.needs_row_mass());
-    drawn.kept.best_key = best;
+  if (warp_ballot(w.settings.valid) && is_finite_key(best))
+    drawn = choose(row, s, scale.beside(value_of(best)), f.filtered, f.needs_row_mass, logprobs,
+                   results.tokens);
+  else
+    cluster_release();
+  if (threadIdx.x == 0) {
+    Kept kept = {drawn.cutoff, drawn.total, drawn.target, w.row_best_key};
+    if (logprobs.raw && drawn.total)
+      kept.raw_total = w.raw_total, kept.raw_best_key = w.raw_row_best_key,
+      kept.has_top = w.has_top;
+    results.write(drawn.token, kept);
+    if (logprobs.drawn) {
+      float temperature = w.settings.temperature;
+      logprobs.write(
+          cluster_index(),
+          drawn.total ? logprob_of(w.row, drawn.token, kept, logprobs.raw, temperature) : masked());
+    }
   }
-  if (threadIdx.x == 0 && team_place() == 0) {
-    tokens[line] = drawn.token;
-    if (ok) ok[line] = drawn.token >= 0;
-    if (kept) kept[line] = drawn.kept;
-  }
-  if (row.address) team_reclaim();
+  cluster_reclaim();
 }

@@ -1,42 +1,42 @@
-// The further passes that a team makes over a row whose kept set is too large to list.
+// The further passes that a cluster makes over a row whose kept set is too large to list.
 #pragma once
 #include "listing.cuh"
 
 // Ends a pass that made a histogram: each block adds up a slice of it, and reads the other slices.
 template <class T>
 DEVICE void merge(T* sums, int n) {
-  if (team_size() > 1) {
-    team_publish();
+  if (cluster_size() > 1) {
+    cluster_publish();
     constexpr int PER_LOAD = sizeof(uint4) / sizeof(T);
-    u32 loads = team_share(n / PER_LOAD);
-    int first = team_place() * loads * PER_LOAD;
+    u32 loads = cluster_share(n / PER_LOAD);
+    int first = block_in_cluster() * loads * PER_LOAD;
     FOR_EACH_IN_BLOCK (j, min(int(loads * PER_LOAD), n - first)) {
       int i = first + j;
       T sum = 0;
 #pragma unroll
-      for (int place = 0; place < MAX_TEAM; place++)
-        sum += place < team_size() ? in_block(sums, place)[i] : 0;
+      for (int block = 0; block < MAX_CLUSTER; block++)
+        sum += block < cluster_size() ? in_block(sums, block)[i] : 0;
       sums[i] = sum;
     }
-    team_publish();
+    cluster_publish();
     FOR_EACH_IN_BLOCK (i, n / PER_LOAD) {
       int owner = i / loads;
-      if (owner != team_place()) ((uint4*)sums)[i] = in_block((uint4*)sums, owner)[i];
+      if (owner != block_in_cluster()) ((uint4*)sums)[i] = in_block((uint4*)sums, owner)[i];
     }
   }
   __syncthreads();
-  team_release();
+  cluster_release();
 }
 
 DEVICE void count_levels(const Row& row, const Summaries& s, const Scale& scale, u32 floor) {
   u32* counts = workspace().level_counts;
-  team_reclaim();
+  cluster_reclaim();
   clear_levels();
   __syncthreads();
   FOR_EACH_OWN_TILE (tile, s) {
-    if (s.tile_best()[tile] < floor) continue;
+    if (s.found[tile].best < floor) continue;
     Packs x;
-    row.load(x, InTile{tile});
+    row.read(x, InTile{tile});
 #pragma unroll
     for (int i = 0; i < GROUP; i++) atomicAdd(counts + level_of(scale, x[i / PACK][i % PACK]), 1);
   }
@@ -47,16 +47,16 @@ DEVICE void count_levels(const Row& row, const Summaries& s, const Scale& scale,
 DEVICE void fill_bins(const Row& row, const Summaries& s, const Scale& scale, By by,
                       const Bins& bins) {
   u64* sums = workspace().bins;
-  team_reclaim();
+  cluster_reclaim();
   FOR_EACH_IN_BLOCK (i, BINS) sums[i] = 0;
   __syncthreads();
   int bin = 0;
   u64 run = 0;
   FOR_EACH_OWN_TILE (tile, s) {
 #pragma unroll 1
-    for (int p = 0; p < 4 && s.tile_best()[tile] >= bins.low; p++) {
+    for (int p = 0; p < 4 && s.found[tile].best >= bins.low; p++) {
       float x[1][PACK];
-      row.load(x, [&](int) { return InTile{tile}(p); });
+      row.read(x, [&](int) { return InTile{tile}(p); });
 #pragma unroll
       for (int i = 0; i < PACK; i++) {
         u32 key = key_of(x[0][i]);
@@ -73,7 +73,7 @@ DEVICE void fill_bins(const Row& row, const Summaries& s, const Scale& scale, By
 // Weighs and counts the tokens above the band, tile by tile, and lists the band's members.
 DEVICE void split_at_band(const Row& row, const Summaries& s, const Scale& scale, u32 low,
                           u32 high) {
-  team_reclaim();
+  cluster_reclaim();
   __syncthreads();
   clear_census();
   __syncthreads();
@@ -84,9 +84,9 @@ DEVICE void split_at_band(const Row& row, const Summaries& s, const Scale& scale
   FOR_EACH_OWN_TILE (tile, s) {
     u64 mass = 0;
     u32 members = 0, above = 0;
-    if (s.tile_best()[tile] >= low) {
+    if (s.found[tile].best >= low) {
       Packs x;
-      row.load(x, InTile{tile});
+      row.read(x, InTile{tile});
 #pragma unroll
       for (int i = 0; i < GROUP; i++) {
         float logit = x[i / PACK][i % PACK];
@@ -100,7 +100,7 @@ DEVICE void split_at_band(const Row& row, const Summaries& s, const Scale& scale
 #pragma unroll 1
         for (int p = 0; p < 4; p++) {
           float again[1][PACK];
-          row.load(again, [&](int) { return InTile{tile}(p); });
+          row.read(again, [&](int) { return InTile{tile}(p); });
 #pragma unroll
           for (int i = 0; i < PACK; i++)
             if (members >> (p * PACK + i) & 1) seen(again[0][i]);
@@ -118,9 +118,25 @@ DEVICE void split_at_band(const Row& row, const Summaries& s, const Scale& scale
         atomicMax(&census.highest, high_key);
 }
 
-// Ends that pass.
+// Ends that pass. Each block's list gains the members that the others found.
 DEVICE Census gather_split(const Summaries& s) {
-  team_publish();
-  gather_tiles(s);
-  return gather_lists();
+  cluster_publish();
+  FOR_EACH_TILE (tile, s) take_finding(s, tile, in_block(s.found, s.owner_of(tile))[tile]);
+  Workspace& w = workspace();
+  Census each = lane_id() < cluster_size() ? *in_block(&w.census, lane_id()) : Census{0, 0, ~0u, 0};
+  Census all = {warp_sum(each.above), warp_sum(each.members), ~warp_max(~each.lowest),
+                warp_max(each.highest)};
+#pragma unroll 1
+  for (int block = warp_id(); block < cluster_size() && all.members <= MAX_CANDIDATES;
+       block += warp_count()) {
+    u64* to = w.candidates +
+              warp_sum(lane_id() < block || lane_id() == block_in_cluster() ? each.members : 0);
+    int count = warp_broadcast(each.members, block);
+#pragma unroll 4
+    for (int i = lane_id(); i < count && block != block_in_cluster(); i += WARP)
+      to[i] = in_block(w.candidates, block)[i];
+  }
+  __syncthreads();
+  cluster_release();
+  return all;
 }

@@ -1,7 +1,7 @@
 // The shared memory of a block, and the search of a running sum in it.
 #pragma once
 #include "row.cuh"
-#include "team.cuh"
+#include "cluster.cuh"
 
 constexpr int LEVELS = 2048;
 constexpr int BINS = 512;
@@ -22,20 +22,36 @@ struct Crossing {
   int index;
 };
 
+struct Limits {
+  u32 floor;     // no token under it matters
+  u32 likely;    // min-p's floor
+  u64 row_mass;  // 0 unless top-p is a share of the whole row
+
+  DEVICE u64 target(const Settings& f, u64 top_k_mass) const {
+    return f.top_p < 1 ? top_p_target(f.top_p, row_mass ? row_mass : top_k_mass) : NO_TARGET;
+  }
+};
+
 struct Workspace {
   u32 level_counts[LEVELS];
-  u64 bins[BINS];
+  union {
+    u64 bins[BINS];
+    unsigned short live_groups[MAX_LIVE_GROUPS];
+  };
   u64 candidates[MAX_CANDIDATES];  // ranks
   u64 few_ranks[FEW], few_measures[FEW];
-  unsigned short live_groups[MAX_LIVE_GROUPS];
   unsigned char by_token[FEW];
   Census census;
   Crossing crossing;
   Settings settings;
-  u64 uniform, chosen;
-  u32 live_count, finalists;
+  Row row;
+  Limits limits;  // for a sweep
+  u64 uniform, chosen, raw_total, inbox;
+  u32 live_count, finalists, has_top;
+  u32 row_best_key;  // in a block other than the first, it calls for a sweep
+  u32 raw_row_best_key;
 };
-constexpr int WORKSPACE_BYTES = 51584;  // as in testbed/backends/gpu_sampling.py
+constexpr int WORKSPACE_BYTES = 51584;  // as in testbed/backends/sampler_geometry.py
 static_assert(sizeof(Workspace) <= WORKSPACE_BYTES);
 
 DEVICE Workspace& workspace() {
@@ -53,23 +69,27 @@ struct __align__(16) Finding {
 struct Summaries {
   int tiles, quads;
   int own_start, own_end;  // this block's tiles
+  int first_tile;          // this warp's
   float owners_per_tile;
   float4* group_best;  // four groups' maxima in each of `quads`
   Finding* found;      // of this block's own tiles
+  Finding* raw_found;  // the same for the unedited row at temperature 1
   u64* tile_mass;
 
   DEVICE explicit Summaries(int vocab) : tiles(tiles_in(vocab)) {
-    int share = team_share(tiles);
-    own_start = team_place() * share, own_end = min(own_start + share, tiles),
-    owners_per_tile = 1.f / share;
+    int share = cluster_share(tiles);
+    own_start = block_in_cluster() * share, own_end = min(own_start + share, tiles),
+    owners_per_tile = about_one_over(share);
+    // The broadcast shows the compiler that a warp's lanes stay together in a loop over tiles.
+    first_tile = own_start + warp_broadcast(warp_id(), 0);
     quads = LARGE ? (tiles + 3) / 4 : tiles * 8;
     found = (Finding*)((char*)&workspace() + WORKSPACE_BYTES);
     group_best = (float4*)(found + tiles);
     tile_mass = (u64*)(group_best + quads);
+    raw_found = (Finding*)(tile_mass + 2 * tiles);  // last, since only raw logprobs get room for it
   }
   DEVICE int owner_of(int tile) const { return int((tile + 0.5f) * owners_per_tile); }
-  DEVICE int first_tile() const { return own_start + warp_id(); }
-  // The rest of every tile's finding, once the team's have been gathered.
+  // The rest of every tile's finding, once the cluster's have been gathered.
   DEVICE u32* tile_best() const { return (u32*)(tile_mass + tiles); }
   DEVICE u32* tile_members() const { return tile_best() + tiles; }
 };
@@ -81,10 +101,12 @@ constexpr int TILES_A_THREAD = (MAX_TILES + THREADS - 1) / THREADS;
   _Pragma("unroll") for (int j = 0, tile = threadIdx.x * TILES_A_THREAD; j < TILES_A_THREAD; \
                          j++, tile++) if (tile < s.tiles)
 #define FOR_EACH_OWN_TILE(tile, s) \
-  _Pragma("unroll 1") for (int tile = s.first_tile(); tile < s.own_end; tile += warp_count())
+  _Pragma("unroll 1") for (int tile = s.first_tile; tile < s.own_end; tile += warp_count())
 
 DEVICE void clear_levels() {
-  FOR_EACH_IN_BLOCK (i, LEVELS / 4) ((uint4*)workspace().level_counts)[i] = {};
+#pragma unroll
+  for (int i = 0; i < LEVELS / 4; i += THREADS)
+    ((uint4*)workspace().level_counts)[i + threadIdx.x] = {};
 }
 DEVICE void clear_census() {
   if (threadIdx.x == 0) workspace().census = {0, 0, ~0u, 0}, workspace().live_count = 0;

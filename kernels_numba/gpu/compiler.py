@@ -1,7 +1,8 @@
-"""From a Numba-CUDA kernel to machine code, cached on disk. None of this needs a GPU."""
+"""From a Numba-CUDA kernel to machine code, cached on disk."""
 
 import importlib
 import importlib.metadata
+import importlib.util
 import inspect
 import os
 import re
@@ -12,7 +13,6 @@ import typing
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from kernels_numba.caching import source_digest
@@ -23,16 +23,21 @@ _one_import_at_a_time = threading.Lock()
 
 
 def find_kernel(module: str, name: str, constants: dict[str, int]) -> Callable[..., None]:
-    """Numba freezes globals, so a kernel with `constants` gets a fresh copy of its package."""
+    """Numba freezes globals, so each set of `constants` gets a copy of the kernel's package."""
     from kernels_numba.gpu.runtime import target
 
-    with _one_import_at_a_time:
-        if constants and constants != target.constants:
-            package = f"{__package__}.{module.partition('.')[0]}"
-            for loaded in [loaded for loaded in sys.modules if loaded.startswith(package)]:
-                del sys.modules[loaded]
-            target.constants = constants
+    if not constants:
         return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    package, _, inner = module.partition(".")
+    copy = "_".join(map(str, (f"{__package__}.{package}", *constants.values(), *target.capability)))
+    with _one_import_at_a_time:
+        if copy not in sys.modules:
+            spec: Any = importlib.util.spec_from_file_location(
+                copy, _HERE / package / "__init__.py"
+            )
+            sys.modules[copy] = importlib.util.module_from_spec(spec)
+        target.constants = constants
+        return getattr(importlib.import_module(f"{copy}.{inner}"), name)
 
 
 def build_arguments(kernel: Callable[..., None], words: Iterator[int]) -> list[Any]:
@@ -51,8 +56,6 @@ def compile_cubin(
     module: str, name: str, constants: dict[str, int], capability: tuple[int, int]
 ) -> tuple[str, bytes]:
     """The kernel's symbol and its cubin. A cubin loads under a driver older than the compiler."""
-    from unittest import mock
-
     from cuda.core import Linker, LinkerOptions, ObjectCode
     from numba import typeof
 
@@ -62,13 +65,10 @@ def compile_cubin(
     kernel = find_kernel(module, name, constants)
     signature = tuple(map(typeof, build_arguments(kernel, iter(int, 1))))
     bounds = getattr(kernel, "launch_bounds", None)
-    # Device functions are otherwise compiled for Numba's current GPU, and there may be none.
-    gpu = SimpleNamespace(compute_capability=capability)
-    with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=gpu):
-        code, _ = runtime.cuda.compile(
-            kernel, signature, device=False, abi="numba", cc=capability,
-            launch_bounds=bounds, output="ltoir",
-        )  # fmt: skip
+    code, _ = runtime.cuda.compile(
+        kernel, signature, device=False, abi="numba", cc=capability,
+        launch_bounds=bounds, output="ltoir",
+    )  # fmt: skip
     # Linked as PTX, every division would be a call around which registers are saved.
     options = LinkerOptions(arch="sm_{}{}".format(*capability), link_time_optimization=True)
     cubin = bytes(Linker(ObjectCode.from_ltoir(code), options=options).link("cubin").code)
@@ -79,7 +79,9 @@ def cached_cubin(
     module: str, name: str, constants: dict[str, int], capability: tuple[int, int]
 ) -> tuple[str, bytes]:
     version = importlib.metadata.version("numba-cuda")
-    digest = source_digest(_HERE / f"{module.replace('.', '/')}.py") + source_digest(Path(__file__))
+    package = module.partition(".")[0]  # its modules import each other by relative names
+    files = sorted((_HERE / package).glob("*.py")) or [_HERE / f"{module}.py"]
+    digest = zlib.crc32("".join(map(source_digest, [*files, Path(__file__)])).encode())
     stem = "-".join(map(str, (module, name, *constants.values(), *capability, version, digest)))
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     path = home / "decode-testbed" / f"{stem}.cubin"

@@ -39,7 +39,7 @@ def _bit_cast(result: Any, parameter: Any) -> tuple[Any, Any]:
     return result(parameter), generate
 
 
-def _unbounded_array(dtype: Any, locate: Any, *parameters: Any) -> tuple[Any, Any]:
+def unbounded_array(dtype: Any, locate: Any, *parameters: Any) -> tuple[Any, Any]:
     kind = types.Array(dtype, 1, "C")
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -64,10 +64,10 @@ def view(typing: Any, address: Any, dtype: Any) -> Any:
     def locate(builder: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], I8.as_pointer(_GLOBAL))
 
-    return _unbounded_array(dtype.instance_type, locate, types.int64, dtype)
+    return unbounded_array(dtype.instance_type, locate, types.int64, dtype)
 
 
-def _shared_bytes(builder: Any, name: str, size: int, at: Any) -> Any:
+def shared_bytes(builder: Any, name: str, size: int, at: Any) -> Any:
     memory = builder.module.globals.get(name)
     if memory is None:
         kind = ir.ArrayType(I8, size)
@@ -81,15 +81,32 @@ def _shared_bytes(builder: Any, name: str, size: int, at: Any) -> Any:
 @intrinsic
 def shared_view(typing: Any, offset: Any, dtype: Any) -> Any:
     def locate(builder: Any, arguments: Any) -> Any:
-        return _shared_bytes(builder, "dynamic_shared", 0, arguments[0])
+        return shared_bytes(builder, "dynamic_shared", 0, arguments[0])
 
-    return _unbounded_array(dtype.instance_type, locate, types.int64, dtype)
+    return unbounded_array(dtype.instance_type, locate, types.int64, dtype)
+
+
+@intrinsic
+def shared_address(typing: Any, offset: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        own = shared_bytes(builder, "dynamic_shared", 0, arguments[0])
+        return builder.ptrtoint(builder.addrspacecast(own, I8.as_pointer()), I64)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def any_view(typing: Any, address: Any, dtype: Any) -> Any:
+    def locate(builder: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], I8.as_pointer())
+
+    return unbounded_array(dtype.instance_type, locate, types.int64, dtype)
 
 
 @intrinsic
 def warp_slots(typing: Any) -> Any:
-    return _unbounded_array(
-        types.int64, lambda builder, _: _shared_bytes(builder, "warp_slots", 32 * 8, I32(0))
+    return unbounded_array(
+        types.int64, lambda builder, _: shared_bytes(builder, "warp_slots", 32 * 8, I32(0))
     )
 
 
@@ -111,7 +128,7 @@ def stream_16_bytes(typing: Any, address: Any) -> Any:
     words = types.UniTuple(types.uint32, 4)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        text = "ld.global.nc.L1::no_allocate.v4.u32 {$0, $1, $2, $3}, [$4];"
+        text = "ld.global.L1::no_allocate.v4.u32 {$0, $1, $2, $3}, [$4];"
         loaded = emit(builder, text, [I32] * 4, arguments[0], pure=False)
         parts = [builder.extract_value(loaded, i) for i in range(4)]
         return context.make_tuple(builder, words, parts)
@@ -173,6 +190,31 @@ def max_or_nan(typing: Any, a: Any, b: Any) -> Any:
             " selp.f32 $0, 0f7FFFFFFF, most, nan; }"
         )
     return _instruction(text, types.float32, types.float32, types.float32)
+
+
+def _on_pairs(of_float16: str, of_bfloat16: str) -> tuple[Any, Any]:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        a, b, is_float16 = arguments  # a constant, so one of the two falls away
+        results = [emit(builder, text, [I32], a, b) for text in (of_float16, of_bfloat16)]
+        return builder.select(is_float16, *results)
+
+    return types.uint32(types.uint32, types.uint32, types.boolean), generate
+
+
+@intrinsic
+def max_pair(typing: Any, a: Any, b: Any, is_float16: Any) -> Any:
+    return _on_pairs("max.NaN.f16x2 $0, $1, $2;", "max.NaN.bf16x2 $0, $1, $2;")
+
+
+@intrinsic
+def add_pair(typing: Any, a: Any, b: Any, is_float16: Any) -> Any:
+    times_one = "{ .reg .b32 ones; mov.b32 ones, 0x3f803f80; fma.rn.bf16x2 $0, $1, ones, $2; }"
+    return _on_pairs("add.f16x2 $0, $1, $2;", times_one)
+
+
+@intrinsic
+def about_one_over(typing: Any, x: Any) -> Any:
+    return _instruction("rcp.approx.ftz.f32 $0, $1;", types.float32, types.float32)
 
 
 @intrinsic
@@ -268,7 +310,7 @@ def warp_ballot(typing: Any, vote: Any) -> Any:
     return types.uint32(types.boolean), generate
 
 
-def _on_hopper(text: str, *parameters: Any) -> tuple[Any, Any]:
+def on_hopper(text: str, *parameters: Any) -> tuple[Any, Any]:
     """A statement that older GPUs leave out."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -280,7 +322,12 @@ def _on_hopper(text: str, *parameters: Any) -> tuple[Any, Any]:
 
 @intrinsic
 def wait_for_previous_kernel(typing: Any) -> Any:
-    return _on_hopper("griddepcontrol.launch_dependents; griddepcontrol.wait;")
+    return on_hopper("griddepcontrol.launch_dependents; griddepcontrol.wait;")
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    return on_hopper("prefetch.global.L2 [$0];", types.int64)
 
 
 @intrinsic
@@ -294,55 +341,4 @@ def stay_a_call(typing: Any) -> Any:
 
 @intrinsic
 def pause(typing: Any, nanoseconds: Any) -> Any:
-    return _on_hopper("nanosleep.u32 $0;", types.uint32)
-
-
-def _cluster_register(name: str, without_clusters: str, mask: int) -> tuple[Any, Any]:
-    """The mask tells the compiler that the upper half of the result needs no register."""
-    source = name if target.capability >= (9, 0) else without_clusters
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        value = emit(builder, f"mov.u32 $0, {source};", [I32])
-        return builder.zext(builder.and_(value, I32(mask)), I64)
-
-    return types.int64(), generate
-
-
-@intrinsic
-def cluster_size(typing: Any) -> Any:
-    return _cluster_register("%cluster_nctarank", "1", 31)
-
-
-@intrinsic
-def cluster_place(typing: Any) -> Any:
-    return _cluster_register("%cluster_ctarank", "0", 15)
-
-
-@intrinsic
-def cluster_id(typing: Any) -> Any:
-    return _cluster_register("%clusterid.x", "%ctaid.x", 2**31 - 1)
-
-
-@intrinsic
-def cluster_view(typing: Any, offset: Any, dtype: Any, block: Any) -> Any:
-    def locate(builder: Any, arguments: Any) -> Any:
-        own = _shared_bytes(builder, "dynamic_shared", 0, arguments[0])
-        if target.capability < (9, 0):
-            return own
-        address = builder.ptrtoint(builder.addrspacecast(own, I8.as_pointer()), I64)
-        theirs = emit(builder, "mapa.u64 $0, $1, $2;", [I64], address, arguments[2])
-        return builder.inttoptr(theirs, I8.as_pointer())
-
-    return _unbounded_array(dtype.instance_type, locate, types.int64, dtype, types.uint32)
-
-
-@intrinsic
-def cluster_arrive(typing: Any, publish: Any) -> Any:
-    fence = "@publish fence.release.sync_restrict::shared::cta.cluster;"
-    text = f".reg .pred publish; setp.ne.u32 publish, $0, 0; {fence}"
-    return _on_hopper(f"{{ {text} barrier.cluster.arrive.relaxed.aligned; }}", types.uint32)
-
-
-@intrinsic
-def cluster_wait(typing: Any) -> Any:
-    return _on_hopper("barrier.cluster.wait.aligned;")
+    return on_hopper("nanosleep.u32 $0;", types.uint32)

@@ -120,6 +120,13 @@ def shared_view(offset: int, dtype: Any) -> np.ndarray:
     return np.frombuffer(_shared, dtype, count, int(offset))
 
 
+def shared_address(offset: int) -> Any:
+    return np.int64(_shared.ctypes.data + offset)
+
+
+any_view = view
+
+
 def warp_slots() -> np.ndarray:
     return _warp_slots
 
@@ -177,6 +184,10 @@ def max_or_nan(a: np.float32, b: np.float32) -> np.float32:
     return a if a != a or a > b else b
 
 
+def about_one_over(x: np.float32) -> np.float32:
+    return np.float32(1) / x
+
+
 def multiply_high(a: Any, b: Any) -> np.uint64:
     return np.uint64((int(a) % 2**64) * (int(b) % 2**64) >> 64)
 
@@ -217,6 +228,10 @@ def wait_for_previous_kernel() -> None:
     pass
 
 
+def prefetch(address: int) -> None:
+    pass
+
+
 def stay_a_call() -> None:
     pass
 
@@ -229,7 +244,7 @@ def cluster_size() -> Any:
     return np.int64(1)
 
 
-def cluster_place() -> Any:
+def cluster_block() -> Any:
     return np.int64(0)
 
 
@@ -241,9 +256,9 @@ def cluster_view(offset: int, dtype: Any, block: int) -> np.ndarray:
     return shared_view(offset, dtype)
 
 
-def cluster_arrive(publish: bool) -> None:
-    raise RuntimeError("the simulator has no clusters")
+def _absent(*arguments: Any) -> Any:
+    raise RuntimeError("the simulator has no clusters, and no instructions for pairs of halves")
 
 
-def cluster_wait() -> None:
-    raise RuntimeError("the simulator has no clusters")
+cluster_arrive = cluster_wait = open_inbox = show_to_copy_engine = _absent
+send_to_first_block = expect_bytes = has_received = max_pair = add_pair = _absent

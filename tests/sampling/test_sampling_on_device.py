@@ -67,7 +67,7 @@ def test_parameters_of_any_dtype_and_stride(gpu_backend, rng):
         ("temperature", 1.0, -1.0),
         ("temperature", 1.0, np.nan),
         ("top_k", 3, -2),
-        ("top_p", 0.5, 0.0),
+        ("top_p", 0.5, -0.1),
         ("min_p", 0.5, 1.5),
         ("position", 1, -1),
         ("uniforms", 0.5, 1.0),

@@ -8,7 +8,6 @@ import pytest
 
 import testbed
 from testbed.sampling import reference
-from tests.conftest import Backend
 from tests.support.sampling import awkward_rows, kept, mixed_filters, rows_of
 
 
@@ -16,7 +15,6 @@ from tests.support.sampling import awkward_rows, kept, mixed_filters, rows_of
     "parameters",
     [{"temperature": 1e-12}, {"temperature": [1e-7, 0]}, {"top_p": 0}, {"top_p": np.zeros(2)}],
 )
-@pytest.mark.parametrize("backend", [Backend("cpu")])
 def test_the_coldest_settings_take_the_best_token(sampler, parameters):
     assert sampler.probs(rows_of([1, 3, 2], [3, 3, 2]), **parameters).tolist() == [
         [0, 1, 0],
@@ -31,7 +29,6 @@ def test_none_turns_a_filter_off(name):
         assert (testbed.probs(logits, **{name: value}) == testbed.probs(logits)).all()
 
 
-@pytest.mark.parametrize("backend", [Backend("cpu")])
 def test_a_bad_word_is_never_completed(sampler):
     logits, history = rows_of([0, 0, 0, 0, 0, 9, 8, 0]), []
     for _ in range(3):
@@ -53,7 +50,6 @@ def test_a_bad_word_is_never_completed(sampler):
         (np.array([[[2, 0]], [[3, -1]]]), [{0}, {3}]),
     ],
 )
-@pytest.mark.parametrize("backend", [Backend("cpu")])
 def test_the_forms_of_bad_words(sampler, words, banned):
     given = {"history": [[1, 2], [1]], "bad_words": words}
     for probs in sampler.probs, reference.probs:
@@ -62,7 +58,6 @@ def test_the_forms_of_bad_words(sampler, words, banned):
         ] == banned
 
 
-@pytest.mark.parametrize("backend", [Backend("cpu")])
 def test_min_p_first_takes_top_p_of_what_min_p_kept(quick, rng):
     logits, filters = np.log(rows_of([0.4, 0.3, 0.1, 0.1, 0.1])), {"top_p": 0.5, "min_p": 0.5}
     assert kept(quick.probs(logits, **filters)[0]) == {0, 1}

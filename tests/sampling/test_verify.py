@@ -6,11 +6,7 @@ import pytest
 import testbed
 from testbed.sampling import reference
 from testbed.sampling.arrays import from_numpy, narrow
-from tests.conftest import Backend
 from tests.support.sampling import INF, NAN, assert_same_bits, fits, mixed_step, rows_of
-
-# Until the GPU kernels verify.
-pytestmark = pytest.mark.parametrize("backend", [Backend("cpu")])
 
 
 def test_without_draft_logits_it_is_plain_decoding(sampler, rng):

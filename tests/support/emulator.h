@@ -230,7 +230,7 @@ template <class T, class U, class V> T atomicCAS(T* at, U expected, V value) {
 
 template <class A, class B> auto min(A a, B b) -> decltype(a + b) { return b < a ? b : a; }
 template <class A, class B> auto max(A a, B b) -> decltype(a + b) { return b > a ? b : a; }
-template <class T> T __ldg(const T* at) { return *at; }
+inline void* __cvta_global_to_generic(size_t address) { return (void*)address; }
 inline int __popc(unsigned value) { return __builtin_popcount(value); }
 inline int __popcll(unsigned long long value) { return __builtin_popcountll(value); }
 inline int __clz(unsigned value) { return value ? __builtin_clz(value) : 32; }
@@ -248,6 +248,7 @@ inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
+inline float __fdividef(float a, float b) { return a / b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 using std::isfinite;
 using std::isnan;

@@ -4,10 +4,11 @@ import numpy as np
 
 from kernels_numba.gpu.primitives import multiply_high, shared_view
 from kernels_numba.gpu.runtime import device, f64, i64
-from kernels_numba.gpu.sampler import workspace as w
-from kernels_numba.gpu.sampler.exact import MASKED, Scale, rank_of, weight
-from kernels_numba.gpu.sampler.row import TILE, Row, logit
-from kernels_numba.gpu.sampler.variant import THREADS
+
+from . import workspace as w
+from .exact import MASKED, Scale, rank_of, weight
+from .row import TILE, Row, logit
+from .variant import THREADS
 
 
 @device

@@ -14,7 +14,8 @@ from kernels_numba.gpu.primitives import (
     multiply,
 )
 from kernels_numba.gpu.runtime import Real, device, f32, f64, i64, u32, u64
-from kernels_numba.gpu.sampler.variant import FROM_PROBS
+
+from .variant import FROM_PROBS
 
 ONE = 1 << 41
 ZERO, MASKED, NAN, SMALLEST_NORMAL = f32(0), f32(-np.inf), f32(np.nan), f32(2.0**-126)
@@ -23,6 +24,8 @@ TOKEN_BITS = 21
 MAX_VOCAB = 1 << TOKEN_BITS
 LAST_TOKEN = MAX_VOCAB - 1
 
+_LOG2_E = f32(1.4426950408889634)
+_RAW_LOWEST_GAP = f32(-127) / _LOG2_E
 _MAGIC = f32(1.5 * 2**23 + 127)
 _C1, _C2, _C3, _C4, _C5 = (
     f32(float.fromhex(text))
@@ -44,6 +47,11 @@ def key_of(x: Real) -> int:
 @device
 def value_of(key: int) -> Real:
     return float32_from_bits(key ^ (ZERO_KEY if key >= ZERO_KEY else WORD))
+
+
+@device
+def is_finite_key(key: int) -> bool:
+    return LOWEST_KEY <= key <= HIGHEST_KEY
 
 
 @device
@@ -90,7 +98,7 @@ class Scale(NamedTuple):
 
 @device
 def scale_at(temperature: Real) -> Scale:
-    per_logit = divide(f32(1.4426950408889634), temperature)
+    per_logit = divide(_LOG2_E, temperature)
     return Scale(ZERO, per_logit, divide(f32(-127), per_logit))
 
 
@@ -100,10 +108,21 @@ def beside(scale: Scale, reference: Real) -> Scale:
 
 
 @device
-def add_weight(scale: Scale, total: Real, x: Real) -> Real:
+def raw_scale(reference: Real) -> Scale:
+    return Scale(reference, _LOG2_E, _RAW_LOWEST_GAP)
+
+
+@device
+def gap_to(x: Real, reference: Real) -> Real:
+    """The part of a weight that is the same at every temperature."""
+    return divide(x, reference) if FROM_PROBS else x - reference
+
+
+@device
+def add_weight(scale: Scale, total: Real, gap: Real) -> Real:
     if FROM_PROBS:
-        return fma(max(divide(x, scale.best), f32(2.0**-100)), f32(ONE), total)
-    d = max(x - scale.best, scale.lowest_gap)
+        return fma(max(gap, f32(2.0**-100)), f32(ONE), total)
+    d = max(gap, scale.lowest_gap)
     t = fma(d, scale.per_logit, _MAGIC)
     f = fma(d, scale.per_logit, _MAGIC - t)
     p = fma(fma(fma(fma(fma(_C5, f, _C4), f, _C3), f, _C2), f, _C1), f, f32(ONE))
@@ -111,13 +130,18 @@ def add_weight(scale: Scale, total: Real, x: Real) -> Real:
 
 
 @device
+def real_weight(scale: Scale, x: Real) -> Real:
+    return add_weight(scale, ZERO, gap_to(x, scale.best))
+
+
+@device
 def weight(scale: Scale, x: Real) -> int:
-    return i64(add_weight(scale, ZERO, x))
+    return i64(real_weight(scale, x))
 
 
 @device
 def tile_mass(scale: Scale, total: int, tile_best: Real) -> int:
-    share = add_weight(scale, ZERO, tile_best)
+    share = real_weight(scale, tile_best)
     return i64(f64(total) * (f64(share) * 2.0**-41)) if share >= f32(1) else i64(0)
 
 

@@ -14,9 +14,10 @@ from kernels_numba.gpu.primitives import (
     warp_sum,
 )
 from kernels_numba.gpu.runtime import device, f32, i64, u32
-from kernels_numba.gpu.sampler import workspace as w
-from kernels_numba.gpu.sampler.call import NO_TARGET, Settings
-from kernels_numba.gpu.sampler.exact import (
+
+from . import workspace as w
+from .call import NO_TARGET, Settings
+from .exact import (
     LAST_TOKEN,
     LOWEST_KEY,
     MAX_VOCAB,
@@ -29,19 +30,18 @@ from kernels_numba.gpu.sampler.exact import (
     value_at,
     weight,
 )
-from kernels_numba.gpu.sampler.listing import list_candidates
-from kernels_numba.gpu.sampler.row import Row
-from kernels_numba.gpu.sampler.scan import count_groups, floor_of_groups
-from kernels_numba.gpu.sampler.search import search_row, total_tile_mass
-from kernels_numba.gpu.sampler.select import (
+from .listing import list_candidates
+from .row import Row
+from .scan import count_groups, floor_of_groups
+from .search import search_row, total_tile_mass
+from .select import (
     add_to_tiles,
     candidate_mass,
     quad_sum,
     select_rank,
     value_at_level,
 )
-from kernels_numba.gpu.sampler.team import team_reclaim, team_release
-from kernels_numba.gpu.sampler.variant import THREADS
+from .variant import THREADS
 
 TOP_K, TOP_P, MIN_P = range(3)
 
@@ -87,7 +87,7 @@ def _guess_nucleus(scale: Scale, row_mass: int, target: int) -> int:
 @device
 def shortlist(row: Row, s: w.Summaries, scale: Scale, f: Settings, limits: Limits) -> Any:
     """List a superset of the kept tokens. Returns their number or TOO_MANY, and the new floor."""
-    nucleus, small = f.top_p < f32(1) and not f.top_k, row.vocab <= w.MAX_CANDIDATES
+    nucleus, small = limits.row_mass != 0 and not f.top_k, row.vocab <= w.MAX_CANDIDATES
     if nucleus and not small and limits.row_mass > 256 * ONE and limits.likely == LOWEST_KEY:
         return i64(w.TOO_MANY), limits.floor
     widest = i64(w.TOO_MANY) if small else min(w.MAX_LIVE_GROUPS * 7 // 8, s.groups >> 1)
@@ -97,7 +97,7 @@ def shortlist(row: Row, s: w.Summaries, scale: Scale, f: Settings, limits: Limit
         wanted = min(_guess_nucleus(scale, limits.row_mass, _target(f, limits, i64(0))), widest)
     while True:
         floor = floor_of_groups(s, scale, limits.floor, wanted)
-        n = list_candidates(row, s, floor, wanted)
+        n = list_candidates(row, s, floor)
         if not nucleus or floor == limits.floor:
             return n, floor
         if n < w.TOO_MANY and candidate_mass(n, scale, i64(0)) >= _target(f, limits, i64(0)):
@@ -105,14 +105,12 @@ def shortlist(row: Row, s: w.Summaries, scale: Scale, f: Settings, limits: Limit
         if n == w.TOO_MANY or wanted == widest:
             return i64(w.TOO_MANY), limits.floor
         wanted = min(wanted * 8, widest)
-        team_reclaim()
-        team_release()
         w.clear_census()
         w.barrier()
 
 
 @device
-def _place_few(n: int, scale: Scale) -> None:
+def sort_few(n: int, scale: Scale) -> None:
     """Four lanes count how many candidates come before each one, by rank and by token."""
     candidates = shared_view(w.CANDIDATES, np.int64)
     for first in strided(warp_id() * 8, n, w.WARPS * 8):
@@ -148,10 +146,9 @@ def _few_sums(n: int, kept: int, by_token: bool) -> Any:
 
 
 @device
-def draw_from_few(n: int, scale: Scale, f: Settings, limits: Limits, u: int) -> Any:
+def draw_from_few(n: int, f: Settings, limits: Limits, u: int) -> Any:
     """The token, the cutoff, the total and the target. Only the first warp gets them."""
-    _place_few(n, scale)
-    if warp_id():
+    if warp_broadcast(u32(warp_id()), 0):
         return i64(0), i64(0), i64(0), i64(0)
     ranks, top = shared_view(w.FEW_RANKS, np.int64), min(f.top_k, n) if f.top_k else n
     sums, total = _few_sums(n, top, False)
@@ -192,10 +189,12 @@ def cut_list(s: w.Summaries, n: int, scale: Scale, f: Settings, limits: Limits) 
 def cut_row(row: Row, s: w.Summaries, scale: Scale, f: Settings, limits: Limits) -> tuple[int, int]:
     """Top-k, top-p and min-p in turn, each only if it keeps less than those before it."""
     cutoff, target = i64(0), i64(NO_TARGET)
-    for stage in range(TOP_K if f.top_k else TOP_P, MIN_P + 1):
-        floor, goal, row_mass = limits.floor, f.top_k, i64(0)
+    # With top-k off, its pass still weighs what min-p keeps, if top-p is a share of that.
+    starts_at_top_k = f.top_k != 0 or (f.top_p < f32(1) and not limits.row_mass)
+    for stage in range(TOP_K if starts_at_top_k else TOP_P, MIN_P + 1):
+        floor, goal, row_mass = limits.floor, f.top_k if f.top_k else i64(NO_TARGET), i64(0)
         if stage == TOP_P:
-            mass = total_tile_mass(s) if f.top_k else i64(NO_TARGET - 1)
+            mass = total_tile_mass(s) if starts_at_top_k else i64(NO_TARGET - 1)
             goal = target = _target(f, limits, mass)
             row_mass = limits.row_mass
             if mass < target:

@@ -1,83 +1,30 @@
 """The list of the tokens from a floor up."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from kernels_numba.gpu.block import WARP, lane_id, warp_id
 from kernels_numba.gpu.primitives import (
-    cluster_view,
     count_bits,
     highest_bit,
     shared_view,
     strided,
-    warp_broadcast,
 )
 from kernels_numba.gpu.runtime import Real, device, i64, u32
-from kernels_numba.gpu.sampler import workspace as w
-from kernels_numba.gpu.sampler.exact import (
+
+from . import workspace as w
+from .exact import (
     MASKED,
     MAX_VOCAB,
-    WORD,
     rank_of,
     threshold,
 )
-from kernels_numba.gpu.sampler.row import (
-    PACK,
-    Row,
-    load_pack,
-    load_packs,
-    logit,
-    pack_reaching,
-    reaching,
-)
-from kernels_numba.gpu.sampler.scan import four_groups
-from kernels_numba.gpu.sampler.team import (
-    team_place,
-    team_publish,
-    team_reclaim,
-    team_release,
-    team_size,
-)
-from kernels_numba.gpu.sampler.variant import LARGE, THREADS
+from .pack import PACK, pack_reaching, reaching
+from .row import Row, load_pack, load_packs, logit
+from .scan import four_groups
+from .variant import THREADS
 
 _PACKS_A_GROUP = w.GROUP_SIZE // PACK
-
-
-class Census(NamedTuple):
-    above: int
-    members: int
-    lowest: int
-    highest: int
-
-
-@device
-def _census_of(place: int) -> Any:
-    if place >= team_size():
-        return Census(i64(0), i64(0), i64(WORD), i64(0))
-    c = cluster_view(w.COUNTERS, np.uint32, place)
-    return Census(i64(c[w.ABOVE]), i64(c[w.MEMBERS]), i64(c[w.LOWEST]), i64(c[w.HIGHEST]))
-
-
-@device
-def gather_lists() -> Census:
-    """End a pass that has been published. Each block's list gains the others' members."""
-    each = _census_of(i64(lane_id()))
-    members = w.warp_count_of(each.members)
-    for place in strided(warp_id(), team_size() if members <= w.MAX_CANDIDATES else 0, w.WARPS):
-        first = w.warp_count_of(
-            each.members if lane_id() < place or lane_id() == team_place() else 0
-        )
-        count = warp_broadcast(each.members, place)
-        theirs = cluster_view(w.CANDIDATES, np.int64, place)
-        mine, last = shared_view(w.CANDIDATES + 8 * first, np.int64), count - 1
-        for i in strided(lane_id(), count if place != team_place() else 0, 2 * WARP):
-            j = i + WARP if i + WARP <= last else i  # two loads go out before either is stored
-            mine[i], mine[j] = theirs[i], theirs[j]
-    w.barrier()
-    team_release()
-    lowest, highest = w.warp_min_key(each.lowest), w.warp_max_key(each.highest)
-    return Census(w.warp_count_of(each.above), members, lowest, highest)
 
 
 @device
@@ -105,12 +52,10 @@ def _live_pack(i: int, packs: int) -> int:
 
 
 @device
-def list_candidates(row: Row, s: w.Summaries, floor: int, expected: int) -> int:
+def list_candidates(row: Row, s: w.Summaries, floor: int) -> int:
     """List every token from `floor` up, reading only the groups that hold one."""
     least = threshold(floor)
-    shared = not LARGE and team_size() > 2 and expected > w.FEW
-    start, end = (WARP * s.own_start, WARP * s.own_end) if shared else (i64(0), s.groups)
-    for first in strided(start + 4 * w.thread_id(), end, 4 * THREADS):
+    for first in strided(4 * w.thread_id(), s.groups, 4 * THREADS):
         a, b, c, d = four_groups(s, first)
         live = i64(a >= least) | i64(b >= least) << 1 | i64(c >= least) << 2 | i64(d >= least) << 3
         slot = w.count_up(w.LIVE, i64(count_bits(live))) if live else i64(0)
@@ -131,9 +76,5 @@ def list_candidates(row: Row, s: w.Summaries, floor: int, expected: int) -> int:
     elif w.thread_id() < packs:
         at = _live_pack(w.thread_id(), packs)
         add_candidates(row, pack_reaching(load_pack(row, at), least), (at, at, at, at))
-    if shared:
-        team_reclaim()
-        team_publish()
-        return min(gather_lists().members, w.TOO_MANY)
     w.barrier()
     return min(w.counted(w.MEMBERS), w.TOO_MANY)

@@ -1,12 +1,13 @@
-"""The distribution that `sample` drew from, written out. A warp takes each tile of each line."""
+"""The distribution that `sample` drew from, written out. A warp takes each tile of each output."""
 
 import numpy as np
 
 from kernels_numba.gpu.block import WARP, lane_id, warp_count, warp_id
 from kernels_numba.gpu.primitives import view
 from kernels_numba.gpu.runtime import cuda, f32, f64, i64, launch_bounds
-from kernels_numba.gpu.sampler.call import Logits, Parameters, Patches, read_kept, read_settings
-from kernels_numba.gpu.sampler.exact import (
+
+from .call import Logits, Parameters, Patches, output_of, read_kept, read_settings
+from .exact import (
     MASKED,
     ZERO,
     beside,
@@ -17,30 +18,29 @@ from kernels_numba.gpu.sampler.exact import (
     value_of,
     weight,
 )
-from kernels_numba.gpu.sampler.row import (
+from .pack import tile_sum, warp_total
+from .row import (
     TILE,
     load_packs,
     logit,
     open_row,
     starts_in_tile,
-    tile_sum,
-    warp_total,
 )
-from kernels_numba.gpu.sampler.variant import THREADS
-from kernels_numba.gpu.sampler.workspace import warp_max_key
+from .variant import THREADS
+from .workspace import warp_max_key
 
 
 @launch_bounds(THREADS)
 def probs(
-    logits: Logits, edits: Patches, parameters: Parameters, all_kept: int, lines: int, out: int
+    logits: Logits, parameters: Parameters, edits: Patches, all_kept: int, outputs: int, out: int
 ) -> None:
     tiles = (logits.vocab + TILE - 1) // TILE
     job = i64(cuda.blockIdx.x) * warp_count() + warp_id()
-    if job >= lines * tiles:
+    if job >= outputs * tiles:
         return
-    line, tile = job // tiles, job % tiles
-    kept, row = read_kept(all_kept, line), open_row(logits, edits, line)
-    temperature = read_settings(parameters, line, row.vocab).temperature
+    at, tile = output_of(logits, job // tiles), job % tiles
+    kept, row = read_kept(all_kept, at.number), open_row(logits, edits, at)
+    temperature = read_settings(parameters, at, row.vocab).temperature
     scale = beside(scale_at(temperature), value_of(kept.best_key))
     first, end = tile * TILE + lane_id(), min((tile + 1) * TILE, row.vocab)
 
@@ -60,4 +60,4 @@ def probs(
             x = logit(row, token)
             if rank_of(x, token) >= kept.cutoff:
                 probability = f32(f64(weight(scale, x)) * share / f64(kept.total))
-        view(out, np.float32)[line * row.vocab + token] = probability
+        view(out, np.float32)[at.number * row.vocab + token] = probability

@@ -1,22 +1,26 @@
-"""The pivot rejection sampler, a block for each line. Its fallback is the token of `sample`."""
+"""The pivot rejection sampler, a block for each output. Its fallback is the token of `sample`."""
 
 import numpy as np
 
 from kernels_numba.gpu.block import WARP, lane_id, warp_id
 from kernels_numba.gpu.primitives import shared_view, view
 from kernels_numba.gpu.runtime import Real, cuda, device, f32, f64, i64, launch_bounds
-from kernels_numba.gpu.sampler import workspace as w
-from kernels_numba.gpu.sampler.call import (
+
+from . import workspace as w
+from .call import (
     Logits,
+    Logprobs,
     Parameters,
     Patches,
     Settings,
+    output_of,
     read_kept,
     read_settings,
     uniform,
+    write_logprob,
 )
-from kernels_numba.gpu.sampler.draw import draw_by_tiles
-from kernels_numba.gpu.sampler.exact import (
+from .draw import draw_by_tiles
+from .exact import (
     LOWEST_KEY,
     TOKEN_BITS,
     Scale,
@@ -29,8 +33,9 @@ from kernels_numba.gpu.sampler.exact import (
     value_of,
     weight,
 )
-from kernels_numba.gpu.sampler.row import TILE, Row, logit, open_row, warp_total
-from kernels_numba.gpu.sampler.variant import THREADS
+from .pack import warp_total
+from .row import TILE, Row, logit, logprob_of, open_row
+from .variant import THREADS
 
 
 @device
@@ -57,18 +62,19 @@ def _excludes(ahead: tuple[int, int], x: Real, f: Settings, target: int, floor: 
 @launch_bounds(THREADS)
 def reject(
     logits: Logits,
-    edits: Patches,
     parameters: Parameters,
+    edits: Patches,
     all_kept: int,
     max_rounds: int,
     tokens: int,
     rounds: int,
+    logprobs: Logprobs,
 ) -> None:
-    line, s = i64(cuda.blockIdx.x), w.summaries(logits.vocab)
-    kept, row = read_kept(all_kept, line), open_row(logits, edits, line)
-    f = read_settings(parameters, line, row.vocab)
+    at, s = output_of(logits, i64(cuda.blockIdx.x)), w.summaries(logits.vocab)
+    kept, row = read_kept(all_kept, at.number), open_row(logits, edits, at)
+    f = read_settings(parameters, at, row.vocab)
     if w.thread_id() == 0:
-        view(rounds, np.int32)[line] = max_rounds + 1 if kept.total and not f.greedy else 0
+        view(rounds, np.int32)[at.number] = max_rounds + 1 if kept.total and not f.greedy else 0
     if not kept.total or f.greedy:
         return
 
@@ -77,13 +83,17 @@ def reject(
     cutoff = i64(LOWEST_KEY << TOKEN_BITS)
     for number in range(1, max_rounds + 1):
         _weigh_from(row, s, scale, cutoff)
-        u = uniform(f, parameters, line, i64(number))
+        u = uniform(f, parameters, at.request, i64(0), i64(number))
         token, _ = draw_by_tiles(row, s, scale, cutoff, u)
         x = flush(logit(row, token))
         cutoff = rank_of(x, token) + 1
         if not _excludes(_weigh_from(row, s, scale, cutoff), x, f, kept.target, floor):
             if w.thread_id() == 0:
-                view(tokens, np.int32)[line], view(rounds, np.int32)[line] = token, number
+                view(tokens, np.int32)[at.number] = token
+                view(rounds, np.int32)[at.number] = number
+                if logprobs.drawn:
+                    value = logprob_of(row, token, kept, logprobs.raw, f.temperature)
+                    write_logprob(logprobs, at.number, value)
             return
         pivot = flush(f32((f64(x) + f64(high)) * 0.5))
         over = (key_of(pivot) + 1) << TOKEN_BITS

@@ -1,127 +1,272 @@
-"""From logits to a token in one launch. A team of blocks takes each line."""
+"""From logits to a token and its logprob in one launch. A cluster of blocks takes each output."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels_numba.gpu.block import warp_id
+from kernels_numba.gpu.block import WARP, lane_id
 from kernels_numba.gpu.primitives import (
+    cluster_view,
     pause,
     shared_view,
     stay_a_call,
     strided,
     view,
     wait_for_previous_kernel,
+    warp_ballot,
 )
-from kernels_numba.gpu.runtime import cuda, device, f32, i64, launch_bounds
-from kernels_numba.gpu.sampler import workspace as w
-from kernels_numba.gpu.sampler.call import (
+from kernels_numba.gpu.runtime import Real, cuda, device, f32, i64, launch_bounds
+
+from . import workspace as w
+from .call import (
     NO_TARGET,
+    Kept,
     Logits,
+    Logprobs,
     Parameters,
     Patches,
     Settings,
+    output_of,
     read_settings,
     uniform,
+    write_kept,
+    write_logprob,
+    write_top,
 )
-from kernels_numba.gpu.sampler.draw import draw_by_tiles
-from kernels_numba.gpu.sampler.exact import (
-    HIGHEST_KEY,
-    LOWEST_KEY,
+from .cluster import (
+    block_in_cluster,
+    cluster_index,
+    cluster_reclaim,
+    cluster_release,
+    cluster_release_writes,
+    cluster_size,
+)
+from .collect import open_workspace
+from .draw import draw_by_tiles
+from .exact import (
+    MASKED,
     ONE,
     TOKEN_BITS,
     Scale,
     beside,
+    is_finite_key,
     key_of,
+    logprob,
     min_p_floor,
     rank_of,
+    raw_scale,
     scale_at,
+    tile_mass,
+    token_at,
+    value_at,
     value_of,
     weightless_floor,
 )
-from kernels_numba.gpu.sampler.filter import Limits, cut_list, cut_row, draw_from_few, shortlist
-from kernels_numba.gpu.sampler.row import Row, open_row
-from kernels_numba.gpu.sampler.scan import fetch_own_tile, gather_scan, scan, tile_best, weigh_tiles
-from kernels_numba.gpu.sampler.team import team_line, team_place, team_reclaim
-from kernels_numba.gpu.sampler.variant import RESIDENT, THREADS
+from .filter import Limits, cut_list, cut_row, draw_from_few, shortlist, sort_few
+from .greedy import find_best_rank
+from .pack import warp_total
+from .row import Row, logprob_of, open_row
+from .scan import (
+    best_in,
+    best_key_of,
+    fetch_own_tile,
+    finish_scan,
+    scan,
+    tile_best,
+    weigh_tiles,
+    with_patches_nearby,
+)
+from .variant import EDITED, RESIDENT, THREADS
+
+_SWEEP = -2  # in place of a token
+
+
+class Results(NamedTuple):
+    """Any of these may be 0. Without `tokens`, only the mass of an unfiltered row is found."""
+
+    tokens: int
+    ok: int
+    kept: int
 
 
 @device
-def _sweep_and_draw(row: Row, scale: Scale, f: Settings, limits: Limits) -> Any:
-    if RESIDENT > 1:  # so that the other paths do not spill for its sake
-        stay_a_call()
-    s = w.summaries(row.vocab)
+def _sweep_and_draw(row: Row, f: Settings) -> Any:
+    """The whole cluster does this, once the first block has said what the others cannot know."""
+    stay_a_call()  # so that the other paths do not spill for its sake
+    s, notes = w.summaries(row.vocab), shared_view(w.NOTES, np.int64)
+    scale = beside(scale_at(f.temperature), value_of(notes[w.ROW_BEST]))
+    limits = Limits(notes[w.FLOOR], notes[w.LIKELY], notes[w.ROW_MASS])
     cutoff, target = cut_row(row, s, scale, f, limits)
-    token, total = draw_by_tiles(row, s, scale, cutoff, shared_view(w.NOTES, np.int64)[w.UNIFORM])
-    return token, cutoff, total, target
+    token = total = i64(0)
+    if block_in_cluster() == 0:
+        token, total = draw_by_tiles(row, s, scale, cutoff, notes[w.UNIFORM])
+    return token, cutoff, total, target, i64(0)
 
 
 @device
-def _choose(row: Row, s: w.Summaries, scale: Scale, f: Settings) -> Any:
-    """The token, the cutoff, the total and the target of a row that is scanned and sound."""
+def _call_for_a_sweep(best: int, limits: Limits) -> None:
+    if w.thread_id() < cluster_size():
+        notes = cluster_view(w.NOTES, np.int64, w.thread_id())
+        notes[w.ROW_BEST], notes[w.FLOOR] = best, limits.floor
+        notes[w.LIKELY], notes[w.ROW_MASS] = limits.likely, limits.row_mass
+    w.barrier()
+    cluster_release_writes()
+    cluster_reclaim()
+
+
+@device
+def _write_top_from_few(out: Logprobs, best: Real) -> None:
+    """The best tokens of an unedited row head its sorted list. The last warps write them."""
+    total = shared_view(w.NOTES, np.int64)[w.RAW_TOTAL]
+    for place in strided(THREADS - 1 - w.thread_id(), out.top, THREADS):
+        rank = shared_view(w.FEW_RANKS, np.int64)[place]
+        value = logprob(value_at(rank), best, f32(1), total)
+        write_top(out, cluster_index(), place, token_at(rank), value)
+
+
+@device
+def _choose(row: Row, s: w.Summaries, scale: Scale, f: Settings, out: Logprobs, draws: bool) -> Any:
+    """The first block's work on a scanned and sound row. It releases the others, or calls them.
+
+    Returns the token, the cutoff, the total, the target, and whether it wrote the best tokens.
+    """
     notes, cutoff, target = shared_view(w.NOTES, np.int64), i64(0), i64(NO_TARGET)
     share = weigh_tiles(s, scale) if f.needs_row_mass else i64(0)
     if f.filtered:
         floor, likely = weightless_floor(scale), min_p_floor(f.min_p, scale.best, f.temperature)
         row_mass = w.block_total(share) if f.needs_row_mass else i64(0)
         # Unless top-p needs the mass of all that top-k keeps, min-p can come first.
-        if f.top_p == f32(1) or row_mass:
+        if f.top_p == f32(1) or row_mass or f.min_p_first:
             floor = max(floor, likely)
         n, floor = shortlist(row, s, scale, f, Limits(floor, likely, row_mass))
         limits = Limits(floor, likely, row_mass)
-        if n <= w.FEW:
-            return draw_from_few(n, scale, f, limits, notes[w.UNIFORM])
         if n == w.TOO_MANY:
-            return _sweep_and_draw(row, scale, f, limits)
+            _call_for_a_sweep(key_of(scale.best), limits)
+            return i64(_SWEEP), cutoff, i64(0), target, i64(0)
+        cluster_release()
+        if n <= w.FEW:
+            sort_few(n, scale)
+            has_top = not EDITED and out.raw != 0 and out.top <= n
+            if has_top:
+                _write_top_from_few(out, scale.best)
+            token, cutoff, total, target = draw_from_few(n, f, limits, notes[w.UNIFORM])
+            return token, cutoff, total, target, i64(has_top)
         cutoff, target = cut_list(s, n, scale, f, limits)
-    elif f.greedy:
+    else:
+        cluster_release()
+    if not draws:
+        return i64(0), cutoff, w.block_total(share), target, i64(0)
+    if f.greedy:
         # The draw at u = 0 from the best logit's ties.
         cutoff = key_of(scale.best) << TOKEN_BITS
         for tile in strided(w.thread_id(), s.tiles, THREADS):
             shared_view(s.tile_mass, np.int64)[tile] = tile_best(s, tile) == key_of(scale.best)
     token, total = draw_by_tiles(row, s, scale, cutoff, notes[w.UNIFORM])
     if f.greedy:
-        return token, rank_of(scale.best, token), i64(ONE), target
-    return token, cutoff, total, target
+        cutoff, total = rank_of(scale.best, token), i64(ONE)
+    return token, cutoff, total, target, i64(0)
+
+
+@device
+def _weigh_raw_row(s: w.Summaries, found: int) -> None:
+    """The last warps do it, while the first weigh the other findings."""
+    for first in strided(THREADS - WARP - s.first_tile * WARP, s.tiles, THREADS):
+        tile, best = min(first + lane_id(), s.tiles - 1), best_key_of(s, found)
+        mass = i64(0)
+        if tile == first + lane_id() and is_finite_key(best):
+            total = shared_view(found, np.int64)[2 * tile]
+            mass = tile_mass(raw_scale(value_of(best)), total, value_of(best_in(found, tile)))
+        mass = warp_total(mass)
+        if lane_id() == 0:
+            w.atomic_add_wide(w.NOTES + 8 * w.RAW_TOTAL, mass)
+        if first + lane_id() == 0:
+            shared_view(w.NOTES, np.int64)[w.RAW_BEST] = best
+
+
+@device
+def _scan_and_draw(
+    row: Row, s: w.Summaries, f: Settings, out: Logprobs, draws: bool, first: Any
+) -> Any:
+    """The token, and what is kept. Only the first thread of the first block gets them."""
+    notes, scale = shared_view(w.NOTES, np.int64), scale_at(f.temperature)
+    # At temperature 1, an unedited row's sums are its raw sums.
+    raw_sums = out.raw != 0 and (EDITED or not f.needs_row_mass or f.temperature != f32(1))
+    scan(with_patches_nearby(row), s, scale, f.needs_row_mass, raw_sums, f.filtered, first)
+    token, best = i64(-1), i64(0)
+    cutoff = total = target = has_top = raw_total = raw_best = i64(0)
+    if block_in_cluster():
+        cluster_release()
+        cluster_reclaim()
+        if not warp_ballot(notes[w.ROW_BEST] != 0):
+            return token, Kept(cutoff, total, target, best, raw_total, raw_best, has_top)
+        token = i64(_SWEEP)
+    else:
+        listed = s.raw_found if raw_sums else s.found
+        if out.raw:
+            _weigh_raw_row(s, listed)
+        for tile in strided(w.thread_id(), s.tiles if out.tile_bests else 0, THREADS):
+            view(out.tile_bests, np.uint32)[cluster_index() * s.tiles + tile] = best_in(
+                listed, tile
+            )
+        best = finish_scan(s, f.filtered)
+        if f.valid and is_finite_key(best):
+            near = beside(scale, value_of(best))
+            token, cutoff, total, target, has_top = _choose(row, s, near, f, out, draws)
+        else:
+            cluster_release()
+    if warp_ballot(token == _SWEEP):
+        cluster_release()
+        token, cutoff, total, target, has_top = _sweep_and_draw(row, f)
+    if out.raw and total:
+        raw_total, raw_best = notes[w.RAW_TOTAL], notes[w.RAW_BEST]
+    cluster_reclaim()
+    return token, Kept(cutoff, total, target, best, raw_total, raw_best, has_top)
 
 
 @launch_bounds(THREADS, RESIDENT)
 def sample(
-    tokens: int,
-    ok: int,
-    kept: int,
+    results: Results,
     logits: Logits,
-    edits: Patches,
     parameters: Parameters,
+    logprobs: Logprobs,
     wave: int,
+    edits: Patches,
 ) -> None:
-    line, s = team_line(), w.summaries(logits.vocab)
-    w.clear_levels()
-    w.clear_census()
+    at, s = output_of(logits, cluster_index()), w.summaries(logits.vocab)
+    open_workspace()
     wait_for_previous_kernel()
-    if RESIDENT > 1 and cuda.gridDim.x > wave and wave <= 2 * line < 2 * wave:
+    if RESIDENT > 1 and cuda.gridDim.x > wave and wave <= 2 * at.number < 2 * wave:
         pause(8000)  # so that the blocks of a multiprocessor do not scan and draw in step
-    row = open_row(logits, edits, line)
-    if RESIDENT == 1:  # with fewer registers it would spill
-        first_tile = fetch_own_tile(row, s, s.own_start + warp_id())
-    f = read_settings(parameters, line, row.vocab)
-    scale = scale_at(f.temperature)
-    token, cutoff, total, target, best = i64(-1), i64(0), i64(0), i64(0), i64(0)
-    if row.address and f.valid:
-        if w.thread_id() == THREADS - 1:
-            u = i64(0) if f.greedy else uniform(f, parameters, line, i64(0))
-            shared_view(w.NOTES, np.int64)[w.UNIFORM] = u
+    row, none = open_row(logits, edits, at), i64(0)
+    token, kept = i64(-1), Kept(none, none, none, none, none, none, none)
+    if warp_ballot(row.address != 0):
+        if RESIDENT == 1:  # with fewer registers it would spill
+            first = fetch_own_tile(row, s, s.first_tile, False)
+        f = read_settings(parameters, at, row.vocab)
         if RESIDENT > 1:
-            first_tile = fetch_own_tile(row, s, s.own_start + warp_id())
-        scan(row, s, scale, f.needs_row_mass, first_tile)
-        best = gather_scan(s, f.filtered)
-        if LOWEST_KEY <= best <= HIGHEST_KEY:
-            token, cutoff, total, target = _choose(row, s, beside(scale, value_of(best)), f)
-        team_reclaim()
-    if w.thread_id() == 0 and team_place() == 0:
-        view(tokens, np.int32)[line] = token
-        if ok:
-            view(ok, np.uint8)[line] = token >= 0
-        if kept:
-            words = view(kept + 32 * line, np.int64)
-            words[0], words[1], words[2], words[3] = cutoff, total, target, best
+            first = fetch_own_tile(row, s, s.first_tile, False)
+        if not f.greedy or logprobs.drawn or logprobs.raw or logprobs.top:
+            if w.thread_id() == THREADS - 1:
+                u = none if f.greedy else uniform(f, parameters, at.request, none, parameters.round)
+                shared_view(w.NOTES, np.int64)[w.UNIFORM] = u
+            token, kept = _scan_and_draw(row, s, f, logprobs, results.tokens != 0, first)
+        elif results.tokens:
+            rank = find_best_rank(with_patches_nearby(row), s, first)
+            if f.valid and is_finite_key(rank >> TOKEN_BITS):
+                token = token_at(rank)
+                kept = Kept(rank, i64(ONE), none, rank >> TOKEN_BITS, none, none, none)
+            cluster_reclaim()
+        temperature = f.temperature
+    else:
+        temperature = f32(1)
+    if w.thread_id() or block_in_cluster():
+        return
+    if results.tokens:
+        view(results.tokens, np.int32)[at.number] = token
+    if results.ok:
+        view(results.ok, np.uint8)[at.number] = token >= 0
+    if results.kept:
+        write_kept(results.kept, at.number, kept)
+    if logprobs.drawn:
+        value = logprob_of(row, token, kept, logprobs.raw, temperature) if kept.total else MASKED
+        write_logprob(logprobs, at.number, value)

@@ -4,119 +4,221 @@ from typing import Any
 
 import numpy as np
 
-from kernels_numba.gpu.block import WARP, lane_id, warp_id
+from kernels_numba.gpu.block import WARP, lane_id
 from kernels_numba.gpu.primitives import (
-    cluster_view,
-    float32_from_bits,
-    float_bits,
+    any_view,
+    load_16_bytes,
     max_or_nan,
+    shared_address,
     shared_view,
     strided,
+    view,
+    warp_ballot,
     warp_broadcast,
 )
 from kernels_numba.gpu.runtime import Real, cuda, device, f32, i64, u32
-from kernels_numba.gpu.sampler import workspace as w
-from kernels_numba.gpu.sampler.exact import (
-    HIGHEST_KEY,
-    LOWEST_KEY,
+
+from . import workspace as w
+from .call import real_of_lane
+from .collect import collect
+from .exact import (
     MASKED,
     WORD,
     Scale,
     beside,
+    is_finite_key,
     key_of,
+    raw_scale,
     tile_mass,
     value_of,
 )
-from kernels_numba.gpu.sampler.row import (
-    FETCHABLE,
-    ITEM_BYTES,
-    Packs,
+from .pack import ITEM_BYTES, PACK, ban, pack_sum, stored_max, tile_sum, warp_total, widen_pack
+from .row import (
+    GROUP,
+    TILE,
+    GroupEdits,
     Row,
+    banned_at,
+    edits_at,
     fetch_packs,
-    load_packs,
-    pack_max,
     starts_in_tile,
-    tile_sum,
     unpack,
 )
-from kernels_numba.gpu.sampler.select import key_under_level, level_of
-from kernels_numba.gpu.sampler.team import (
-    team_place,
-    team_publish,
-    team_release,
-    team_size,
-)
-from kernels_numba.gpu.sampler.variant import LARGE, RESIDENT, THREADS
+from .select import key_under_level, level_of
+from .variant import EDITED, FROM_PROBS, LARGE, RESIDENT, THREADS
+
+# Where registers allow, a tile is fetched before the one ahead of it is worked on.
+FETCHES_EARLY = RESIDENT == 1 or (ITEM_BYTES == 2 and not FROM_PROBS)
+
+
+@device
+def start_of_group(tile: int) -> int:
+    """Four neighbouring lanes share four groups, a pack of each. Each looks after one group."""
+    return tile * TILE + ((lane_id() & 3) * 8 + (lane_id() >> 2)) * GROUP
+
+
+@device
+def _of_pack(of_group: int, p: int) -> int:
+    return i64(warp_broadcast(u32(of_group), lane_id() & ~3 | p))
+
+
+@device
+def fetch_own_tile(row: Row, s: w.Summaries, tile: int, later: bool) -> Any:
+    """A lane's four packs, and its group's bans. Nothing is read of another block's tile."""
+    tile = tile if tile < s.own_end else s.tiles
+    # A float32 pack takes two loads, of which the second needs L1.
+    packs = fetch_packs(row, starts_in_tile(tile), (RESIDENT > 1 or later) and ITEM_BYTES == 2)
+    return packs, banned_at(row, start_of_group(tile))
+
+
+@device
+def with_patches_nearby(row: Row) -> Row:
+    """A scan reads a copy of the patches in shared memory, which lasts until candidates come."""
+    patches = row.patches
+    if EDITED and patches:
+        used = i64(warp_broadcast(view(patches, np.uint32)[0], 0))
+        if used <= 8 * w.MAX_CANDIDATES:
+            for at in strided(16 * w.thread_id(), used, 16 * THREADS):
+                copy = shared_view(w.CANDIDATES + at, np.uint32)
+                copy[0], copy[1], copy[2], copy[3] = load_16_bytes(patches + at)
+            w.barrier()
+            patches = shared_address(w.CANDIDATES)
+    return Row(row.address, row.item_stride, row.vocab, patches, row.allowed, row.allowed_stride)
 
 
 @device
 def _trade(a: Real, b: Real, bit: int) -> Real:
     keep, give = (b, a) if lane_id() & bit else (a, b)
-    return max_or_nan(keep, float32_from_bits(warp_broadcast(float_bits(give), lane_id() ^ bit)))
+    return max_or_nan(keep, real_of_lane(give, lane_id() ^ bit))
 
 
 @device
-def _note_tile(s: w.Summaries, tile: int, x: Packs, scale: Scale, with_sums: bool) -> None:
-    left = _trade(pack_max(x[0]), pack_max(x[1]), 1)
-    of_group = _trade(left, _trade(pack_max(x[2]), pack_max(x[3]), 1), 2)
-    if not LARGE:
-        group = (lane_id() & 3) * 8 + (lane_id() >> 2)
-        shared_view(s.group_best, np.float32)[tile * WARP + group] = of_group
-    best, total = w.warp_max_key(key_of(of_group) if of_group == of_group else WORD), i64(0)
-    if with_sums and LOWEST_KEY <= best <= HIGHEST_KEY:
-        total = tile_sum(x, beside(scale, value_of(best)))
+def key_or_nan(x: Real) -> int:
+    return key_of(x) if x == x else i64(WORD)
+
+
+@device
+def edit_and_find_best(row: Row, packs: Any, edits: GroupEdits) -> tuple[Any, Real]:
+    """The packs with their banned and patched logits hidden, and the best of the lane's group."""
+    a, b, c, d = packs
+    if EDITED:
+        hidden, byte = edits.banned | edits.patched, (lane_id() & 3) * PACK
+        if warp_ballot(hidden != 0):
+            a, b = ban(a, _of_pack(hidden, 0) >> byte), ban(b, _of_pack(hidden, 1) >> byte)
+            c, d = ban(c, _of_pack(hidden, 2) >> byte), ban(d, _of_pack(hidden, 3) >> byte)
+    left = _trade(stored_max(a), stored_max(b), 1)
+    best = _trade(left, _trade(stored_max(c), stored_max(d), 1), 2)
+    if EDITED:
+        rest, at = edits.patched, edits.first
+        while rest:
+            x = any_view(row.patches + at, np.float32)[0]
+            best = max_or_nan(best, x + MASKED if rest & -rest & edits.banned else x)
+            rest, at = i64(u32(rest & (rest - 1))), at + 4
+    return (a, b, c, d), best
+
+
+@device
+def _note(found: int, tile: int, total: int, best: int) -> None:
     if lane_id() == 0:
-        found = shared_view(s.found, np.int64)
-        found[2 * tile], found[2 * tile + 1] = total, best
+        finding = shared_view(found + 16 * tile, np.int64)
+        finding[0], finding[1] = total, best
 
 
 @device
-def fetch_own_tile(row: Row, s: w.Summaries, tile: int) -> Any:
-    """Nothing is read of a tile that is another block's, or of a row that is not fetchable."""
-    wanted = tile < s.own_end and row.address != 0 and FETCHABLE
-    starts = starts_in_tile(tile if wanted else s.tiles)
-    return fetch_packs(row, starts, RESIDENT > 1 and ITEM_BYTES == 2)
+def _pack_sums(
+    row: Row, stored: Any, edits: GroupEdits, p: int, scale: Scale, sums: bool, raw_sums: bool
+) -> tuple[int, int]:
+    if EDITED and row.patches:
+        edits = GroupEdits(
+            _of_pack(edits.banned, p), _of_pack(edits.patched, p), _of_pack(edits.first, p)
+        )
+    x = unpack(row, stored, edits, lane_id() * PACK)
+    total = pack_sum(x, scale) if sums else i64(0)
+    return total, pack_sum(x, raw_scale(scale.best)) if raw_sums else i64(0)
 
 
 @device
-def scan(row: Row, s: w.Summaries, scale: Scale, with_sums: bool, stored: Any) -> None:
-    """Find the best of each group and tile, and if asked each tile's sum.
+def _scan_tile(
+    row: Row, s: w.Summaries, scale: Scale, sums: bool, raw_sums: bool, tile: int, fetched: Any
+) -> None:
+    (a, b, c, d), banned = fetched
+    if EDITED and raw_sums:
+        most = max_or_nan(max_or_nan(stored_max(a), stored_max(b)), stored_max(c))
+        best, total = w.warp_max_key(key_or_nan(max_or_nan(most, stored_max(d)))), i64(0)
+        if is_finite_key(best):
+            x = widen_pack(a), widen_pack(b), widen_pack(c), widen_pack(d)
+            total = tile_sum(x, raw_scale(value_of(best)))
+        _note(s.raw_found, tile, total, best)
+    edits = edits_at(row, start_of_group(tile), banned)
+    (a, b, c, d), of_group = edit_and_find_best(row, (a, b, c, d), edits)
+    if not LARGE:
+        shared_view(s.group_best, np.float32)[start_of_group(tile) >> 5] = of_group
+    best, total, raw_total = w.warp_max_key(key_or_nan(of_group)), i64(0), i64(0)
+    with_raw = raw_sums and not EDITED  # an unedited row's two sums have the same gaps
+    if (sums or with_raw) and is_finite_key(best):
+        near = beside(scale, value_of(best))
+        of_a, raw_a = _pack_sums(row, a, edits, 0, near, sums, with_raw)
+        of_b, raw_b = _pack_sums(row, b, edits, 1, near, sums, with_raw)
+        of_c, raw_c = _pack_sums(row, c, edits, 2, near, sums, with_raw)
+        of_d, raw_d = _pack_sums(row, d, edits, 3, near, sums, with_raw)
+        total = warp_total(of_a + of_b + of_c + of_d) if sums else total
+        raw_total = warp_total(raw_a + raw_b + raw_c + raw_d) if with_raw else raw_total
+    _note(s.found, tile, total, best)
+    if with_raw:
+        _note(s.raw_found, tile, raw_total, best)
 
-    `stored` is the warp's first tile.
+
+@device
+def _scan_tiles(
+    row: Row, s: w.Summaries, scale: Scale, sums: bool, raw_sums: bool, early: bool, fetched: Any
+) -> None:
+    for tile in strided(s.first_tile, s.own_end, w.WARPS):
+        following = fetch_own_tile(row, s, tile + w.WARPS, True) if early else fetched
+        _scan_tile(row, s, scale, sums, raw_sums, tile, fetched)
+        fetched = following if early else fetch_own_tile(row, s, tile + w.WARPS, True)
+
+
+@device
+def scan(
+    row: Row, s: w.Summaries, scale: Scale, sums: bool, raw_sums: bool, groups: bool, first: Any
+) -> None:
+    """Scan this block's tiles, and send what it found to the first block.
+
+    `first` is the warp's first tile.
     """
-    tile = s.own_start + warp_id()
-    if FETCHABLE and (RESIDENT == 1 or (ITEM_BYTES == 2 and not with_sums)):
-        while tile < s.own_end:
-            following = fetch_own_tile(row, s, tile + w.WARPS)
-            _note_tile(s, tile, unpack(stored), scale, with_sums)
-            stored, tile = following, tile + w.WARPS
+    # The usual cases have loops of their own, with no branch in them.
+    no, yes, early = np.bool_(False), np.bool_(True), np.bool_(RESIDENT == 1)
+    if not sums and not raw_sums:
+        _scan_tiles(row, s, scale, no, no, np.bool_(FETCHES_EARLY), first)
+    elif not EDITED and not raw_sums:
+        _scan_tiles(row, s, scale, yes, no, early, first)
     else:
-        while tile < s.own_end:
-            x = unpack(stored) if FETCHABLE else load_packs(row, starts_in_tile(tile))
-            _note_tile(s, tile, x, scale, with_sums)
-            tile += w.WARPS
-            stored = fetch_own_tile(row, s, tile)
+        _scan_tiles(row, s, scale, sums, raw_sums or not EDITED, early, first)
+    raw_bytes, group_bytes = 16 if raw_sums else 0, 4 * WARP if groups and not LARGE else 0
+    parts = (s.found, i64(16)), (s.raw_found, i64(raw_bytes)), (s.group_best, i64(group_bytes))
+    collect(s.own_start, s.own_end, s.tiles, parts)
 
 
 @device
-def _owner_of(s: w.Summaries, tile: int) -> int:
-    return i64(u32((f32(u32(tile)) + f32(0.5)) * s.owners_per_tile))
+def best_in(found: int, tile: int) -> int:
+    return i64(shared_view(found + 16 * tile + 8, np.uint32)[0])
 
 
 @device
-def gather_tiles(s: w.Summaries) -> int:
-    """Read the team's findings. Returns the best key among this thread's tiles."""
+def best_key_of(s: w.Summaries, found: int) -> int:
+    """Each warp works it out for itself, which needs no barrier."""
     best = i64(0)
-    for tile in strided(w.thread_id(), s.tiles, THREADS):
-        found = shared_view(s.found + 16 * tile, np.int64)
-        if team_size() > 1:
-            found = cluster_view(s.found + 16 * tile, np.int64, _owner_of(s, tile))
-        mass, rest = found[0], found[1]
-        shared_view(s.tile_mass, np.int64)[tile] = mass
-        shared_view(s.tile_best, np.uint32)[tile] = rest & WORD
-        shared_view(s.tile_members, np.uint32)[tile] = rest >> 32
-        best = max(best, rest & WORD)
-    return best
+    for tile in strided(lane_id(), s.tiles, 2 * WARP):
+        best = max(best, best_in(found, tile), best_in(found, min(tile + WARP, s.tiles - 1)))
+    return w.warp_max_key(best)
+
+
+@device
+def take_finding(s: w.Summaries, tile: int, found: Any) -> None:
+    mass, rest = found[0], found[1]
+    shared_view(s.tile_mass, np.int64)[tile] = mass
+    shared_view(s.tile_best, np.uint32)[tile] = rest & WORD
+    shared_view(s.tile_members, np.uint32)[tile] = rest >> 32
 
 
 @device
@@ -125,28 +227,22 @@ def tile_best(s: w.Summaries, tile: int) -> int:
 
 
 @device
-def gather_scan(s: w.Summaries, with_groups: bool) -> int:
-    """End the scan's pass. Returns the row's best key, or 0 in a block that is done."""
-    team_publish()
-    best = gather_tiles(s) if with_groups or team_place() == 0 else i64(0)
-    if with_groups and LARGE:
-        for i in strided(w.thread_id(), s.groups, THREADS):
-            most = value_of(tile_best(s, i)) if i < s.tiles else MASKED
-            shared_view(s.group_best, np.float32)[i] = most
-    elif with_groups and team_size() > 1:
-        # Two loads go out before either is stored.
-        half = s.groups >> 2
-        for i in strided(w.thread_id(), half, THREADS):
-            first, second = _owner_of(s, i >> 4), _owner_of(s, (i + half) >> 4)
-            at_first = cluster_view(s.group_best, np.int64, first)[i]
-            at_second = cluster_view(s.group_best, np.int64, second)[i + half]
-            if first != team_place():
-                shared_view(s.group_best, np.int64)[i] = at_first
-            if second != team_place():
-                shared_view(s.group_best, np.int64)[i + half] = at_second
-    best = w.block_max_key(best)
-    team_release()
-    return best
+def take_tiles_as_groups(s: w.Summaries) -> None:
+    for i in strided(w.thread_id(), s.groups, THREADS):
+        tile = i if LARGE else i >> 5
+        most = value_of(best_in(s.found, tile)) if tile < s.tiles else MASKED
+        shared_view(s.group_best, np.float32)[i] = most
+    w.barrier()
+
+
+@device
+def finish_scan(s: w.Summaries, with_groups: bool) -> int:
+    """Lay out the scan's findings in the first block. Returns the row's best key."""
+    for tile in strided(w.thread_id(), s.tiles, THREADS):
+        take_finding(s, tile, shared_view(s.found + 16 * tile, np.int64))
+    if LARGE and with_groups:
+        take_tiles_as_groups(s)
+    return best_key_of(s, s.found)
 
 
 @device

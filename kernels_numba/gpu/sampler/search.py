@@ -4,9 +4,10 @@ import numpy as np
 
 from kernels_numba.gpu.primitives import shared_view, strided
 from kernels_numba.gpu.runtime import Real, device, f32, f64, i64
-from kernels_numba.gpu.sampler import workspace as w
-from kernels_numba.gpu.sampler.call import NO_TARGET
-from kernels_numba.gpu.sampler.exact import (
+
+from . import workspace as w
+from .call import NO_TARGET
+from .exact import (
     TOKEN_BITS,
     Scale,
     flush,
@@ -16,8 +17,8 @@ from kernels_numba.gpu.sampler.exact import (
     weight,
     weightless_floor,
 )
-from kernels_numba.gpu.sampler.row import TILE, Row, logit
-from kernels_numba.gpu.sampler.select import (
+from .row import TILE, Row, logit
+from .select import (
     add_to_tiles,
     bins_over,
     candidate_mass,
@@ -27,8 +28,8 @@ from kernels_numba.gpu.sampler.select import (
     value_at_level,
     within,
 )
-from kernels_numba.gpu.sampler.sweep import count_levels, fill_bins, gather_split, split_at_band
-from kernels_numba.gpu.sampler.variant import THREADS
+from .sweep import count_levels, fill_bins, gather_split, split_at_band
+from .variant import THREADS
 
 
 @device

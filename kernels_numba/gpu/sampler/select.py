@@ -15,8 +15,9 @@ from kernels_numba.gpu.primitives import (
     warp_broadcast,
 )
 from kernels_numba.gpu.runtime import Real, cuda, device, f32, i64, u32
-from kernels_numba.gpu.sampler import workspace as w
-from kernels_numba.gpu.sampler.exact import (
+
+from . import workspace as w
+from .exact import (
     LAST_TOKEN,
     TOKEN_BITS,
     WORD,
@@ -27,8 +28,8 @@ from kernels_numba.gpu.sampler.exact import (
     value_at,
     weight,
 )
-from kernels_numba.gpu.sampler.row import TILE
-from kernels_numba.gpu.sampler.variant import FROM_PROBS, THREADS
+from .row import TILE
+from .variant import FROM_PROBS, THREADS
 
 _ROUNDER = f32(1.5 * 2**23)
 _LAST_LEVEL = f32(_ROUNDER + w.LEVELS - 1)

@@ -1,4 +1,6 @@
-"""The further passes that a team makes over a row whose kept set is too large to list."""
+"""The further passes that a cluster makes over a row whose kept set is too large to list."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,58 +10,50 @@ from kernels_numba.gpu.primitives import (
     count_bits,
     shared_view,
     strided,
+    warp_broadcast,
 )
-from kernels_numba.gpu.runtime import Real, cuda, device, i64, u32
-from kernels_numba.gpu.sampler import workspace as w
-from kernels_numba.gpu.sampler.exact import MASKED, Scale, key_of, threshold, weight
-from kernels_numba.gpu.sampler.listing import Census, add_candidates, gather_lists
-from kernels_numba.gpu.sampler.row import (
-    PACK,
-    TILE,
-    Pack,
-    Row,
-    load_pack,
-    load_packs,
-    logit,
-    reaching,
-    starts_in_tile,
-    warp_total,
+from kernels_numba.gpu.runtime import Real, cuda, device, f32, i64, u32
+
+from . import workspace as w
+from .cluster import (
+    MAX_CLUSTER,
+    block_in_cluster,
+    cluster_publish,
+    cluster_reclaim,
+    cluster_release,
+    cluster_share,
+    cluster_size,
 )
-from kernels_numba.gpu.sampler.scan import count_level, gather_tiles, tile_best
-from kernels_numba.gpu.sampler.select import Bins, bin_of, clear_bins, measure_of
-from kernels_numba.gpu.sampler.team import (
-    MAX_TEAM,
-    team_place,
-    team_publish,
-    team_reclaim,
-    team_release,
-    team_share,
-    team_size,
-)
-from kernels_numba.gpu.sampler.variant import THREADS
+from .exact import MASKED, WORD, Scale, key_of, threshold, weight
+from .listing import add_candidates
+from .pack import PACK, Pack, reaching, warp_total
+from .row import TILE, Row, load_pack, load_packs, logit, starts_in_tile
+from .scan import best_in, count_level, take_finding
+from .select import Bins, bin_of, clear_bins, measure_of
+from .variant import THREADS
 
 
 @device
 def _merge(offset: int, words: int) -> None:
     """End a pass that made a histogram of `words` int64. Pairs of counts add up as one of those."""
-    if team_size() > 1:
-        team_publish()
+    if cluster_size() > 1:
+        cluster_publish()
         sums = shared_view(offset, np.int64)
-        share = team_share(words)
-        first = team_place() * share
+        share = cluster_share(words)
+        first = block_in_cluster() * share
         for i in strided(first + w.thread_id(), min(first + share, words), THREADS):
             total = i64(0)
-            for place in range(MAX_TEAM):  # a constant, so that the loads go out together
-                theirs = cluster_view(offset, np.int64, place if place < team_size() else 0)[i]
-                total += theirs if place < team_size() else 0
+            for block in range(MAX_CLUSTER):  # a constant, so that the loads go out together
+                theirs = cluster_view(offset, np.int64, block if block < cluster_size() else 0)[i]
+                total += theirs if block < cluster_size() else 0
             sums[i] = total
-        team_publish()
+        cluster_publish()
         for i in strided(w.thread_id(), words, THREADS):
             owner = i64(u32(i) // u32(share))
-            if owner != team_place():
+            if owner != block_in_cluster():
                 sums[i] = cluster_view(offset, np.int64, owner)[i]
     w.barrier()
-    team_release()
+    cluster_release()
 
 
 @device
@@ -70,11 +64,11 @@ def _count_pack(x: Pack, scale: Scale) -> None:
 
 @device
 def count_levels(row: Row, s: w.Summaries, scale: Scale, floor: int) -> None:
-    team_reclaim()
+    cluster_reclaim()
     w.clear_levels()
     w.barrier()
-    for tile in strided(s.own_start + warp_id(), s.own_end, w.WARPS):
-        if tile_best(s, tile) >= floor:
+    for tile in strided(s.first_tile, s.own_end, w.WARPS):
+        if best_in(s.found, tile) >= floor:
             a, b, c, d = load_packs(row, starts_in_tile(tile))
             _count_pack(a, scale), _count_pack(b, scale)
             _count_pack(c, scale), _count_pack(d, scale)
@@ -84,11 +78,11 @@ def count_levels(row: Row, s: w.Summaries, scale: Scale, floor: int) -> None:
 @device
 def fill_bins(row: Row, s: w.Summaries, scale: Scale, by_mass: bool, bins: Bins) -> None:
     """An exact histogram. A run in one bin costs one atomic."""
-    team_reclaim()
+    cluster_reclaim()
     clear_bins()
     index, run = i64(0), i64(0)
-    for tile in strided(s.own_start + warp_id(), s.own_end, w.WARPS):
-        end = (tile + 1) * TILE if tile_best(s, tile) >= bins.low else 0
+    for tile in strided(s.first_tile, s.own_end, w.WARPS):
+        end = (tile + 1) * TILE if best_in(s.found, tile) >= bins.low else 0
         for token in strided(tile * TILE + lane_id(), end, WARP):
             x = logit(row, token)
             if key_of(x) < bins.low:
@@ -125,15 +119,15 @@ def _extremes(row: Row, first: int, members: int) -> tuple[Real, Real]:
 @device
 def split_at_band(row: Row, s: w.Summaries, scale: Scale, low: int, high: int) -> None:
     """Weigh and count the tokens above the band, tile by tile, and list the band's members."""
-    team_reclaim()
+    cluster_reclaim()
     w.barrier()
     w.clear_census()
     w.barrier()
     floor, ceiling, lowest, highest = threshold(low), threshold(high + 1), -MASKED, MASKED
-    found, count_above = shared_view(s.found, np.int64), i64(0)
-    for tile in strided(s.own_start + warp_id(), s.own_end, w.WARPS):
+    count_above = i64(0)
+    for tile in strided(s.first_tile, s.own_end, w.WARPS):
         mass, members = i64(0), i64(0)
-        if tile_best(s, tile) >= low:
+        if best_in(s.found, tile) >= low:
             starts = starts_in_tile(tile)
             x = load_packs(row, starts)
             above = reaching(x, ceiling)
@@ -146,7 +140,8 @@ def split_at_band(row: Row, s: w.Summaries, scale: Scale, low: int, high: int) -
             lowest, highest = min(lowest, least), max(highest, most)
         mass, members = warp_total(mass), w.warp_count_of(i64(count_bits(members)))
         if lane_id() == 0:
-            found[2 * tile], found[2 * tile + 1] = mass, members << 32 | tile_best(s, tile)
+            shared_view(s.found, np.int64)[2 * tile] = mass
+            shared_view(s.found, np.uint32)[4 * tile + 3] = members
     count_above = w.warp_count_of(count_above)
     low_key, high_key = w.warp_min_key(key_of(lowest)), w.warp_max_key(key_of(highest))
     if lane_id() == 0:
@@ -155,9 +150,44 @@ def split_at_band(row: Row, s: w.Summaries, scale: Scale, low: int, high: int) -
         cuda.atomic.max(shared_view(w.COUNTERS, np.uint32), w.HIGHEST, u32(high_key))
 
 
+class Census(NamedTuple):
+    above: int
+    members: int
+    lowest: int
+    highest: int
+
+
+@device
+def _census_of(block: int) -> Any:
+    if block >= cluster_size():
+        return Census(i64(0), i64(0), i64(WORD), i64(0))
+    c = cluster_view(w.COUNTERS, np.uint32, block)
+    return Census(i64(c[w.ABOVE]), i64(c[w.MEMBERS]), i64(c[w.LOWEST]), i64(c[w.HIGHEST]))
+
+
 @device
 def gather_split(s: w.Summaries) -> Census:
-    """End that pass."""
-    team_publish()
-    gather_tiles(s)
-    return gather_lists()
+    """End that pass. Each block's list gains the members that the others found."""
+    cluster_publish()
+    for tile in strided(w.thread_id(), s.tiles, THREADS):
+        owner = i64(u32((f32(u32(tile)) + f32(0.5)) * s.owners_per_tile))
+        found = shared_view(s.found + 16 * tile, np.int64)
+        if cluster_size() > 1:
+            found = cluster_view(s.found + 16 * tile, np.int64, owner)
+        take_finding(s, tile, found)
+    each = _census_of(i64(lane_id()))
+    members = w.warp_count_of(each.members)
+    for block in strided(warp_id(), cluster_size() if members <= w.MAX_CANDIDATES else 0, w.WARPS):
+        first = w.warp_count_of(
+            each.members if lane_id() < block or lane_id() == block_in_cluster() else 0
+        )
+        count = warp_broadcast(each.members, block)
+        theirs = cluster_view(w.CANDIDATES, np.int64, block)
+        mine, last = shared_view(w.CANDIDATES + 8 * first, np.int64), count - 1
+        for i in strided(lane_id(), count if block != block_in_cluster() else 0, 2 * WARP):
+            j = i + WARP if i + WARP <= last else i  # two loads go out before either is stored
+            mine[i], mine[j] = theirs[i], theirs[j]
+    w.barrier()
+    cluster_release()
+    lowest, highest = w.warp_min_key(each.lowest), w.warp_max_key(each.highest)
+    return Census(w.warp_count_of(each.above), members, lowest, highest)

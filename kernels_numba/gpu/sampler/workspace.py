@@ -6,26 +6,29 @@ import numpy as np
 
 from kernels_numba.gpu.block import WARP, lane_id, warp_id
 from kernels_numba.gpu.primitives import (
+    about_one_over,
     shared_view,
+    warp_broadcast,
     warp_inclusive_sum,
     warp_max,
     warp_slots,
     warp_sum,
 )
 from kernels_numba.gpu.runtime import Real, cuda, device, f32, i64, u32
-from kernels_numba.gpu.sampler.exact import WORD
-from kernels_numba.gpu.sampler.row import GROUP, TILE, warp_total
-from kernels_numba.gpu.sampler.team import team_place, team_share
-from kernels_numba.gpu.sampler.variant import LARGE, THREADS
+
+from .cluster import block_in_cluster, cluster_share
+from .exact import WORD
+from .pack import warp_total
+from .row import GROUP, TILE
+from .variant import LARGE, THREADS
 
 LEVELS, BINS, MAX_CANDIDATES, MAX_LIVE_GROUPS, FEW = 2048, 512, 4096, 2048, 128
 TOO_MANY = MAX_CANDIDATES + 1
 MAX_TILES = 2048 if LARGE else 512
 GROUP_SIZE = TILE if LARGE else GROUP
 WARPS, LEVELS_A_THREAD = THREADS // WARP, LEVELS // THREADS
-_TILE_MASK = (
-    4095  # it changes no count of tiles, and lets the compiler keep counts and offsets in 32 bits
-)
+# It changes no count of tiles, and lets the compiler keep counts and offsets in 32 bits.
+_TILE_MASK = 4095
 
 # Byte offsets. The level counts also hold the weights of the tile that is drawn from.
 LEVEL_COUNTS = 0
@@ -33,16 +36,19 @@ BIN_SUMS = LEVEL_COUNTS + 4 * LEVELS
 CANDIDATES = BIN_SUMS + 8 * BINS
 FEW_RANKS = CANDIDATES + 8 * MAX_CANDIDATES
 FEW_MEASURES = FEW_RANKS + 8 * FEW
-LIVE_GROUPS = FEW_MEASURES + 8 * FEW
-BY_TOKEN = LIVE_GROUPS + 2 * MAX_LIVE_GROUPS
+LIVE_GROUPS = BIN_SUMS  # never both at once
+BY_TOKEN = FEW_MEASURES + 8 * FEW
 COUNTERS = BY_TOKEN + FEW
 NOTES = COUNTERS + 32
-WARP_SUMS = NOTES + 32
-WORKSPACE_BYTES = 51584  # as in testbed/backends/gpu_sampling.py
+INBOX = NOTES + 80
+WARP_SUMS = INBOX + 16
+WORKSPACE_BYTES = 51584  # as in testbed/backends/sampler_geometry.py
 # The counters, which are uint32. The first four are a band's census.
 ABOVE, MEMBERS, LOWEST, HIGHEST, LIVE, FINALISTS = range(6)
 # The notes, which are int64.
-CROSSING_INDEX, CROSSING_BEFORE, CHOSEN, UNIFORM = range(4)
+CROSSING_INDEX, CROSSING_BEFORE, CHOSEN, UNIFORM, RAW_TOTAL, RAW_BEST = range(6)
+# What the first block tells the others, if they are to sweep. Until then ROW_BEST is 0.
+ROW_BEST, FLOOR, LIKELY, ROW_MASS = range(6, 10)
 
 
 class Summaries(NamedTuple):
@@ -53,11 +59,13 @@ class Summaries(NamedTuple):
     owners_per_tile: Real
     own_start: int
     own_end: int
+    first_tile: int  # of this warp
     found: int  # two int64 for each own tile: its mass, and its members over its best key
     group_best: int
     tile_mass: int
     tile_best: int
     tile_members: int
+    raw_found: int  # last, since only raw logprobs get room for it
 
 
 @device
@@ -84,13 +92,17 @@ def counted(counter: int) -> int:
 def summaries(vocab: int) -> Summaries:
     tiles = (vocab + TILE - 1) // TILE & _TILE_MASK
     groups = (tiles + 3) // 4 * 4 if LARGE else tiles * WARP
-    share = team_share(tiles) & _TILE_MASK
-    start, group_best = team_place() * share, WORKSPACE_BYTES + 16 * tiles
+    share = cluster_share(tiles) & _TILE_MASK
+    start, group_best = block_in_cluster() * share, WORKSPACE_BYTES + 16 * tiles
     mass = group_best + 4 * groups
     end, found = min(start + share, tiles), i64(WORKSPACE_BYTES)
     best, members = mass + 8 * tiles, mass + 12 * tiles
-    per_tile = f32(1) / f32(u32(share))
-    return Summaries(tiles, groups, per_tile, start, end, found, group_best, mass, best, members)
+    # The broadcast shows the compiler that a warp's lanes stay together in a loop over tiles.
+    first = start + (i64(warp_broadcast(u32(warp_id()), 0)) & (WARP - 1))
+    per_tile, raw = about_one_over(f32(u32(share))), mass + 16 * tiles
+    return Summaries(
+        tiles, groups, per_tile, start, end, first, found, group_best, mass, best, members, raw
+    )
 
 
 @device
