@@ -60,9 +60,6 @@ def create_runner(
     def in_kernel(sampling: Sampling) -> bool:
         if sampling.beam or sampling.embedding or sampling.guided:
             return False
-        edited = sampling.edits_logits or sampling.logprobs or sampling.top_logprobs
-        if backend != "cpu" and with_kv and (edited or sampling.filter_order == "joint"):
-            return False  # the GPU sampler cannot be bound to these yet
         usual = sampling.algorithm == "inverse_cdf" and sampling.filter_order != "min_p_first"
         return not with_kv or (fused and usual)
 
