@@ -9,8 +9,10 @@ from testbed.checks.ledger import Ledger, Life, Step
 from testbed.core import events
 from testbed.core.errors import InvariantError
 from testbed.core.outputs import EngineOutputs, Transfer
+from testbed.core.scheduler import SchedulerSnapshot
 
 _KEPT, _TOLD, _LISTED = 20_000, 20, 12
+_LARGE_POOL = 1000  # blocks; thousands of its snapshots would fill the memory
 
 
 class Note(NamedTuple):
@@ -38,6 +40,9 @@ class Journal:
         self._tables: dict[tuple[Life, int], list[list[int]]] = {}  # as last told
 
     def add(self, event: Any) -> None:
+        if isinstance(event, Step) and event.plan.tables.num_blocks > _LARGE_POOL:
+            queues = event.snapshot.waiting, event.snapshot.running
+            event = event._replace(snapshot=SchedulerSnapshot(*queues, tables={}, free=()))
         self._events.append((self.ledger.now(), event))
 
     def story(self, error: InvariantError) -> list[str]:

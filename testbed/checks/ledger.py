@@ -129,7 +129,7 @@ class Ledger:
 
     def life(self, handle: int) -> Life:
         if handle not in self.lives:
-            raise InvariantError("outputs_name_a_request", f"no request has the handle {handle}")
+            raise InvariantError("completed_once", f"no request has the handle {handle}")
         return self.lives[handle]
 
     def owner(self, replica: int, slot: int) -> Life | None:
@@ -184,12 +184,10 @@ class Ledger:
         replica, plan, output = event.replica, event.plan, event.output
         slots = self._slots[replica]
         for update in plan.beam_updates:
-            moves = zip(*(each.tolist() for each in update), strict=True)
-            slots |= {
-                slot: _Slot(old.life, [*old.tokens, token], old.computed)
-                for slot, parent, token in moves
-                for old in [slots[parent]]
-            }
+            parents = [slots[parent] for parent in update.parents.tolist()]
+            moves = zip(update.slots.tolist(), parents, update.tokens.tolist(), strict=True)
+            for slot, parent, token in moves:
+                slots[slot] = _Slot(parent.life, [*parent.tokens, token], parent.computed)
         for new in plan.new:
             slots[new.slot] = _Slot(self.life(new.handle), new.tokens.tolist(), new.computed)
         columns = output.tokens.T.tolist()
@@ -221,13 +219,12 @@ class Ledger:
         if self.draft_tokens:  # a plan cannot know how many drafts in flight will be rejected
             start = min(start, state.computed)
         end, known, unwanted = start + count, len(state.tokens), state.ended
-        if not unwanted and (
-            count <= drafts or end - drafts > known or (drafts and end - drafts < known)
-        ):
-            detail = (
-                f"has {known} tokens, and its row {count} from {start} on, with {drafts} drafts"
+        verifies_the_last = end - drafts == known and count > drafts
+        if not (unwanted or (verifies_the_last if drafts else start < end <= known)):
+            row = f"{count} from {start} on, {drafts} of them drafts"
+            raise state.life.broke(
+                "row_fits_tokens", f"has {known} tokens, and is to compute {row}"
             )
-            raise state.life.broke("row_fits_tokens", detail, start=start)
         sampled = self._take(state, column)
         state.computed = min(end, known + max(len(sampled) - 1, 0))
         state.ended = unwanted or ends or FAILED in column
@@ -237,18 +234,8 @@ class Ledger:
             tables.append(
                 plan.tables.tables[at : at + blocks_for(end, self.block_size(group))].tolist()
             )
-        return Row(
-            state.life,
-            slot,
-            start,
-            end,
-            drafts,
-            state.tokens,
-            sampled,
-            state.computed,
-            tables,
-            unwanted,
-        )
+        tokens = state.tokens, sampled, state.computed
+        return Row(state.life, slot, start, end, drafts, *tokens, tables, unwanted)
 
     def _take(self, state: _Slot, column: list[int]) -> list[int]:
         if sampled := [token for token in column if token >= 0]:

@@ -1,6 +1,7 @@
 """Each fault is caught by the fuzzer, and its saved scenario shows it."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -67,7 +68,9 @@ def test_a_fault_breaks_the_same_invariant_on_a_gpu(name, gpu_backend):
 @every_fault
 def test_the_fuzzer_catches_it_within_500_seeds(name):
     base = Base().with_faults([name])
-    broken = (try_scenario(generate(seed, base), ("cpu",)).invariant for seed in range(500))
+    saved = int(re.search(r"at seed (\d+)", (SHRUNK / f"{name}.yaml").read_text())[1])
+    seeds = sorted(range(500), key=lambda seed: seed != saved)  # that one first, to save time
+    broken = (try_scenario(generate(seed, base), ("cpu",)).invariant for seed in seeds)
     assert FAULTS[name].invariant in broken
 
 
