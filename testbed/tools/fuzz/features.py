@@ -52,7 +52,7 @@ OTHER_THEMES = {
 }
 THEMES = SCHEDULER_THEMES | OTHER_THEMES
 # Their states are the rarest in our engine.
-TWICE = ("narrow beams", "many beams", "overtaken drafts", "hand-off in flight", "ids")
+TWICE = ("narrow beams", "many beams", "overtaken drafts", "hand-off in flight", "ids", "edits")
 # A user's component gets about half of all seeds for the themes that call on it most.
 THEMES_OF_COMPONENT = {
     "pool.eviction": ("eviction",),
