@@ -255,5 +255,4 @@ def backend_named(name: str) -> SamplerBackend:
         return CpuSampler()
     from testbed.backends.gpu_sampling import GpuSampler
 
-    sampler: Any = GpuSampler(name)
-    return sampler
+    return GpuSampler(name)

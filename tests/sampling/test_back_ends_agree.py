@@ -125,3 +125,9 @@ def test_many_large_calls():
     backends = [x for x in ("cupy", "numba-cuda") if importlib.util.find_spec(x.replace("-", "_"))]
     inputs = int(os.environ.get("TESTBED_AGREE_INPUTS", 160))
     assert compare(backends, inputs, 12, LARGE, 5_000_000, device) > inputs
+
+
+def test_small_calls(quick):
+    if quick.backend == "cpu":
+        pytest.skip("it is the standard")
+    assert compare([quick.backend], 30, 1, [(333, "float32")], 8000, -1) > 30
