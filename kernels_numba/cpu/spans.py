@@ -18,7 +18,8 @@ from kernels_numba.cpu.weights import small_helper
 loop = jit(_nrt=False, nogil=False)
 
 # The bits of `mode`.
-WITH_KV, OWN_POSITIONS, CHECK_READS = 1, 2, 4
+WITH_KV = 1
+OWN_POSITIONS = 2  # with drafts in flight, a plan's positions may be too high
 
 
 @loop
@@ -68,7 +69,7 @@ def stage_rows(
         row.count, row.offset, row.length = counts[i] - row.drafts, used, extents[at.LENGTH, slot]
         row.computed = row.first_query = start
         row.token, row.position = tokens[start + row.count - 1], row.length - row.prompt_len
-        row.unverified |= start != state.computed or mode & CHECK_READS != 0
+        row.unverified |= start != state.computed
         if start + row.count < row.length:
             row.sampled_by, flags = at.NOT_SAMPLED, flags | at.PREFILLING
         elif row.sampled_by == at.IN_KERNEL:

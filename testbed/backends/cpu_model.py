@@ -68,11 +68,6 @@ class CpuKv:
         wrong = kernels.check_rows(cache, rows, *batch.stores[:3], checksums)
         return wrong if wrong[0] >= 0 else None
 
-    def first_wrong(
-        self, tables: BlockTables, slot: int, group: int, tokens: Ints, start: int
-    ) -> int:
-        return kernels.first_wrong(self.cache(tables), slot, group, tokens, start)
-
     def copy_blocks(self, pairs: Ints) -> None:
         self.blocks[pairs[:, 1]] = self.blocks[pairs[:, 0]]
 

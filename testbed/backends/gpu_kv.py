@@ -13,7 +13,7 @@ from testbed.backends import get_gpu
 from testbed.backends.cpu_model import CpuKv
 from testbed.backends.gpu import Gpu, Launch
 from testbed.core.plan import Ints
-from testbed.core.step import BlockTables, KVGroup
+from testbed.core.step import KVGroup
 
 
 class Staging:
@@ -38,18 +38,6 @@ class GpuKv:
         self.kv = gpu.zeros(len(self.host.kv), np.uint32, self.stream)
         self.groups = gpu.upload(self.host.groups, self.stream)
         self._pinned = gpu.pinned(1024, np.int32)
-
-    def first_wrong(
-        self, tables: BlockTables, slot: int, group: int, tokens: Ints, start: int
-    ) -> int:
-        size, entry = (
-            self.host.groups[group, 1],
-            tables.starts[slot * len(self.host.groups) + group],
-        )
-        blocks = tables.tables[entry:][start // size : -(-len(tokens) // size)]
-        blocks = blocks[(blocks >= 0) & (blocks < len(self.host.blocks))]
-        self.host.write_blocks(blocks, self.read_blocks(blocks))
-        return self.host.first_wrong(tables, slot, group, tokens, start)
 
     def copy_blocks(self, pairs: Ints) -> None:
         self._room(len(pairs))

@@ -59,11 +59,6 @@ class PagedModel(Protocol):
     def check(self, batch: Batch) -> tuple[int, int, int] | None:
         """The first (row, group, position) with wrong KV among the unverified and finished rows."""
 
-    def first_wrong(
-        self, tables: BlockTables, slot: int, group: int, tokens: Ints, start: int
-    ) -> int:
-        """The first position from `start` whose KV is not that of `tokens`, or -1."""
-
     def copy_blocks(self, pairs: Ints) -> None: ...
 
     def read_blocks(self, blocks: Ints) -> NDArray[np.uint32]:

@@ -136,20 +136,14 @@ class ModelRunner(Protocol):
     def execute(self, plan: StepPlan) -> ModelOutput:
         """Raises `WrongKvError` if a row that is new with KV, forked or ending reads wrong KV."""
 
-    def verify(self, slot: int, tables: BlockTables) -> None:
-        """Check a slot's whole tables now; raises `WrongKvError`."""
-
-    def first_wrong(self, blocks: Ints, tokens: Ints, group: int = 0, start: int = 0) -> int:
-        """The first position from `start` at which a table lacks the KV of `tokens`, or -1.
-
-        `blocks[0]` holds position `start`, rounded down to a whole block.
-        """
-
     def copy_blocks(self, pairs: Ints) -> None:
         """Copy KV at once. `pairs` is [n, 2]: (source, target) blocks."""
 
     def read_blocks(self, blocks: Ints) -> Any:
-        """A copy of the blocks' KV on the host: an array with an entry for each block."""
+        """A copy of the blocks' KV on the host: an array with an entry for each block.
+
+        For the synthetic model, those are the hashes of `SyntheticModel.kv`.
+        """
 
     def write_blocks(self, blocks: Ints, kv: Any) -> None:
         """The inverse of `read_blocks`, on this runner or another of the same model."""

@@ -43,7 +43,6 @@ def create_runner(
     *,
     speculation: Speculation | None = None,
     stops: bool = True,
-    check_reads: bool = False,
     sampler: Sampler | None = None,
     graph_sizes: Collection[int] = (),
     permute_logits: bool = False,
@@ -51,8 +50,7 @@ def create_runner(
 ) -> Runner:
     """The runner of one replica.
 
-    Without `stops` it ends no row but one that fails. With `check_reads` it compares all the KV
-    that a row can read with its tokens, in every plan. `sampler` replaces the built-in one.
+    Without `stops` it ends no row but one that fails. `sampler` replaces the built-in one.
     """
     with_kv = not isinstance(model, LengthsModel)
     fused = isinstance(model, SyntheticModel) and sampler is None and not permute_logits
@@ -82,11 +80,7 @@ def create_runner(
         proposer = (SeededProposer if speculation.acceptance else NgramProposer)(
             states, speculation
         )
-    mode = (
-        spans.WITH_KV * with_kv
-        | spans.OWN_POSITIONS * bool(speculation)
-        | spans.CHECK_READS * check_reads
-    )
+    mode = spans.WITH_KV * with_kv | spans.OWN_POSITIONS * bool(speculation)
     return (Runner if with_kv else LengthsRunner)(
         model,
         paged,
@@ -95,7 +89,6 @@ def create_runner(
         BeamRanker(states, built_in, rank_beams, edits=with_kv),
         grammars,
         proposer,
-        (num_blocks, block_size),
         multi_step=fused or not with_kv,
         permute_logits=permute_logits and with_kv,
     )

@@ -32,7 +32,7 @@ class LengthsRunner(Runner):
             states.history.data, states.history.extents, states.vocab, tokens, finish,
         ):  # fmt: skip
             return super()._run(plan)
-        self._last_tokens = tokens
+        self.last_tokens = tokens
         return ModelOutput(plan.max_steps, tokens, finish)
 
 
@@ -94,9 +94,6 @@ class LengthsWithoutKv:
 
     def check(self, batch: Batch) -> None:
         """There is no KV to be wrong."""
-
-    def first_wrong(self, *_: Any) -> int:
-        return -1
 
     def copy_blocks(self, pairs: Ints) -> None:
         """There is no KV to copy."""

@@ -17,7 +17,6 @@ from testbed.runners.drafts import SeededProposer
 from testbed.runners.grammars import Grammars
 from testbed.runners.sampler import Draw, HostSampler
 from testbed.runners.staging import StagedBatch
-from testbed.runners.tables import HostTables
 
 _NO_ROWS: Ints = np.zeros(0, np.int32)
 
@@ -38,7 +37,6 @@ class Runner:
         ranker: BeamRanker,
         grammars: Grammars,
         proposer: SeededProposer | None,
-        sizes: tuple[int, int],
         multi_step: bool,
         permute_logits: bool,
     ) -> None:
@@ -46,8 +44,7 @@ class Runner:
         self._batch, self.states = batch, batch.states
         self._sampler, self._ranker, self._grammars = sampler, ranker, grammars
         self._proposer, self._permute_logits = proposer, permute_logits
-        self._scratch_tables = HostTables(*sizes, len(model.kv_groups), slots=1)
-        self._last_tokens, self._last_in_kernel = _NO_ROWS.reshape(1, 0), False
+        self.last_tokens, self._last_in_kernel = _NO_ROWS.reshape(1, 0), False
 
     def execute(self, plan: StepPlan) -> ModelOutput:
         if plan.new or plan.beam_updates or plan.copies:
@@ -55,21 +52,6 @@ class Runner:
         if not len(plan.slots):
             return ModelOutput(0, _NO_ROWS.reshape(0, 0), _NO_ROWS)
         return self._run(plan)
-
-    def verify(self, slot: int, tables: BlockTables) -> None:
-        tokens = self.states.tokens(slot)[: self.states.records["computed"][slot]]
-        for group, (window, _) in enumerate(self.model.kv_groups):
-            start = max(len(tokens) + 1 - window, 0) if window else 0
-            if (position := self.paged.first_wrong(tables, slot, group, tokens, start)) >= 0:
-                raise self._wrong_kv(tables, slot, group, position)
-
-    def first_wrong(self, blocks: Ints, tokens: Ints, group: int = 0, start: int = 0) -> int:
-        tables = self._scratch_tables
-        size = self.model.kv_groups[group].block_size or tables.block_size
-        tables.set(0, group, [*[NULL_BLOCK] * (start // size), *blocks])
-        return self.paged.first_wrong(
-            tables, 0, group, np.ascontiguousarray(tokens, np.int32), start
-        )
 
     def copy_blocks(self, pairs: Ints) -> None:
         if len(pairs):
@@ -125,7 +107,7 @@ class Runner:
         self._commit(plan, slots, output)
         if proposer:
             output.next_drafts = proposer.propose(slots)
-        self._last_tokens = output.tokens
+        self.last_tokens = output.tokens
         return output
 
     def _mark_rows(self, plan: StepPlan) -> None:
@@ -135,7 +117,8 @@ class Runner:
             batch.reverse()
         rows = batch.rows[: batch.live]
         rows["poisoned"] = np.isin(rows["slot"], list(plan.poisoned))
-        forced = np.isin(rows["slot"], list(plan.forced or ())) & (rows["sampled_by"] != 0)
+        forced = np.isin(rows["slot"], list(plan.forced or ()))
+        forced &= rows["sampled_by"] != layout.NOT_SAMPLED
         rows["sampled_by"][forced] = layout.ON_HOST
         if forced.any() or plan.forks:
             batch.flags, batch.lines = batch.flags | layout.HOST_SAMPLING, batch.places
@@ -183,9 +166,8 @@ class Runner:
         return batch.add_drafts(), drafts
 
     def _foresee(self, slot: int, place: int) -> int:
-        return self._sampler.foresee(
-            self.model.logits(self.states.tokens(slot, place)), slot, place
-        )
+        logits = self.model.logits(self.states.tokens(slot, place))
+        return self._sampler.foresee(logits, slot, place)
 
     def _widened(self, in_kernel: StepLogprobs | None, slots: Ints) -> StepLogprobs | None:
         """Room for the logprobs of all columns, with those that the kernel gave."""
@@ -261,7 +243,7 @@ class HostLane:
         self._runner = runner
 
     def read(self, column: int) -> Ints:
-        return self._runner._last_tokens[:, column]
+        return self._runner.last_tokens[:, column]
 
     def close(self) -> None:
         """There is no stream to end."""

@@ -105,8 +105,9 @@ def test_rejected_drafts_leave_kv_of_their_own(backend):
     rig.pool.extend(plan.slots, plan.counts)
     tokens = alone(MODEL, prompt, 4, 0)
     assert rig.runner.execute(plan).tokens[:, 0].tolist() == [*tokens[:2], NO_TOKEN, NO_TOKEN]
-    assert rig.runner.first_wrong(rig.pool.table(0), ints(*prompt, *tokens[:3])) == 3
-    assert rig.runner.read_blocks(rig.pool.table(0)).all()
+    found = rig.runner.read_blocks(rig.pool.table(0))[:, 0]
+    assert (found == MODEL.kv([*prompt, *tokens[:3]])).tolist() == [True] * 3 + [False] * 2
+    assert found.all()
 
 
 def test_acceptance_is_the_chance_of_a_draft_given_those_before_it():
@@ -117,15 +118,19 @@ def test_acceptance_is_the_chance_of_a_draft_given_those_before_it():
     assert found["accepted"] / found["drafted"] == pytest.approx(expected, abs=0.015)
 
 
-def step_through(backend, window_table, **options):
+def step_through(backend, window_table, max_len=99):
     """Nine tokens in two steps, through another engine's tables. The last reads 4 to 8."""
     tables, prompt = HostTables(9, 4, groups=2, slots=2), prompt_of(9)
-    runner = create_runner(WINDOWED, 2, 9, 4, backend, **options)
+    runner = create_runner(WINDOWED, 2, 9, 4, backend)
     tables.set(1, 0, [8, 0, 3])
     tables.set(1, 1, [1, 2, 4, 5])
     runner.execute(
         StepPlan(
-            ints(1), ints(0), ints(8), tables, new=[NewRequest(1, prompt, 9, 99, 0, FILTERED, 7)]
+            ints(1),
+            ints(0),
+            ints(8),
+            tables,
+            new=[NewRequest(1, prompt, 9, max_len, 0, FILTERED, 7)],
         )
     )
     tables.set(1, 1, window_table)
@@ -134,10 +139,10 @@ def step_through(backend, window_table, **options):
 
 def test_a_window_is_read_to_its_very_edge_and_no_further(backend):
     right, early = [NULL_BLOCK] * 2 + [4, 5, 6], [NULL_BLOCK] * 3 + [5, 6]
-    assert step_through(backend, right, check_reads=True) == alone(WINDOWED, prompt_of(9), 1, 7)
+    assert step_through(backend, right, max_len=10) == alone(WINDOWED, prompt_of(9), 1, 7)
     assert step_through(backend, early) != alone(WINDOWED, prompt_of(9), 1, 7)
     with pytest.raises(WrongKvError, match="position 4"):
-        step_through(backend, early, check_reads=True)
+        step_through(backend, early, max_len=10)
 
 
 def test_a_window_frees_blocks_so_that_a_prompt_longer_than_the_pool_runs():

@@ -34,20 +34,19 @@ def test_chunks_hits_forks_and_padding_leave_tokens_as_they_are_alone(model, bac
     assert rig.output(0) == alone(model, prompts[0], 6, 0, GREEDY)
     for slot in 1, 2:
         assert rig.output(slot) == alone(model, prompts[slot], 6, slot)
-        rig.release(slot)
 
 
 def test_the_pools_blocks_hold_the_keys_and_values(model):
     rig, prompt = Rig(model), prompt_of(8)
     for slot, tokens in enumerate([prompt, prompt_of(8, seed=1)]):
-        rig.admit(slot, tokens, GREEDY)
+        rig.admit(slot, tokens, GREEDY, room=7)
     rig.run([0, 1], chunk=7)
     rig.overwrite(1, 0)
     for _ in range(6):
         rig.run([0])
     assert rig.output(0) != alone(model, prompt, 6, 0, GREEDY)
     with pytest.raises(WrongKvError):
-        rig.release(0)
+        rig.run([0])
 
 
 def test_a_transfer_carries_them_to_another_replica(model):

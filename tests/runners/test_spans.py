@@ -19,7 +19,7 @@ def test_a_prefill_and_a_span_equal_the_run_alone(backend):
     tokens = rig.run([0, 1], steps=2).tokens
     for slot, prompt in enumerate(prompts):
         assert tokens[:, slot].tolist() == rig.output(slot) == alone(MODEL, prompt, 2, slot)
-        rig.release(slot)
+        assert rig.holds_its_kv(slot)
 
 
 @pytest.mark.parametrize("block_size", [1, 5, 16])
@@ -38,7 +38,7 @@ def test_tokens_do_not_depend_on_chunks_spans_or_padding(fast_backend, block_siz
         found = rig.output(slot)
         assert found == alone(MODEL, prompt, len(found), 2**64 - 1 - slot, settings[slot])
         assert len(found) >= 6
-        rig.release(slot)
+        assert rig.holds_its_kv(slot)
 
 
 def test_a_row_may_hit_blocks_that_a_later_row_writes_in_the_same_step(fast_backend):
@@ -78,17 +78,16 @@ def test_a_skipped_copy_is_named_by_position_and_block(backend):
     assert (error.slot, error.position, error.block) == (1, 4, rig.pool.table(1)[1])
 
 
-def test_an_overwritten_block_changes_tokens_and_fails_the_release(fast_backend):
+def test_an_overwritten_block_changes_tokens_and_is_named_when_its_row_ends(fast_backend):
     rig, prompt = Rig(MODEL, fast_backend), prompt_of(8)
-    rig.admit(0, prompt)
+    rig.admit(0, prompt, room=32)
     rig.admit(1, prompt_of(8, seed=1))
     rig.run([0, 1])
     rig.overwrite(1, 0)
     rig.run([0], steps=30)
     assert rig.output(0) != alone(MODEL, prompt, 31, 0)
     with pytest.raises(WrongKvError, match="position 0"):
-        rig.release(0)
-    rig.release(1)
+        rig.run([1, 0])
 
 
 @pytest.mark.parametrize("copied", [3, 2])
@@ -123,8 +122,7 @@ def test_padding_that_keeps_old_rows_is_noticed(fast_backend):
     rig.admit(1, prompt_of(5))
     rig.run([1], chunk=4)
     rig.run([0])
-    with pytest.raises(WrongKvError):
-        rig.release(1)
+    assert rig.holds_its_kv(0) and not rig.holds_its_kv(1)
 
 
 def test_a_span_longer_than_the_buffers_so_far(fast_backend):

@@ -89,8 +89,12 @@ class Rig:
         self.runner.copy_blocks(ints([self.pool.table(source)[0], self.pool.table(target)[0]]))
 
     def release(self, slot):
-        self.runner.verify(slot, self.pool)
         self.pool.release(ints(slot))
+
+    def holds_its_kv(self, slot):
+        wanted = self.runner.model.kv(self.history.get(slot)[: self.computed[slot]])
+        found = self.runner.read_blocks(self.pool.table(slot)).reshape(-1)
+        return (found[: len(wanted)] == wanted).all()
 
     def output(self, slot):
         return self.history.get(slot)[self.prompt_len[slot] :].tolist()
