@@ -3,7 +3,7 @@
 from random import Random
 from typing import Any
 
-from testbed.adapters.vllm import version
+from testbed.adapters.vllm import traffic, version
 from testbed.adapters.vllm.findings import KNOWN
 from testbed.core.fuzzing import FuzzProfile, ScenarioData
 from testbed.core.pool import blocks_for
@@ -12,8 +12,6 @@ LACKS = frozenset(
     {"scheduler.policy=sjf", "pool.eviction", "pool.hash_bits", "pool.plugin"}
     | {"request.beam_width", "request.embedding", "request.guided"}
 )
-_WARM_MS = 500
-_OUTPUT_TOKENS = 20  # of a short scenario: five requests of four samples still get one each
 COUNTERS = {
     "mamba_hit": "a row resumed from a cached Mamba state",
     "mamba_copy_on_write": "a hit ended inside a block, which was copied",
@@ -28,60 +26,32 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
     limits.pop("preemption", None)
     if limits.get("policy") == "priority":
         limits["preemption"] = "lowest_priority"
-    if rng.random() < 0.9:
-        _shorten(scenario)
-    if "tiers" in pool:
-        del pool["tiers"][1:]
-        if rng.random() < 0.6:
-            _warm_the_tier(scenario, rng)
+    del pool.get("tiers", [])[1:]
     if scenario["model"].get("kind") == "lengths":  # which cannot ban a stop token
-        for request in scenario["workload"].get("requests", ()):
+        for request in traffic.requests_of(scenario):
             request.get("sampling", {}).pop("min_tokens", None)
     args: dict[str, Any] = {}
+    # vLLM treats a prompt that is under way with special care when it preempts and when it loads.
+    long_prompts = rng.random() < (0.35 if "preemption" in limits or "tiers" in pool else 0.05)
+    if long_prompts := long_prompts and "streams" not in scenario["workload"]:
+        args["long_prefill_token_threshold"] = traffic.overlap_long_prompts(scenario, rng)
+    elif rng.random() < 0.9:
+        traffic.shorten(scenario)
+    if "tiers" in pool and (long_prompts or rng.random() < 0.5):
+        traffic.warm_the_tier(scenario, rng)
+        if scenario["model"].get("kind") != "lengths" and rng.random() < 0.4:
+            window = {"window": rng.randint(2, 2 * pool["block_size"] + 1)}
+            scenario["model"].setdefault("kv_groups", ["full", window])
     _choose_groups(scenario, rng, args)
     _choose_drafter(scenario, rng, args)
     _choose_connector_options(scenario, rng, args)
+    if long_prompts:
+        pool["num_blocks"] = _least_pool(scenario, traffic.longest(scenario)) + rng.randint(0, 2)
     _choose_scheduler_options(scenario, rng, args)
-    _fit_pool(scenario)
+    least = _least_pool(scenario, limits.get("max_model_len", 2))
+    pool["num_blocks"] = max(pool["num_blocks"], least)
     if args:
         scenario.setdefault("engine", {})["args"] = args
-
-
-def _shorten(scenario: ScenarioData) -> None:
-    """Many short scenarios find more in a second than a few long ones."""
-    limits, requests = scenario["scheduler"], scenario["workload"].get("requests", [])
-    _keep_requests(scenario, 3 if "replicas" in scenario else 5)
-    while sum(each["max_tokens"] * each.get("n", 1) for each in requests) > _OUTPUT_TOKENS:
-        longest = max(requests, key=lambda each: each["max_tokens"])
-        longest["max_tokens"] = longest["max_tokens"] * 2 // 3
-    if "max_num_batched_tokens" in limits:
-        prompts = sum(each.get("prompt_len") or len(each["prompt"]) for each in requests)
-        limits["max_num_batched_tokens"] = max(limits["max_num_batched_tokens"], prompts // 8)
-
-
-def _warm_the_tier(scenario: ScenarioData, rng: Random) -> None:
-    """First serve the beginnings of some prompts and reset the cache, so that their loads meet."""
-    requests, events = scenario["workload"].get("requests", []), scenario.setdefault("events", [])
-    _keep_requests(scenario, 4)
-    for each in (*requests, *events):
-        each["at_ms"] = each["at_ms"] // rng.choice([1, 10]) + _WARM_MS
-    events.append({"at_ms": _WARM_MS - 1, "reset_cache": "idle"})
-    for number, request in enumerate(requests[:3]):
-        if length := request.pop("prompt_len", None):
-            request["prompt"] = rng.choices(range(scenario["model"]["vocab_size"]), k=length)
-        start = request["prompt"][: rng.randint(1, 3 * len(request["prompt"]) // 2)]
-        requests.append({"id": f"warm{number}", "at_ms": 0, "prompt": start, "max_tokens": 1})
-
-
-def _keep_requests(scenario: ScenarioData, count: int) -> None:
-    requests, events = scenario["workload"].get("requests", []), scenario.get("events", [])
-    dropped = {request["id"] for request in requests[count:]}
-    del requests[count:]
-    events[:] = [
-        event
-        for event in events
-        if dropped.isdisjoint(str(v).partition("_")[0] for v in event.values())
-    ]
 
 
 def _drafts(scenario: ScenarioData) -> int:
@@ -152,7 +122,7 @@ def _choose_scheduler_options(scenario: ScenarioData, rng: Random, args: dict[st
     limits, pool = scenario["scheduler"], scenario["pool"]
     block_size, budget = pool["block_size"], limits.get("max_num_batched_tokens", 2048)
     capacity = pool["num_blocks"] * block_size
-    if rng.random() < (0.6 if "preemption" in limits else 0.25):  # prompts then run side by side
+    if "long_prefill_token_threshold" not in args and rng.random() < 0.25:
         threshold = rng.choice([2, 3, block_size, 2 * block_size])
         args["long_prefill_token_threshold"] = min(threshold, limits.get("max_model_len", capacity))
         args |= _some({"long_prefill_token_threshold_adaptive": [True]}, rng, 0.2)
@@ -175,10 +145,9 @@ def _some(choices: dict[str, list[Any]], rng: Random, share: float) -> dict[str,
     return {key: rng.choice(values) for key, values in choices.items() if rng.random() < share}
 
 
-def _fit_pool(scenario: ScenarioData) -> None:
-    """vLLM starts only if one request of `max_model_len` fits. The least such pool is tight."""
-    limits, pool = scenario["scheduler"], scenario["pool"]
-    longest, size = limits.get("max_model_len", 2), pool["block_size"]
+def _least_pool(scenario: ScenarioData, longest: int) -> int:
+    """vLLM starts only if one request of `max_model_len` fits."""
+    limits, size = scenario["scheduler"], scenario["pool"]["block_size"]
     in_flight = limits.get("steps_in_flight", 1) * limits.get("max_num_batched_tokens", 2048)
     needed = 0
     for group in scenario["model"].get("kv_groups", ["full"]):
@@ -188,7 +157,7 @@ def _fit_pool(scenario: ScenarioData) -> None:
             needed += 2 + _drafts(scenario)
         else:
             needed += blocks_for(min(group["window"] - 1 + in_flight, longest), size) + 1
-    pool["num_blocks"] = max(pool["num_blocks"], needed)
+    return needed
 
 
 PROFILE = FuzzProfile(version(), LACKS, adapt, COUNTERS, KNOWN)

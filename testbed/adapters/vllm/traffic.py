@@ -1,0 +1,80 @@
+"""Reshapes the requests of a generated scenario, so that they reach more of vLLM in less time."""
+
+from random import Random
+from typing import Any
+
+from testbed.core.fuzzing import ScenarioData
+
+_WARM_MS = 500
+_OUTPUT_TOKENS = 20  # of a short scenario: five requests of four samples still get one each
+
+
+def requests_of(scenario: ScenarioData) -> list[dict[str, Any]]:
+    return scenario["workload"].get("requests", [])
+
+
+def _prompt_len(request: dict[str, Any]) -> int:
+    return request.get("prompt_len") or len(request["prompt"])
+
+
+def longest(scenario: ScenarioData) -> int:
+    return max(_prompt_len(each) + each["max_tokens"] for each in requests_of(scenario))
+
+
+def overlap_long_prompts(scenario: ScenarioData, rng: Random) -> int:
+    """Shorter, more urgent prompts arrive while a long one is under way. Returns a chunk's size."""
+    limits, size = scenario["scheduler"], scenario["pool"]["block_size"]
+    chunk = rng.choice([2, 3, 4]) * size
+    _keep_requests(scenario, 3)
+    for place, request in enumerate(requests_of(scenario)):
+        request.pop("prompt", None)
+        request["prompt_len"] = rng.randint(
+            *((size, 3 * chunk) if place else (3 * chunk, 6 * chunk))
+        )
+        request["at_ms"] = rng.choice([0, 10, 20]) if place else 0
+        request |= {"max_tokens": rng.randint(1, 3), "priority": -place}
+    limits["max_num_batched_tokens"] = rng.choice([1, 2, 2, 2]) * chunk
+    limits["max_num_seqs"] = max(limits["max_num_seqs"], 2)
+    limits.pop("max_model_len", None)
+    return chunk
+
+
+def shorten(scenario: ScenarioData) -> None:
+    """Many short scenarios find more in a second than a few long ones."""
+    limits, requests = scenario["scheduler"], requests_of(scenario)
+    _keep_requests(scenario, 3 if "replicas" in scenario else 5)
+    while sum(each["max_tokens"] * each.get("n", 1) for each in requests) > _OUTPUT_TOKENS:
+        request = max(requests, key=lambda each: each["max_tokens"])
+        request["max_tokens"] = request["max_tokens"] * 2 // 3
+    if "max_num_batched_tokens" in limits:
+        prompts = sum(map(_prompt_len, requests))
+        limits["max_num_batched_tokens"] = max(limits["max_num_batched_tokens"], prompts // 8)
+
+
+def warm_the_tier(scenario: ScenarioData, rng: Random) -> None:
+    """First serve the beginnings of some prompts and reset the cache, so that their loads meet."""
+    requests, events = requests_of(scenario), scenario.setdefault("events", [])
+    _keep_requests(scenario, 4)
+    if rng.random() < 0.8:
+        scenario["pool"]["tiers"][0]["num_blocks"] = 200
+    faster = rng.choice([1, 10, 100])
+    for each in (*requests, *events):
+        each["at_ms"] = each["at_ms"] // faster + _WARM_MS
+    events.append({"at_ms": _WARM_MS - 1, "reset_cache": "idle"})
+    for number, request in enumerate(requests[:3]):
+        if length := request.pop("prompt_len", None):
+            request["prompt"] = rng.choices(range(scenario["model"]["vocab_size"]), k=length)
+        length = len(request["prompt"])
+        start = request["prompt"][: rng.randint(length // 2 + 1, length * 5 // 4 + 1)]
+        requests.append({"id": f"warm{number}", "at_ms": 0, "prompt": start, "max_tokens": 1})
+
+
+def _keep_requests(scenario: ScenarioData, count: int) -> None:
+    requests, events = requests_of(scenario), scenario.get("events", [])
+    dropped = {request["id"] for request in requests[count:]}
+    del requests[count:]
+    events[:] = [
+        event
+        for event in events
+        if dropped.isdisjoint(str(v).partition("_")[0] for v in event.values())
+    ]

@@ -1,0 +1,40 @@
+"""Each listed finding fails as reports/vllm.md says, and its control passes."""
+
+from pathlib import Path
+
+import pytest
+
+import testbed
+from testbed.adapters.vllm.findings import KNOWN
+from testbed.core.errors import InvariantError
+from testbed.scenario.read import Draft
+
+FOLDER = Path(__file__).parents[3] / "reports/vllm"
+CONTROLS = {
+    "window_after_whole_load": {"workload.requests.0.prompt_len": 144},
+    "load_reserves_no_window": {"pool.num_blocks": 400},
+    "withdrawn_victim": {"scheduler.policy": "fcfs", "scheduler.preemption": "last_admitted"},
+    "drafts_keep_a_load_out": {"pool.num_blocks": 17},
+    "partial_hit_never_fits": {"engine.args.prefix_match_unit": 256},
+    "one_token_load_repeats": {
+        "workload.requests.0.prompt": [7, 8],
+        "workload.requests.1.prompt": [7, 8],
+    },
+    "threshold_cuts_padding": {"engine.args.long_prefill_token_threshold": 4},
+}
+NAMES = [finding.name for finding in KNOWN]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_finding_is_recognised_as_itself_alone(name):
+    with pytest.raises(InvariantError) as failure:
+        testbed.run(FOLDER / f"{name}.yaml", "cpu")
+    error, data = failure.value, Draft.of(FOLDER / f"{name}.yaml").data
+    matching = [f.name for f in KNOWN if error.invariant in f.invariants and f.explains(error, data)]
+    assert matching == [name]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_its_control_passes(name):
+    run = testbed.run(FOLDER / f"{name}.yaml", "cpu", CONTROLS[name])
+    assert set(run.requests["outcome"]) == {"length"}
