@@ -27,6 +27,7 @@ from vllm.v1.engine.core import EngineCore
 from testbed.adapters.vllm import connectors
 from testbed.adapters.vllm.executor import SimulatedExecutor
 from testbed.core.errors import InputError
+from testbed.core.plugins import load_plugin
 from testbed.scenario.engine_schema import Window
 from testbed.scenario.schema import Scenario
 from testbed.sim.kinds import Replica
@@ -129,6 +130,11 @@ def _vllm_config(replica: Replica) -> VllmConfig:
     args = _checked(
         scenario.engine.args, "engine.args", {*scheduler_fields, *cache_fields, *sections}
     )
+    if isinstance(name := args.get("scheduler_cls"), str):  # as vLLM spells it, or as we do
+        args = {
+            **args,
+            "scheduler_cls": load_plugin(name if ":" in name else ":".join(name.rsplit(".", 1))),
+        }
     model = _model_config(replica)
     config = VllmConfig(
         model_config=model,

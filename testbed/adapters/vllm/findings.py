@@ -75,6 +75,18 @@ def _load_reserves_no_window(error: InvariantError, scenario: ScenarioData) -> b
     )
 
 
+def _failed_load_blocks_queue(error: InvariantError, scenario: ScenarioData) -> bool:
+    """A request has lost its blocks to a failed load, and still leads those that hold theirs."""
+    refusal, holders = error.facts.get("refusal"), error.facts.get("holders", [])
+    if not refusal or refusal.loaded or len(holders) < 2 or holders[0] != refusal.handle:
+        return False
+    return any(
+        isinstance(event, events.TransferEnded)
+        and (event.transfer.handle, event.ok) == (refusal.handle, False)
+        for event in error.events
+    )
+
+
 def _partial_hit_never_fits(error: InvariantError, scenario: ScenarioData) -> bool:
     """An empty pool is too small for a request only because of the blocks that its hit copies."""
     refusal, groups = error.facts.get("refusal"), scenario.get("model", {}).get("kv_groups", ())
@@ -109,6 +121,7 @@ KNOWN = [
         ("load_reserves_no_window", ["makes_progress"], _load_reserves_no_window),
         ("withdrawn_victim", _WRONG_KV, _withdrawn_victim),
         ("drafts_keep_a_load_out", ["makes_progress"], _drafts_keep_a_load_out),
+        ("failed_load_blocks_queue", ["makes_progress"], _failed_load_blocks_queue),
         ("partial_hit_never_fits", ["makes_progress"], _partial_hit_never_fits),
         ("one_token_load_repeats", ["makes_progress"], _one_token_load_repeats),
         ("threshold_cuts_padding", ["no_crash"], _threshold_cuts_padding),

@@ -66,6 +66,7 @@ class VllmScheduler(Scheduler):
         self._emitted: dict[str, int] = {}  # how many tokens vLLM has given each
         self._arrivals = self._in_flight = self._quiet_steps = 0
         self._next: StepPlan | None = None  # made by vLLM, and not yet handed to the engine
+        self._late_aborts: list[int] = []
         self._resets: list[bool] = []  # wait for the end of the turn
         self._handoffs: dict[int, Handoff] = {}  # until the engine takes them
 
@@ -99,6 +100,9 @@ class VllmScheduler(Scheduler):
         return None
 
     def abort(self, handles: Sequence[int]) -> EngineOutputs | None:
+        if self._transfers and self._transfers.step_is_loading:
+            self._late_aborts += handles  # that load is part of the step, and so is waited for
+            return None
         self._quiet_steps = 0
         finished = []
         for name in map(self._id, handles):
@@ -118,9 +122,10 @@ class VllmScheduler(Scheduler):
                 return None
             if not (len(plan.slots) or plan.outputs or plan.wait_for or self._in_flight):
                 # Most empty steps only poll the connector, and the engine need not hear of them.
-                plan.outputs, plan.native = self._end_step(cast(Step, plan.native), None), None
-                if plan.outputs == EngineOutputs():
+                outputs = self._end_step(cast(Step, plan.native), None)
+                if not (outputs.finished or outputs.transfers) and outputs.cache_reset is None:
                     continue
+                plan.outputs, plan.native = outputs, None
             self._in_flight += 1
             return plan
         return None
@@ -141,7 +146,10 @@ class VllmScheduler(Scheduler):
         if self._mamba and isinstance(transfer.native, TierJob):
             self._mamba.copy(transfer.native, ok)
         self._transfers.transfer_done(transfer, ok)
-        return EngineOutputs(transfers=self._transfers.startable())
+        late, self._late_aborts = self._late_aborts, []
+        outputs = self.abort(late) or EngineOutputs()
+        outputs.transfers = self._transfers.startable()
+        return outputs
 
     def hand_over(self) -> Handoff | None:
         return self._handoffs.pop(next(iter(self._handoffs))) if self._handoffs else None
@@ -232,7 +240,7 @@ class VllmScheduler(Scheduler):
         if self._loop.blocked:
             self._take(self._loop.advance(), outputs)
         if self._transfers:
-            outputs.transfers = self._transfers.startable() or ()
+            outputs.transfers = self._transfers.startable()
         self._reset_now(outputs)
         return outputs
 
@@ -296,7 +304,7 @@ class VllmScheduler(Scheduler):
                 finished.append(self._finish(name, *self._outcome(name, result.finish_reason)))
         if emitted:
             outputs.set_tokens(emitted)
-        outputs.finished = finished or ()
+        outputs.finished = finished
 
     def _outcome(self, name: str, reason: FinishReason) -> tuple[str, str]:
         request, longest = self._open[name], self._vllm.max_model_len

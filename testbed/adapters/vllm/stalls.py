@@ -49,6 +49,7 @@ def stall(scheduler: Any, source: Path) -> InvariantError:
     facts: dict[str, Any] = {
         "free": free,
         "used": scheduler.kv_cache_config.num_blocks - 1 - free,
+        "holders": [int(request.request_id) for request in scheduler.kv_holding_waiting],
         "running": len(scheduler.running),
         "kept_for_drafts": scheduler._spec_decode_step_blocks,
     }

@@ -63,6 +63,7 @@ class Transfers:
             part.register_kv_caches(dict.fromkeys(layers, memory))
             self._tier, self._tier_name = part.connector_worker.worker, scenario.pool.tiers[0].name
         self._jobs: dict[int, Transfer] = {}  # those of the tier that have not ended
+        self._synchronous: set[int] = set()  # the loads that the latest step waits for
         self._held: list[_Held] = []
         self._ended_steps = self._last_waiting_step = self._prompt_loads = self._empty_loads = 0
         self.prompts_held = 0  # on a prefill replica, until the decode side has read them
@@ -72,6 +73,10 @@ class Transfers:
         """Whether the scheduler has news to come."""
         return bool(self._jobs or self._prompt_loads or self.prompts_held)
 
+    @property
+    def step_is_loading(self) -> bool:
+        return not self._synchronous.isdisjoint(self._jobs)
+
     def launch(self, step: Step) -> list[Transfer]:
         """Give the connector a step's metadata. Returns the transfers that the step waits for."""
         connector, metadata = self._connector, step.scheduled.kv_connector_metadata
@@ -79,7 +84,8 @@ class Transfers:
         flushed = self._take_tier_jobs(step, metadata, [])
         connector.bind_connector_metadata(metadata)
         connector.start_load_kv(None)
-        awaited = flushed + self._take_tier_jobs(step, metadata, flushed)
+        loading = self._take_tier_jobs(step, metadata, flushed)
+        self._synchronous, awaited = set(loading), flushed + loading
         connector.wait_for_save()
         connector.clear_connector_metadata()
         if awaited:  # the worker's thread blocks, and starts nothing else meanwhile

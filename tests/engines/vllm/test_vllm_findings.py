@@ -15,6 +15,7 @@ CONTROLS = {
     "load_reserves_no_window": {"pool.num_blocks": 400},
     "withdrawn_victim": {"scheduler.policy": "fcfs", "scheduler.preemption": "last_admitted"},
     "drafts_keep_a_load_out": {"pool.num_blocks": 17},
+    "failed_load_blocks_queue": {"events": []},
     "partial_hit_never_fits": {"engine.args.prefix_match_unit": 256},
     "one_token_load_repeats": {
         "workload.requests.0.prompt": [7, 8],
@@ -30,7 +31,9 @@ def test_a_finding_is_recognised_as_itself_alone(name):
     with pytest.raises(InvariantError) as failure:
         testbed.run(FOLDER / f"{name}.yaml", "cpu")
     error, data = failure.value, Draft.of(FOLDER / f"{name}.yaml").data
-    matching = [f.name for f in KNOWN if error.invariant in f.invariants and f.explains(error, data)]
+    matching = [
+        f.name for f in KNOWN if error.invariant in f.invariants and f.explains(error, data)
+    ]
     assert matching == [name]
 
 
