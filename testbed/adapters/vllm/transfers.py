@@ -191,6 +191,7 @@ class Transfers:
         job: TierJob | PromptLoad,
     ) -> Transfer:
         ours = self._groups.ours
+        tokens = len(moves) * self._block_size if len(ours) > 1 or self._groups.mamba else None
         moves = [move for move in moves if move.group in ours]
         return Transfer(
             handle,
@@ -202,4 +203,5 @@ class Transfers:
             end,
             np.array([ours[move.group] for move in moves], np.int32),
             job,
+            tokens,
         )
