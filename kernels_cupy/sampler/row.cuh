@@ -101,7 +101,7 @@ struct InTile {
 
 DEVICE int tiles_in(int vocab) { return (vocab + TILE - 1) / TILE; }
 
-// A STREAMED load passes L1 by. With many rows in flight they would only push out what is reused.
+// A STREAMED load passes L1 by. It would only push out what is reused.
 template <bool STREAMED>
 DEVICE uint4 load_16_bytes(i64 address) {
 #if __CUDA_ARCH__ >= 700
@@ -142,13 +142,13 @@ struct Row {
     return token < vocab ? word : MASKED_WORD;
   }
   template <bool STREAMED = false>
-  DEVICE Stored fetch_pack(int start, bool inside = false) const {
+  DEVICE Stored fetch_pack(int start) const {
     Stored stored;
     if (ALIGNED) {
 #pragma unroll
       for (int v = 0; v < PACK_WORDS / 4; v++) {
         uint4 four = {MASKED_WORD, MASKED_WORD, MASKED_WORD, MASKED_WORD};
-        if (inside || start < vocab)
+        if (start < vocab)
           four = load_16_bytes<STREAMED>(address + i64(start) * ITEM_BYTES + 16 * v);
         ((uint4*)stored.words)[v] = four;
       }

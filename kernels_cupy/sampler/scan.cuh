@@ -21,28 +21,17 @@ struct Fetched {
   GroupEdits edits;  // of the lane's group
 };
 
-#ifndef STREAM
-#define STREAM 1
-#endif
+// A warp's LATER tiles pass L1 by, as all do with many rows in flight. A float32 pack takes two
+// loads, of which the second needs L1.
 template <bool LATER = false>
 DEVICE Fetched fetch_own_tile(const Row& row, const Summaries& s, int tile) {
-  // A float32 pack takes two loads, of which the second needs L1.
   constexpr bool STREAMED = (RESIDENT > 1 || LATER) && ITEM_BYTES == 2;
   Fetched fetched;
-  auto fetch = [&](bool inside) {
+  if (tile < s.own_end) {
 #pragma unroll
-    for (int p = 0; p < 4; p++)
-      fetched.packs[p] = row.fetch_pack<STREAMED>(InTile{tile}(p), inside);
-  };
-  // Only a row's last tile needs its bounds checked.
-#ifndef NOFULL
-  if (tile < min(s.own_end, row.vocab / TILE))
-    fetch(true);
-  else
-#endif
-      if (tile < s.own_end)
-    fetch(false);
-  if (tile < s.own_end) fetched.edits.banned = row.banned_at(tile * TILE + group_of_lane() * GROUP);
+    for (int p = 0; p < 4; p++) fetched.packs[p] = row.fetch_pack<STREAMED>(InTile{tile}(p));
+    fetched.edits.banned = row.banned_at(tile * TILE + group_of_lane() * GROUP);
+  }
   return fetched;
 }
 
@@ -69,10 +58,10 @@ template <bool EARLY, class Work>
 DEVICE void for_own_tiles(const Row& row, const Summaries& s, Fetched next, Work work) {
   FOR_EACH_OWN_TILE (tile, s) {
     Fetched fetched = next;
-    if (EARLY) next = fetch_own_tile<STREAM>(row, s, tile + warp_count());
+    if (EARLY) next = fetch_own_tile<true>(row, s, tile + warp_count());
     fetched.edits.patched = row.patched_at(tile * TILE + group_of_lane() * GROUP);
     work(tile, fetched);
-    if (!EARLY) next = fetch_own_tile<STREAM>(row, s, tile + warp_count());
+    if (!EARLY) next = fetch_own_tile<true>(row, s, tile + warp_count());
   }
 }
 constexpr bool FETCHES_EARLY = RESIDENT == 1 || (ITEM_BYTES == 2 && !FROM_PROBS);
