@@ -42,13 +42,24 @@ struct Column {
   static constexpr int SIZE = 15, BFLOAT = 16;
 
   DEVICE i64 address_of(i64 request) const { return word + request * (format >> 8); }
-  DEVICE i64 integer_at(i64 request, i64 offset = 0) const {
-    i64 at = address_of(request) + offset, value = word;
+
+  // A load is waited for where its value is taken, so other loads can go out between the two.
+  struct Fetched {
+    u32 low, high, half;
+  };
+  DEVICE Fetched fetch(i64 request, i64 offset = 0) const {
+    i64 at = address_of(request) + offset;
     int size = u32(format) & SIZE;
-    if (size == 8) value = load<i64>(at);
-    if (size == 4) value = load<int>(at);
-    if (size == 2) value = load<unsigned short>(at);
-    return value;
+    return {size >= 4 ? load<u32>(at) : u32(word), size == 8 ? load<u32>(at + 4) : u32(word >> 32),
+            size == 2 ? load<unsigned short>(at) : 0u};
+  }
+  DEVICE static i64 value(const Fetched& fetched, int size) {
+    int unused_bits = 64 - 8 * size & 63;
+    u64 bits = size == 2 ? fetched.half : u64(fetched.high) << 32 | fetched.low;
+    return size == 2 ? bits : i64(bits << unused_bits) >> unused_bits;
+  }
+  DEVICE i64 integer_at(i64 request, i64 offset = 0) const {
+    return value(fetch(request, offset), u32(format) & SIZE);
   }
   DEVICE float as_real(i64 bits) const {
     int size = u32(format) & SIZE;

@@ -126,11 +126,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   open_workspace();
   wait_for_previous_kernel();
   if (RESIDENT > 1) stagger(at.index, wave);
+  Column::Fetched word = column.fetch(at.request);  // first, as the longest chain hangs on it
   Row row = Row::open(logits, edits, at);
   Fetched first_tile;
   if (RESIDENT == 1 && row.address) first_tile = fetch_own_tile(row, s, s.first_tile);
-  i64 word = column.integer_at(at.request);
-  Settings f = Settings::from_words(parameters, column, word, at.place, row.vocab);
+  // The shuffle keeps the compiler from waiting for the word before the tile's loads are out.
+  int size = warp_broadcast(int(column.format & Column::SIZE), lane_id());
+  Settings f =
+      Settings::from_words(parameters, column, Column::value(word, size), at.place, row.vocab);
   if (warp_ballot(!row.address || (f.greedy && !results.tokens))) {
     if (results.are_mine()) results.write(-1, {});
     if (results.are_mine() && logprobs.drawn) logprobs.write(at.index, masked());
