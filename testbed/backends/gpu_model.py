@@ -174,35 +174,20 @@ class GpuModel(GpuKv):
 
     def _bind(self, shape: _Shape, lists_at: int, drafts_at: int) -> _Launches:
         gpu, tables, size, vocab = self.gpu, self._device_tables, shape.size, self._shape.vocab
-        cache = (
-            *(self.kv.address, tables.tables_address, tables.starts_address, self.groups.address),
-            *(
-                self.groups.shape[0],
-                self.host.block_size,
-                tables.table_entries,
-                self.kv.shape[0] - 1,
-            ),
-        )
-        progress, report, words = (
-            self.input.device.address,
-            self.output.device.address,
-            _line_words(shape),
-        )
+        progress, report = self.input.device.address, self.output.device.address
         rows, lists = progress + 4 * _PROGRESS_WORDS, progress + 4 * lists_at
+        words, (history, bias, ends, _, _) = _line_words(shape), shape.widths
         drawn = report + self.output.device.nbytes - 4 * layout.VARIANTS * words  # at the far end
-        history, bias, ends, _, _ = shape.widths
+        # The kernels' structs of these names.
+        cache = (
+            self.kv.address, tables.tables_address, tables.starts_address, self.groups.address,
+            self.groups.shape[0], self.host.block_size, tables.table_entries, self.kv.shape[0] - 1,
+        )  # fmt: skip
         batch = (
-            *(
-                progress,
-                rows,
-                size,
-                lists,
-                (drafts_at - lists_at) // size,
-                history + 2 * bias + ends,
-            ),
-            *(progress + 4 * drafts_at, drawn, report + 4 * (_REPORT_WORDS + size)),
-            *(words // size, max(shape.top, 0)),
-        )
+            progress, rows, size, lists, (drafts_at - lists_at) // size, history + 2 * bias + ends,
+            progress + 4 * drafts_at, drawn, report + 4 * (_REPORT_WORDS + size),
+            words // size, max(shape.top, 0),
+        )  # fmt: skip
         most, wide = min(256, gpu.max_block), min(512, gpu.max_block)
         filling, decoding = (min(most, -(-items // 32) * 32) for items in (vocab, size))
         parts = -(-vocab // (filling * _LOGITS_A_THREAD))

@@ -16,6 +16,7 @@ from testbed.core.step import BlockTables, StepPlan
 from testbed.runners.states import RequestStates
 
 _NOTHING: Ints = np.zeros(0, np.int32)
+_MOST_TOP_LOGPROBS = 1 << 22  # in a span's output, which is cut short to bound its memory
 _PADDING = np.zeros(1, layout.ROW)
 _PADDING["slot"], _PADDING["top_p"], _PADDING["repetition_penalty"] = -1, 1.0, 1.0
 _PADDING_WORDS = _PADDING.view(np.int32)
@@ -52,6 +53,9 @@ class StagedBatch:
             self._recover(plan, flags, used, lines)
         self.tables, self.flags, self.places = plan.tables, flags, places
         self.lines = places if flags & (layout.HOST_SAMPLING | layout.PREFILLING) else lines
+        if self.top_logprobs:
+            steps = _MOST_TOP_LOGPROBS // (self.top_logprobs * len(plan.slots) * places)
+            self.lines = min(self.lines, max(steps, 1) * places)
         self.chunks = self._chunks[:used] if used else _NOTHING
         self.live = self.columns = size = len(plan.slots)
         self.padded = bool(self._sizes) and not used and size <= self._sizes[-1]

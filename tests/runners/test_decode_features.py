@@ -182,3 +182,11 @@ def test_a_load_brings_only_the_last_window_and_changes_no_token(fast_backend, s
         assert run.transfers.query("direction == 'load'")["blocks"].tolist() == [10 + 2]
     else:
         assert run.requests["transferred_tokens"].max() == 21
+
+
+def test_many_top_logprobs_shorten_a_span_to_bound_its_memory():
+    rig = Rig(MODEL, blocks=2000)
+    for slot in range(8):
+        rig.admit(slot, prompt_of(2, vocab=12), Sampling(top_logprobs=1024))
+    output = rig.run(range(8), steps=900)
+    assert output.steps == 512 and output.logprobs.top_tokens.nbytes == 2**24
