@@ -92,6 +92,13 @@ class Batches:
             native=Launch(result, rows),
         )
 
+    def shared_blocks(self) -> int:
+        """Those in several tables. Only the tokens that a row came with can be in the tree yet."""
+        rows = self.rows.values()
+        tables = [t for r in rows for t in self._pages.tables(r.slot, min(r.end, len(r.tokens)))]
+        blocks, users = np.unique(np.concatenate(tables), return_counts=True)
+        return int((users[blocks >= 0] > 1).sum())
+
     def replaces_blocks(self, batch: ScheduleBatch) -> bool:
         """Whether a row's KV has moved since its last step, to equal blocks of the radix tree."""
         for row in filter(None, (self.rows.get(native.rid) for native in batch.reqs)):

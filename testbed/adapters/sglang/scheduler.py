@@ -49,6 +49,7 @@ class SglangScheduler(Scheduler):
         self._checked = replica.scenario.checks == "full"
         self._launched: deque[StepPlan] = deque()
         self._retracted: list[int] = []  # handles, until they are reported
+        self._shared = 0, 0  # the rows when shared blocks were last counted, and that count
 
     def add(self, requests: Sequence[EngineRequest]) -> None:
         """Samples are requests of their own, as SGLang's front end makes them."""
@@ -181,6 +182,9 @@ class SglangScheduler(Scheduler):
             self._replica.probe.counters.update(name for name in reached if reached[name])
         plan = self._batches.launch(batch, requests)
         plan.running, plan.waiting = len(self._batches.rows), len(self._sglang.waiting_queue)
+        if plan.new or self._shared[0] != plan.running:
+            self._shared = plan.running, self._batches.shared_blocks()
+        plan.shared_blocks = self._shared[1]
         plan.usage = np.array([self._pages.usage()], np.int64)
         if self._copies:
             self._copies.forwards.launched += 1

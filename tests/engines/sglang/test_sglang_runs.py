@@ -47,7 +47,6 @@ def test_the_azure_trace_gives_the_same_tokens(data):
         ({}, {}, "cache_hit"),
         ({}, {"SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python"}, "blocks_replaced"),
         ({}, {"enable_mixed_chunk": True}, "mixed_batch"),
-        ({"pool.num_blocks": 28}, {"schedule_conservativeness": 0.01}, "recomputed"),
         ({"speculative": {"draft_tokens": 3, "acceptance": 0.6}}, {}, "drafts_rejected"),
         ({"model.kv_groups": ["full", {"window": 8}]}, {}, "window_hit"),
         ({"pool.num_blocks": 40, "pool.tiers": [HOST]}, {}, "tier_hit"),
@@ -62,9 +61,29 @@ def test_each_feature_keeps_the_tokens(overrides, args, reached, steps_in_flight
     assert theirs["counters"][reached]
 
 
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_a_retracted_request_goes_on_as_if_alone(steps_in_flight):
+    requests = [{"at_ms": at, "prompt_len": 4, "max_tokens": 40} for at in (0, 20, 40)]
+    scenario = {
+        "pool": {"num_blocks": 20, "block_size": 4},
+        "scheduler": {"steps_in_flight": steps_in_flight},
+        "checks": "full",
+        "workload": {"requests": requests},
+    }
+    theirs = run(scenario, {"engine.args": {"schedule_conservativeness": 0.01}}).summary
+    assert theirs["preemptions"]
+    assert theirs["token_digest"] == run(scenario, engine="builtin").summary["token_digest"]
+
+
 def test_a_run_repeats_exactly():
     overrides = OVERLAP | {"engine.args": {"schedule_policy": "random"}}
     assert len({run(SESSIONS, overrides).summary["digest"] for _ in range(2)}) == 1
+
+
+def test_the_step_log_counts_shared_blocks():
+    requests = [{"at_ms": at, "prompt": list(range(40)), "max_tokens": 8} for at in (0, 20)]
+    steps = run(ONE | {"workload": {"requests": requests}}).steps
+    assert steps["shared_blocks"].max() == 2
 
 
 def test_a_lower_priority_value_goes_first():
