@@ -27,7 +27,6 @@ _INSTALL = (
 @cache
 def version() -> str:
     """Import SGLang. A development build is tried whatever its number, since that is guessed."""
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # a kernel writes the slots of drafts
     logging.getLogger("sglang").setLevel(logging.CRITICAL)  # it warns of every retraction
     try:
         found = str(getattr(importlib.import_module("sglang"), "__version__", "without a version"))
@@ -36,6 +35,7 @@ def version() -> str:
     unknown = f"we know the internals of SGLang {KNOWN_RELEASE}, and Python imports SGLang {found}"
     if not found.startswith(f"{KNOWN_RELEASE}.") and "dev" not in found:
         raise InputError(f"{unknown}: {_INSTALL}")
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # a kernel writes the slots of drafts
     try:
         with warnings.catch_warnings(action="ignore"):  # of GPU kernels that are missing
             importlib.import_module(f"{__name__}.scheduler")

@@ -98,9 +98,7 @@ class Inspector:
         slots = self._pages.slots(row, end)
         offsets = np.arange(end) % size
         if (slots != np.repeat(slots[::size] // size * size, size)[:end] + offsets).any():
-            raise InvariantError(
-                "plan_is_valid", f"the slots of {int(native.rid)} are not in pages"
-            )
+            raise InvariantError("plan_is_valid", "a request's token slots do not form pages")
         tables = []
         for group, table in zip(self._pages.groups, self._pages.tables(row, end), strict=True):
             blocks = table.tolist()
@@ -122,9 +120,7 @@ class Inspector:
         in_tree = set(cached)
         held = Counter(b for owned in tables.values() for table in owned for b in table)
         del held[NULL_BLOCK]
-        owners = Counter([*free, *cached]) + Counter(
-            {b: n for b, n in held.items() if b not in in_tree}
-        )
+        owners = Counter([*free, *cached, *(b for b in held.elements() if b not in in_tree)])
         for block in {*range(self._pages.count), *owners}:
             if owners[block] != (0 <= block < self._pages.count):
                 places = {"free": free.count(block), "in the radix tree": cached.count(block)}

@@ -130,7 +130,6 @@ class Server:
         self.resume()
 
     def resume(self) -> None:
-        self._loop.parent = getcurrent()
         with self.active():
             self.awaited = self._loop.switch()
 
@@ -159,6 +158,8 @@ class Server:
 @contextmanager
 def _process_groups() -> Iterator[None]:
     """A group of one sends nothing, yet gloo would listen on a port: use PyTorch's fake groups."""
+    if dist.is_initialized():
+        raise InputError("the sglang engine needs a process without a torch.distributed group")
     plugins = dist.Backend._plugins
     gloo = plugins.get("GLOO")  # it is registered when first used
     plugins["GLOO"] = plugins["FAKE"]
@@ -167,9 +168,8 @@ def _process_groups() -> Iterator[None]:
         yield
     finally:
         # It allows one set of groups in a process. The scheduler keeps the sizes and the ranks.
-        with runtime_context.use_context(
-            runtime_context.RuntimeContext(runtime_context.ParallelContext())
-        ):
+        spare = runtime_context.RuntimeContext(runtime_context.ParallelContext())
+        with runtime_context.use_context(spare):
             parallel_state.destroy_model_parallel()
             parallel_state.destroy_distributed_environment()
         del plugins["GLOO"]
