@@ -147,7 +147,7 @@ class _Assembly:
             scenario.streaming.interval,
             watch_all,
             always_text=self.has_tokenizer,
-            engine_knows_stop_sequences=self.builtin,
+            builtin_engine=self.builtin,
         )
         given = scenario.delays
         delays = (to_ns(getattr(given, name.replace("_ns", "_ms"))) for name in Delays._fields)

@@ -44,6 +44,7 @@ class Job:
     closed: bool = False  # the client is no longer listening
     faults: tuple[str, ...] = ()  # injected by the scenario's events, such as nan_logits
     transcript: Transcript | None = None  # of a watched job
+    sampled: Transcript | None = None  # of a steered job; it can be a step ahead of the client
 
     # What its engines have reported.
     replica: int = -1

@@ -46,9 +46,10 @@ class Results:
 
     def _read_through(self, job: Job, tokens: list[int]) -> Transcript:
         """The text and the stop of a job that nobody watched. Without text, only the end counts."""
-        transcript = Transcript(
-            self.outputs.new_stops(job), [] if job.settings.text else tokens[:-1]
-        )
+        transcript = job.sampled
+        if transcript is None or transcript.tokens != tokens:
+            stops = self.outputs.new_stops(job)
+            transcript = Transcript(stops, [] if job.settings.text else tokens[:-1])
         for token in tokens[len(transcript.tokens) :]:
             transcript.tokens.append(token)
             transcript.stop = transcript.stops.push(transcript.tokens)

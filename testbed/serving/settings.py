@@ -36,7 +36,7 @@ class SettingsCache:
     interval: int
     watch_all: bool
     always_text: bool
-    engine_knows_stop_sequences: bool
+    builtin_engine: bool
 
     def __post_init__(self) -> None:
         self._known: dict[int, Settings] = {}  # each keeps its options alive, and so their id
@@ -61,7 +61,8 @@ class SettingsCache:
             refusal = "an embedding request takes no n"
         elif text and not self.model.has_text:
             refusal, text = "stop and detokenize need a model with a tokenizer", False
-        unknown_stops = options.stop_sequences and not self.engine_knows_stop_sequences
+        # Another engine goes on past these, until the front end has seen one and aborts it.
+        unknown_stops = (options.stop or options.stop_sequences) and not self.builtin_engine
         return Settings(
             options=options,
             sampling=self._sampling(options),
@@ -72,7 +73,7 @@ class SettingsCache:
             interval=(options.stream_interval or self.interval) if options.stream else 0,
             text=text,
             steered=steered and not refusal,
-            watched=not beams and bool(self.watch_all or options.stop or unknown_stops),
+            watched=not beams and bool(self.watch_all or unknown_stops),
             refusal=refusal,
         )
 

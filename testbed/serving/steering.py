@@ -4,13 +4,14 @@ It follows the runner, which can be a step ahead of what the scheduler and the c
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from testbed.core.plan import NO_TOKEN
 from testbed.core.probe import Probe
 from testbed.core.step import FINISHED_ERROR, FINISHED_STOP, ModelOutput, NewRequest, StepPlan
 from testbed.serving.job import Job
 from testbed.serving.stops import Stops, ThinkingBudget
+from testbed.serving.transcript import Transcript
 
 ThinkingTokens = Callable[[], tuple[int | None, list[int]]]
 
@@ -19,17 +20,20 @@ ThinkingTokens = Callable[[], tuple[int | None, list[int]]]
 class _Sampled:
     """What the runner has sampled for a job, and what follows from it."""
 
-    stops: Stops | None
+    transcript: Transcript
     thinking: ThinkingBudget | None
-    tokens: list[int] = field(default_factory=list)
     forced: int | None = None
 
     def push(self, token: int) -> bool:
         """Returns whether the sequence stops here."""
-        self.tokens.append(token)
+        transcript = self.transcript
+        if transcript.stop:  # a step that was planned ahead
+            return False
+        transcript.tokens.append(token)
         if self.thinking:
-            self.forced = self.thinking.forced(self.tokens)
-        return bool(self.stops and self.stops.push(self.tokens))
+            self.forced = self.thinking.forced(transcript.tokens)
+        transcript.stop = transcript.stops.push(transcript.tokens)
+        return transcript.stop is not None
 
 
 class Steering:
@@ -47,10 +51,11 @@ class Steering:
         if options.max_thinking_tokens is not None:
             budget = options.max_thinking_tokens
             thinking = ThinkingBudget(budget, *self.thinking_tokens(), prompt.tolist())
-        sampled = _Sampled(self.new_stops(job) if options.stop else None, thinking)
+        sampled = _Sampled(Transcript(self.new_stops(job)), thinking)
         sampled.forced = thinking.forced([]) if thinking else None
         for token in output.tolist():
             sampled.push(token)
+        job.sampled = sampled.transcript
         self.jobs[job.handle], self._sampled[job.handle] = job, sampled
 
     def forget(self, handle: int) -> None:
@@ -82,7 +87,6 @@ class Steering:
                 if token >= 0 and sampled.push(token):
                     output.finish[column] = FINISHED_STOP
                     output.tokens[line + 1 :, column] = NO_TOKEN
-                    sampled.stops = None
                     break
 
     def before_update(self, plan: StepPlan, output: ModelOutput) -> None:
