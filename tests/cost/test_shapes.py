@@ -18,7 +18,7 @@ from testbed.scenario.shapes.layers import read_shape
 from testbed.sim.cost.model import Cost
 from testbed.sim.cost.roofline import roofline_kernels
 
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", "5.27")  # 5.0 counts tied weights twice
 torch = pytest.importorskip("torch")
 
 LLAMA = MODELS["llama-3.1-8b"]

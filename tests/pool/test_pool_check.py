@@ -123,7 +123,7 @@ def test_a_crash_is_a_failure_with_its_history():
         def hold(self, blocks):
             raise KeyError("boom")
 
-    text = str(check_pool(Crashes, examples=20, steps=8))
+    text = str(check_pool(Crashes, examples=100, steps=8))
     assert "KeyError" in text
     assert "pool.hold([0])" in text
 
