@@ -2,6 +2,6 @@
 faults: [stale_cleanup]
 workload:
   requests:
-    - {id: d, prompt_len: 1, max_tokens: 1, abort_after_ms: 8}
-    - {id: d, at_ms: 8, prompt_len: 1, max_tokens: 1}
+    - {id: a, prompt_len: 1, max_tokens: 1, abort_after_ms: 12}
+    - {id: a, at_ms: 12, prompt_len: 1, max_tokens: 1}
 checks: full
