@@ -180,7 +180,7 @@ class _Scenario:
 
     def _tier(self, name: str) -> dict[str, Any]:
         rng = self.rng
-        tier = {"name": name, "num_blocks": rng.choice([2, 6, 20, 200, 200])}
+        tier = {"name": name, "num_blocks": rng.choice([3, 6, 20, 200, 200])}
         if rng.random() < 0.8:
             tier["latency_ms"] = rng.choice([3, 10, 15, 40])
         if rng.random() < 0.3:  # a few milliseconds a token, shared by the transfers under way
