@@ -206,11 +206,11 @@ def extend(
         if max(end, 1) > seqs[CAPACITY, seq] * size:
             seqs[CAPACITY, seq] = _extent(blocks_for(end, size))
             seqs[START, seq] = _place(counters, tables, table, seqs[CAPACITY, seq])
-        start, i, step = seqs[START, seq], len(table), np.int64(0)
+        start, i, at = seqs[START, seq], len(table), np.int64(0)
         while i * size < end:
-            step = _step_of(grown, row, i * size - length + 1, step)
-            tables[start + i] = taken[usage[step, 1]]
-            usage[step, 1] += 1
+            at = _step_of(grown, row, i * size - length + 1, at)
+            tables[start + i] = taken[usage[at, 1]]
+            usage[at, 1] += 1
             i += 1
     for step in range(steps):
         free = blanks - usage[step, 0]

@@ -237,9 +237,9 @@ def insert(handle: Array, rows: Array, counts: Array, tokens: Array) -> int:
 
 
 @helper
-def growth(grown: Array, step: int, row: int) -> int:
+def growth(grown: Array, step: int, row: int) -> np.int64:
     """The tokens that a row gains after the first step of a span, up to `step`."""
-    return np.int64(grown[step, row]) if len(grown) else step
+    return np.int64(grown[step, row]) if len(grown) else np.int64(step)
 
 
 @kernel

@@ -86,6 +86,7 @@ class SamplerLaunches:
             return {"probs": ((call.rows, call.vocab), "float32")}
         rows = (call.rows,)
         places = (call.rows, self.logits.places) if call.drafts else rows
+        results: dict[str, tuple[tuple[int, ...], str]]
         results = {"tokens": (places, "int32"), "ok": (rows, "bool")}
         if call.drafts:
             results["count"] = rows, "int32"

@@ -53,9 +53,9 @@ class FullChecks(Observer):
         self._kv = KvChecks(self.ledger)
         self.add(self.ledger, self._kv)
 
-    def add(self, *checkers: object) -> None:
+    def add(self, *checkers: Any) -> None:
         for checker in checkers:
-            for kind, name in _methods(type(checker)).items():
+            for kind, name in _methods(checker.__class__).items():
                 self._handlers.setdefault(kind, []).append(getattr(checker, name))
 
     def watch(self, replica: int, scheduler: Scheduler) -> None:

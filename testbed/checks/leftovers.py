@@ -44,6 +44,6 @@ def _contents(where: str, value: Any) -> Iterator[tuple[str, Any]]:
         value = [*value, *value.values()]
     if isinstance(value, list | tuple | set | deque):
         yield from ((where, item) for item in value if not isinstance(item, int))
-    elif _is_ours(type(value)):
+    elif _is_ours(value.__class__):
         for name, item in getattr(value, "__dict__", {}).items():
             yield f"{type(value).__name__}.{name}", item

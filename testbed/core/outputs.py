@@ -23,7 +23,9 @@ class StepLogprobs(NamedTuple):
     top_logprobs: Floats
 
     def lines(self, start: int, stop: int | None) -> StepLogprobs:
-        return self._make([part[start:stop] for part in self])
+        return StepLogprobs(
+            self.sampled[start:stop], self.top_tokens[start:stop], self.top_logprobs[start:stop]
+        )
 
 
 class Hypothesis(NamedTuple):

@@ -109,7 +109,7 @@ class StepPlan:
     waiting: int = 0
     shared_blocks: int = 0
     usage: NDArray[np.int64] | None = None  # [steps, 3]: used, cached and free blocks
-    native: object = None  # an adapter's own
+    native: Any = None  # an adapter's own
 
 
 @dataclass(slots=True)

@@ -308,4 +308,5 @@ def _logprobs_of(handles: NDArray[np.int64], plan: StepPlan, found: StepLogprobs
     """For a scheduler that passes on only tokens: the step's logprobs, in its order of columns."""
     column_of = {handle: column for column, handle in enumerate(plan.handles.tolist())}
     columns = [column_of.get(handle, 0) for handle in handles.tolist()]
-    return found._make([np.ascontiguousarray(part[:, columns]) for part in found])
+    parts: list[np.ndarray] = [np.ascontiguousarray(part[:, columns]) for part in found]
+    return StepLogprobs(*parts)

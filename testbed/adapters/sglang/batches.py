@@ -55,7 +55,8 @@ class Batches:
 
     def launch(self, batch: ScheduleBatch, requests: list[EngineRequest]) -> StepPlan:
         slots = batch.req_pool_indices.numpy().astype(np.int32)
-        rows, joined = [], []
+        rows: list[Any] = []
+        joined = []
         for native, request, slot in zip(batch.reqs, requests, slots.tolist(), strict=True):
             if (row := self.rows.get(native.rid)) is None:
                 tokens = np.array(native.origin_input_ids + native.output_ids)

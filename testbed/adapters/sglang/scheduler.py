@@ -91,8 +91,9 @@ class SglangScheduler(Scheduler):
             raise InvariantError("plan_is_valid", "SGLang does not read its oldest step's result")
         for line, column in np.argwhere(output.tokens == FAILED).tolist():
             row = plan.native.rows[column]
-            if self._batches.rows.get(row.native.rid) is row:  # or else SGLang drops the output
-                call = self._calls[row.native.rid]
+            rid = row.native.rid
+            if self._batches.rows.get(rid) is row:  # or else SGLang drops the output
+                call = self._calls[rid]
                 call.fails_at = call.sent + line
         fill_in(plan, output)
         if self._copies:

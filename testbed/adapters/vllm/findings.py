@@ -42,7 +42,9 @@ def _withdrawn_victim(error: InvariantError, scenario: ScenarioData) -> bool:
 
 def _withdrawn_ranges(seen: Any) -> list[tuple[int, int]]:
     """For each victim that ran before another request: the tokens that it had yet to compute."""
-    rows, running, ranges = {}, {}, []
+    rows: dict[int, Any] = {}
+    running: dict[int, Any] = {}
+    ranges = []
     for event in seen:
         if isinstance(event, events.Reported):
             ranges += [

@@ -39,7 +39,7 @@ class Requests:
     def make(self) -> list[Data]:
         requests: list[Data] = []
         for letter in ascii_lowercase[: self.count]:
-            request = {"id": letter, "at_ms": self.rng.randrange(0, self.arrivals_ms + 1, 5)}
+            request: Data = {"id": letter, "at_ms": self.rng.randrange(0, self.arrivals_ms + 1, 5)}
             if requests:
                 self._relate(request, self.rng.choice(requests))
             requests.append(request | self._generation() | self._call())
@@ -158,7 +158,8 @@ class Requests:
         }
 
     def _call(self) -> Data:
-        rng, keys = self.rng, {}
+        rng = self.rng
+        keys: Data = {}
         ranked = self.base.fixes("scheduler.policy", "scheduler.preemption")
         if ranked or self.uses("policies", 2) or self.uses("priority", 2):
             keys["priority"] = rng.randint(-1, 2)
