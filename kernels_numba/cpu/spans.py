@@ -63,6 +63,7 @@ def stage_rows(
                 state.prefix, state.hashed = 0, 0
             state.prefix = np.add(state.prefix, hash_tokens(tokens, state.hashed, start))
             state.hashed = start
+        state.finish = at.RUNNING  # a step in flight may follow its end
         rows[i] = state
         row = rows[i]
         row.drafts = drafts[i] if len(drafts) else 0
@@ -78,7 +79,7 @@ def stage_rows(
             flags |= row.needs & at.LOGPROBS | at.HOST_SAMPLING
         flags |= at.VERIFICATION if row.unverified else 0
         top = max(top, row.top_logprobs)
-        state.computed, state.unverified, state.finish = start + row.count, 0, at.RUNNING
+        state.computed, state.unverified = start + row.count, 0
         if row.count > 1 and mode & WITH_KV:
             chunk, source = chunks[used:], tokens[start:]  # slices spare the index checks
             for j in range(row.count):

@@ -110,6 +110,19 @@ def test_rejected_drafts_leave_kv_of_their_own(backend):
     assert found.all()
 
 
+def test_a_step_in_flight_goes_on_from_a_stop_as_from_any_token(backend):
+    prompt = prompt_of(2, vocab=12)
+    tokens = alone(MODEL, prompt, 3, 0)
+    assert tokens[0] not in tokens[1:]
+    rig = Rig(MODEL, backend, speculation=Speculation(1, (1.0,)))
+    rig.admit(0, prompt, Sampling(1.3, 20, 0.9, end_tokens=(tokens[0],)))
+    assert rig.run([0]).finish[0] == FINISHED_STOP
+    plan = rig.plan([0], drafts=ints(1))
+    plan.counts += 1
+    rig.pool.extend(plan.slots, plan.counts)
+    assert rig.runner.execute(plan).tokens[:, 0].tolist() == tokens[1:]
+
+
 def test_acceptance_is_the_chance_of_a_draft_given_those_before_it():
     stream = {"rate": 100, "count": 40, "prompt_len": 8, "max_tokens": 400}
     scenario = {"model": {"kind": "lengths"}, "workload": {"streams": [stream]}, **SEEDED}

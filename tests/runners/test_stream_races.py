@@ -54,11 +54,16 @@ def test_a_replay_follows_the_writes_to_its_buffers(gpu_backend, monkeypatch, pl
         copy(target, source, nbytes, stream)
 
     monkeypatch.setattr(gpu, "copy", late_copy)
-    for slots, steps in SPANS:
-        rig.run(slots, steps)
-        gpu.synchronize(side)
+    failure = None
+    try:
+        for slots, steps in SPANS:
+            rig.run(slots, steps)
+            gpu.synchronize(side)
+    except Exception as error:  # on stale buffers a span also reports steps that nobody planned
+        failure = error
+    gpu.synchronize(side)
     gpu.close_stream(side)
-    assert equals_the_run_alone(rig) != planted
+    assert (failure is None and equals_the_run_alone(rig)) != planted, failure
 
 
 def test_workers_wait_for_the_producer(gpu_backend):
