@@ -1,7 +1,7 @@
-# Breaks fitting_update_succeeds; found by `testbed fuzz` at seed 29.
-pool: {block_size: 3, num_blocks: 10}
+# Breaks fitting_update_succeeds; found by `testbed fuzz` at seed 31.
+pool: {block_size: 3, num_blocks: 6}
 faults: [beam_no_reuse]
 workload:
   requests:
-    - {id: c, prompt_len: 9, max_tokens: 7, beam_width: 4}
+    - {id: a_1, prompt_len: 1, max_tokens: 6, beam_width: 3}
 checks: full

@@ -1,6 +1,7 @@
-# Breaks refcounts; found by `testbed fuzz` at seed 3.
+# Breaks refcounts; found by `testbed fuzz` at seed 1.
+pool: {block_size: 1}
 faults: [beam_prune_leak]
 workload:
   requests:
-    - {id: d, prompt_len: 16, max_tokens: 3, beam_width: 3}
+    - {id: c, prompt_len: 1, max_tokens: 3, beam_width: 2}
 checks: full

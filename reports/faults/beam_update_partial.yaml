@@ -1,7 +1,7 @@
-# Breaks refusal_changes_nothing; found by `testbed fuzz` at seed 13.
-pool: {block_size: 2, num_blocks: 13}
+# Breaks refusal_changes_nothing; found by `testbed fuzz` at seed 31.
+pool: {num_blocks: 3}
 faults: [beam_update_partial]
 workload:
   requests:
-    - {id: a, prompt_len: 14, max_tokens: 5, beam_width: 3}
+    - {id: a_1, prompt_len: 1, max_tokens: 6, beam_width: 3}
 checks: full

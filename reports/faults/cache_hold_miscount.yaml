@@ -1,7 +1,7 @@
-# Breaks holds_count_in_full; found by `testbed fuzz` at seed 27.
-replicas: {prefill: 1}
+# Breaks holds_count_in_full; found by `testbed fuzz` at seed 0.
+replicas: {prefill: 1, transfer: {latency_ms: 8}}
 faults: [cache_hold_miscount]
 workload:
   requests:
-    - {id: a_1, prompt_len: 16, max_tokens: 2, n: 2}
+    - {id: b, prompt_len: 17, max_tokens: 2, timeout_ms: 8, retries: 1}
 checks: full

@@ -1,7 +1,9 @@
-# Breaks no_state_at_idle; found by `testbed fuzz` at seed 3.
+# Breaks no_state_at_idle; found by `testbed fuzz` at seed 12.
 delays: {submit_ms: 1}
 faults: [cancel_skips_cleanup]
 workload:
   requests:
-    - {id: e, prompt_len: 1, max_tokens: 1, abort_after_ms: 0}
+    - {id: a, prompt_len: 1, max_tokens: 1}
 checks: full
+events:
+  - {at_ms: 0, disconnect: a}

@@ -2,5 +2,5 @@
 faults: [cdf_crossing_skipped]
 workload:
   requests:
-    - {id: a, prompt_len: 1, max_tokens: 1}
+    - {id: b, prompt_len: 1, max_tokens: 1}
 checks: full

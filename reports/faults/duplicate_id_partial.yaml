@@ -1,4 +1,4 @@
-# Breaks no_state_at_idle; found by `testbed fuzz` at seed 8.
+# Breaks no_state_at_idle; found by `testbed fuzz` at seed 13.
 faults: [duplicate_id_partial]
 workload:
   requests:

@@ -1,4 +1,4 @@
-# Breaks one_final_chunk; found by `testbed fuzz` at seed 0.
+# Breaks one_final_chunk; found by `testbed fuzz` at seed 4.
 faults: [final_chunk_lost]
 workload:
   requests:

@@ -1,8 +1,8 @@
-# Breaks nan_row_fails; found by `testbed fuzz` at seed 26.
+# Breaks nan_row_fails; found by `testbed fuzz` at seed 19.
 faults: [greedy_hides_nan]
 workload:
   requests:
-    - {id: a, prompt_len: 1, max_tokens: 1, sampling: {temperature: 0}}
+    - {id: c, prompt_len: 1, max_tokens: 1, sampling: {temperature: 0}}
 checks: full
 events:
-  - {at_ms: 0, nan_logits: a}
+  - {at_ms: 0, nan_logits: c}

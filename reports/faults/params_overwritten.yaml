@@ -2,5 +2,5 @@
 faults: [params_overwritten]
 workload:
   requests:
-    - {id: a, prompt_len: 1, max_tokens: 1}
+    - {id: b, prompt_len: 1, max_tokens: 1}
 checks: full

@@ -1,6 +1,6 @@
-# Breaks one_live_attempt; found by `testbed fuzz` at seed 9.
+# Breaks one_live_attempt; found by `testbed fuzz` at seed 0.
 faults: [retry_keeps_stream]
 workload:
   requests:
-    - {id: g, prompt_len: 1, max_tokens: 1, timeout_ms: 0, retries: 1}
+    - {id: c, prompt_len: 1, max_tokens: 1, timeout_ms: 0, retries: 1}
 checks: full

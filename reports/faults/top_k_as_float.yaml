@@ -2,5 +2,5 @@
 faults: [top_k_as_float]
 workload:
   requests:
-    - {id: a, prompt_len: 1, max_tokens: 1}
+    - {id: b, prompt_len: 1, max_tokens: 1}
 checks: full
