@@ -107,6 +107,36 @@ def _one_token_load_repeats(error: InvariantError, scenario: ScenarioData) -> bo
     )
 
 
+def _mamba_load_overdraws_pool(error: InvariantError, scenario: ScenarioData) -> bool:
+    """The pool runs dry as a Mamba group allocates for a row whose state is loaded in its step."""
+    if (
+        not isinstance(error.__cause__, ValueError)
+        or error.facts.get("function") != "get_new_blocks"
+    ):
+        return False
+    frames = [frame for frame, _ in traceback.walk_tb(error.__cause__.__traceback__)]
+    return "mamba" in scenario.get("model", {}).get("kv_groups", ()) and any(
+        frame.f_code.co_name == "allocate_slots"
+        and frame.f_locals["num_external_computed_tokens"]
+        and not frame.f_locals["delay_cache_blocks"]
+        for frame in frames
+    )
+
+
+def _lookahead_outgrows_window(error: InvariantError, scenario: ScenarioData) -> bool:
+    """A request that is alone keeps preempting itself, with a window and a drafter's slots."""
+    drafter = scenario.get("engine", {}).get("args", {}).get("speculative_config", {})
+    groups = scenario.get("model", {}).get("kv_groups", ())
+    windows = any(isinstance(group, dict) for group in groups)
+    if drafter.get("method", "ngram") == "ngram" or not windows or "refusal" in error.facts:
+        return False
+    steps = [event for event in error.events if hasattr(event, "snapshot") and event.rows][-10:]
+    reports = [event for event in error.events if isinstance(event, events.Reported)]
+    victims = [victim for event in reports for victim in event.outputs.preempted][-2:]
+    alone = {row.life.request.handle for step in steps for row in step.rows}
+    return len(victims) == 2 and len(alone | set(victims)) == 1
+
+
 def _threshold_cuts_padding(error: InvariantError, scenario: ScenarioData) -> bool:
     if not isinstance(error.__cause__, AssertionError):
         return False
@@ -126,6 +156,8 @@ KNOWN = [
         ("failed_load_blocks_queue", ["makes_progress"], _failed_load_blocks_queue),
         ("partial_hit_never_fits", ["makes_progress"], _partial_hit_never_fits),
         ("one_token_load_repeats", ["makes_progress"], _one_token_load_repeats),
+        ("mamba_load_overdraws_pool", ["no_crash"], _mamba_load_overdraws_pool),
+        ("lookahead_outgrows_window", ["makes_progress"], _lookahead_outgrows_window),
         ("threshold_cuts_padding", ["no_crash"], _threshold_cuts_padding),
     ]
 ]

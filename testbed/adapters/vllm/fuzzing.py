@@ -27,8 +27,9 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
     if limits.get("policy") == "priority":
         limits["preemption"] = "lowest_priority"
     del pool.get("tiers", [])[1:]
-    if scenario["model"].get("kind") == "lengths":  # which cannot ban a stop token
-        for request in traffic.requests_of(scenario):
+    for request in traffic.requests_of(scenario):
+        # vLLM trusts the sampler to hold a stop token back, which these can get past.
+        if scenario["model"].get("kind") == "lengths" or "max_thinking_tokens" in request:
             request.get("sampling", {}).pop("min_tokens", None)
     args: dict[str, Any] = {}
     # vLLM treats a prompt that is under way with special care when it preempts and when it loads.

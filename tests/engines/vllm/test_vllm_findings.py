@@ -16,6 +16,8 @@ CONTROLS = {
     "withdrawn_victim": {"scheduler.policy": "fcfs", "scheduler.preemption": "last_admitted"},
     "drafts_keep_a_load_out": {"pool.num_blocks": 17},
     "failed_load_blocks_queue": {"events": []},
+    "mamba_load_overdraws_pool": {"pool.num_blocks": 6},
+    "lookahead_outgrows_window": {"pool.num_blocks": 26},
     "partial_hit_never_fits": {"engine.args.prefix_match_unit": 256},
     "one_token_load_repeats": {
         "workload.requests.0.prompt": [7, 8],
