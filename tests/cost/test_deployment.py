@@ -1,9 +1,12 @@
 """What the summary says of the model, of memory, and of what is not priced."""
 
+import json
+
 import pytest
 
 import testbed
 from testbed.core.errors import InputError
+from testbed.scenario.presets import MODELS
 from testbed.scenario.read import read_scenario
 
 ONE = {"model": {"kind": "lengths"}, "workload": {"requests": [{"prompt_len": 9, "max_tokens": 2}]}}
@@ -71,6 +74,14 @@ def test_a_pool_that_cannot_be_sized_is_refused(overrides, message):
 )
 def test_what_a_real_server_would_not_do_is_noted(overrides, note):
     assert note in notes(*overrides)
+
+
+def test_a_checkpoint_that_expects_fp8_kv_is_noted(tmp_path):
+    stated = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    config = MODELS["llama-3.1-8b"] | {"quantization_config": stated}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "cost.kv sets it" in notes(f"cost.model={tmp_path}")
+    assert not notes(f"cost.model={tmp_path}", "cost.kv=fp8")
 
 
 def test_tables_of_several_gpus_without_a_link_are_noted(data):

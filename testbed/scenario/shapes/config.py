@@ -15,7 +15,7 @@ MOST_LAYERS = 10_000
 # The names that other families have for the same key.
 _SPELLINGS = {
     "hidden_size": ("n_embd", "n_embed", "d_model"),
-    "num_hidden_layers": ("n_layer",),
+    "num_hidden_layers": ("n_layer", "num_layers"),
     "num_attention_heads": ("n_head",),
     "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size"),
     "max_position_embeddings": ("n_positions", "model_max_length"),
@@ -98,6 +98,10 @@ class Config:
         if not isinstance(value, dict):
             self.refuse(key, "should hold a JSON object")
         return Config(value, f"{self.source}: {key}")
+
+    def allow(self, *keys: str) -> None:
+        """Count these as read."""
+        self._read.update(keys)
 
     def is_unread(self, key: str) -> bool:
         return key not in self._read and bool(self.data.get(self._spelling(key)))

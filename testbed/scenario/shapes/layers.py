@@ -90,8 +90,8 @@ class _Stack:
         config, family = self.config, self.family
         layers = self._set_layers("num_hidden_layers", config.size("num_hidden_layers"))
         kinds, sparse = self._by_layer("layer_types"), self._by_layer("mlp_layer_types")
-        for key in ("full_attention_interval", "linear_attn_config") if kinds else ():
-            config.get(key)  # the list overrules them
+        if kinds and family.recurrent:  # the list overrules these, or has no use for them
+            config.allow("full_attention_interval", "linear_attn_config", "mamba_d_state")
         for layer in range(layers):
             self._add_mixer(self._kind(kinds[layer]) if kinds else family.pattern(config, layer))
             if sparse and sparse[layer] not in ("dense", "sparse" if family.moe else "dense"):
@@ -116,8 +116,8 @@ class _Stack:
                 self._add_mlp(self.config.size("intermediate_size"))
             else:
                 self._add_mixer(self._kind(kind))
-        for key in ("num_experts", "num_shared_experts", "moe_latent_size", "mamba_d_state"):
-            self.config.get(key)  # written out even where no layer uses them
+        # They are written out even where no layer uses them.
+        self.config.allow("num_experts", "num_shared_experts", "moe_latent_size", "mamba_d_state")
 
     def add_searched_layers(self) -> None:
         """Llama-Nemotron, in which each block has its own size or is left out."""

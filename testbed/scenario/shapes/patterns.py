@@ -115,5 +115,5 @@ def if_any_experts(config: Config, layer: int) -> bool:
 
 
 def gemma4_experts(config: Config, layer: int) -> bool:
-    config.get("num_experts")  # published files of dense models carry it too
+    config.allow("num_experts")  # published files of dense models carry it too
     return config.flag("enable_moe_block")

@@ -56,6 +56,11 @@ def read_formats(config: Config, shape: ModelShape, wanted: str | None) -> Forma
     return Formats(format_of(r"(self|linear)_attn(?!.*norm)"), mlps, name)
 
 
+def states_quantised_kv(config: Config) -> bool:
+    own = config.section("quantization_config", config.get("quantization_config") or {})
+    return bool(own.get("kv_cache_scheme") or own.get("kv_cache_quant_algo"))
+
+
 def _format(own: Config) -> str | None:
     for key in ("quant_algo", "quant_method"):
         if name := _BY_NAME.get(str(own.get(key)).lower()):

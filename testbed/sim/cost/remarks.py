@@ -7,8 +7,9 @@ from testbed.core.errors import InputError
 from testbed.scenario.cost_schema import Constant, Roofline, Tables
 from testbed.scenario.deployment import Deployment
 from testbed.scenario.engine_schema import Window
-from testbed.scenario.presets import model_name
+from testbed.scenario.presets import model_config, model_name
 from testbed.scenario.schema import Scenario
+from testbed.scenario.shapes.quantisation import states_quantised_kv
 from testbed.sim.cost.kinds import borrowed_windows
 from testbed.sim.cost.profile import Profile
 
@@ -118,6 +119,8 @@ def _of_roofline(scenario: Scenario, cost: Roofline, deployment: Deployment) -> 
         if names := [name for name, asked in left_out.items() if asked]:
             yield f"`version: 1` does not price {', '.join(names)}; `version: 2` does"
         return
+    if cost.kv is None and states_quantised_kv(model_config(cost.model)):
+        yield "the checkpoint is made for quantised KV, but KV is priced as bf16; cost.kv sets it"
     if borrowed_windows(scenario, deployment):
         yield "cost.model has no sliding windows, so its layers are priced as model.kv_groups"
     if gpus > _GPUS_OF_A_NODE and not cost.link:
