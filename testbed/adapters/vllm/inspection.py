@@ -132,7 +132,7 @@ class Inspector:
                 break
         if len(free) != queue.num_free_blocks:
             raise InvariantError(
-                "refcounts_match",
+                "blocks_add_up",
                 f"vLLM counts {queue.num_free_blocks} free blocks, and its queue has {len(free)}",
             )
         return free

@@ -6,10 +6,9 @@ from typing import cast
 
 import numpy as np
 import vllm
-from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import RequestStatus
 
 from testbed.adapters.vllm.config import start_core
 from testbed.adapters.vllm.connectors import TierJob
@@ -17,6 +16,7 @@ from testbed.adapters.vllm.executor import Step, StepLoop
 from testbed.adapters.vllm.groups import Groups, our_blocks
 from testbed.adapters.vllm.inspection import Inspector, Usage, waiting_requests
 from testbed.adapters.vllm.mamba import MambaStates
+from testbed.adapters.vllm.requests import Requests
 from testbed.adapters.vllm.stalls import stall
 from testbed.adapters.vllm.transfers import Transfers
 from testbed.adapters.vllm.worker import Worker, proposed_drafts, sampled_tokens
@@ -31,13 +31,6 @@ from testbed.sim.kinds import Replica
 # While requests wait for a transfer, vLLM spins on empty steps. After this many with no news, the
 # next would be the same, and so it sleeps until something happens.
 QUIET_STEPS = 3
-
-
-class _StableId(str):
-    """vLLM frees finished transfers in the order of a set of ids, which must not vary by run."""
-
-    def __hash__(self) -> int:
-        return int(self)
 
 
 class VllmScheduler(Scheduler):
@@ -61,10 +54,11 @@ class VllmScheduler(Scheduler):
         given = scenario.engine.args.get("kv_transfer_config", {})
         self.recomputes_failed_handoffs = given.get("kv_load_failure_policy") == "recompute"
         self._checked = scenario.checks == "full"
-        self._id = _StableId if self._transfers else str
+        self._requests = Requests(self._core, replica.prefill_only)
+        self._id = self._requests.id_of
         self._open: dict[str, EngineRequest] = {}  # those without a `Finished`
         self._emitted: dict[str, int] = {}  # how many tokens vLLM has given each
-        self._arrivals = self._in_flight = self._quiet_steps = 0
+        self._in_flight = self._quiet_steps = 0
         self._next: StepPlan | None = None  # made by vLLM, and not yet handed to the engine
         self._late_aborts: list[int] = []
         self._resets: list[bool] = []  # wait for the end of the turn
@@ -89,8 +83,7 @@ class VllmScheduler(Scheduler):
                 finished=[Finished(r.handle, "rejected", reason) for r in requests]
             )
         for request in requests:
-            self._arrivals += 1
-            native = self._native(request)
+            native = self._requests.make(request)
             self._open[native.request_id], self._emitted[native.request_id] = request, 0
             if self._checked:
                 self._inspector.watch(native)
@@ -180,35 +173,13 @@ class VllmScheduler(Scheduler):
         return self._usage.blocks()
 
     def cached_tokens(self, request: EngineRequest) -> int:
-        return self._vllm.kv_cache_manager.get_num_cached_tokens(self._native(request))
+        return self._vllm.kv_cache_manager.get_num_cached_tokens(self._requests.make(request))
 
     def queued_tokens(self) -> int:
         return sum(request.num_tokens for request in waiting_requests(self._vllm))
 
     def close(self) -> None:
         self._loop.close()
-
-    def _native(self, request: EngineRequest) -> Request:
-        max_tokens, transfer = request.max_tokens, {}
-        if request.output is not None:
-            transfer = {"do_remote_prefill": True}
-        elif self._replica.prefill_only and max_tokens > 1:
-            max_tokens, transfer = 1, {"do_remote_decode": True}
-        params = SamplingParams(
-            max_tokens=max_tokens,
-            stop_token_ids=list(request.sampling.end_tokens),
-            extra_args={"kv_transfer_params": transfer} if transfer else None,
-        )
-        return Request(
-            self._id(request.handle),
-            request.source.prompt(),
-            params,
-            None,
-            arrival_time=float(self._arrivals),  # it only breaks ties
-            priority=request.priority,
-            cache_salt=request.salt,
-            block_hasher=self._core.request_block_hasher,
-        )
 
     def _next_plan(self) -> StepPlan | None:
         submitted = self._executor.submitted
@@ -247,7 +218,7 @@ class VllmScheduler(Scheduler):
     def _plan(self, step: Step) -> StepPlan:
         scheduled = step.scheduled
         if not self._open.keys() >= scheduled.num_scheduled_tokens.keys():
-            raise InvariantError("plan_is_valid", "vLLM scheduled a request that has finished")
+            raise InvariantError("completed_once", "vLLM scheduled a request that has finished")
         plan = self._worker.plan(scheduled, self._open)
         plan.new = [self._with_cached_tokens(new) for new in plan.new]
         plan.native = step
@@ -287,7 +258,9 @@ class VllmScheduler(Scheduler):
         for result in results:
             name, tokens = result.request_id, result.new_token_ids
             if (request := self._open.get(name)) is None:
-                raise InvariantError("ends_once", "vLLM has output for a request that has finished")
+                raise InvariantError(
+                    "completed_once", "vLLM has output for a request that has finished"
+                )
             # A decode replica draws again what the prefill replica has sent.
             sent = 0 if request.output is None else len(request.output)
             emitted[request.handle] = tokens[max(sent - self._emitted[name], 0) :]

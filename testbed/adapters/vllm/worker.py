@@ -37,7 +37,7 @@ class Worker:
         ):
             if name not in self.slots:
                 raise InvariantError(
-                    "plan_is_valid", "vLLM continues a row that its worker has dropped"
+                    "row_fits_tokens", "vLLM continues a row that its worker has dropped"
                 )
             computed[name] = position
             for ours, group in enumerate(self._groups.attention) if blocks else ():
@@ -65,7 +65,7 @@ class Worker:
         if data.req_id not in self.slots:
             if not self._free_slots:
                 raise InvariantError(
-                    "plan_is_valid", "vLLM's worker has more rows than max_num_seqs"
+                    "step_within_limits", "vLLM's worker has more rows than max_num_seqs"
                 )
             self.slots[data.req_id] = self._free_slots.pop()
         slot = self.slots[data.req_id]

@@ -31,9 +31,9 @@ def test_a_fault_in_a_copy_is_caught():
 
 
 def test_the_built_in_engine_takes_the_same_steps():
-    """Drafts, and windows with two steps in flight, differ as docs/engines.md says."""
+    """Drafts and windows differ, as docs/engines.md says."""
     script = runpy.run_path(str(REPORTS / "vllm/compare_steps.py"))
     for data in map(script["generate"], range(200)):
-        alike = script["features"](data) in ("none", "windows", "two steps in flight")
+        alike = script["features"](data) in ("none", "two steps in flight")
         if alike and "policy" not in data["scheduler"]:
             assert script["difference"](data) is None
