@@ -23,6 +23,9 @@ from testbed.sim.transfers import Source, Transfers
 
 _MOST_EMPTY_PLANS = 1000
 
+Times = NDArray[np.int64]
+Flight = tuple[Times, StepPlan, ModelOutput]  # a step that has been executed, and when it ends
+
 
 class Steering(Protocol):
     """The host's say in a step, for the few requests that need it."""
@@ -47,11 +50,11 @@ class Listener(Protocol):
     def started(self, plan: StepPlan) -> None:
         """The plan has new requests."""
 
-    def take(self, engine: "Engine", outputs: EngineOutputs, ends_ns: "Times") -> None:
+    def take(self, engine: "Engine", outputs: EngineOutputs, ends_ns: Times) -> None:
         """Any tokens in `outputs` are those of the step that ends at `ends_ns[0]`."""
 
     def take_span(
-        self, handles: NDArray[np.int64], tokens: Ints, logprobs: StepLogprobs | None, ends: "Times"
+        self, handles: NDArray[np.int64], tokens: Ints, logprobs: StepLogprobs | None, ends: Times
     ) -> None:
         """The tokens of steps that end before any event, and in which nothing else happens."""
 
@@ -67,10 +70,6 @@ class Listener(Protocol):
         """A transfer from a prefill replica has ended."""
 
     def request_id(self, handle: int) -> str | None: ...
-
-
-Times = NDArray[np.int64]
-Flight = tuple[Times, StepPlan, ModelOutput]  # a step that has been executed, and when it ends
 
 
 class Engine:

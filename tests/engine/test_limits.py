@@ -58,6 +58,8 @@ def test_a_request_is_admitted_when_its_first_step_is_planned():
 
 
 def test_steps_in_flight_change_no_token_under_pressure(backend):
+    if backend == "numba-cuda" and not backend.real:
+        pytest.skip("too slow in Numba's simulator")
     requests = [
         request("samples", 20, 6, n=2),
         request("beams", 12, 5, beam_width=2),

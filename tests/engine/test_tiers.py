@@ -22,6 +22,8 @@ def tiered(*requests, blocks=5, host=(), **sections):
 
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_hits_come_up_and_change_no_token(backend, in_flight):
+    if backend == "numba-cuda" and not backend.real:
+        pytest.skip("too slow in Numba's simulator")
     sections = {"scheduler": {"steps_in_flight": in_flight}, "streaming": {"save_chunks": True}}
     run = tiered(*TURNS, host={"gb_per_s": RATE}, backend=backend, **sections)
     assert run.summary["cached_tokens_by_tier"] == {"device": 0, "host": 128}
