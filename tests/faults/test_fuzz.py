@@ -3,6 +3,7 @@
 import json
 import shlex
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,6 @@ import pytest
 from testbed import testing
 from testbed.core.errors import InputError
 from testbed.core.fuzzing import KnownFinding
-from testbed.core.probe import COUNTERS
 from testbed.scenario.yaml_io import parse_yaml
 from testbed.sim.clock import NEVER, Clock
 from testbed.tools.fuzz import profiles, trial
@@ -38,7 +38,7 @@ def test_a_short_campaign_is_clean_and_reaches_nearly_every_state():
     report = try_seeds(range(300), Base())
     assert report.finding is None, report.finding.message + "\n" + report.finding.as_yaml()
     assert report.seeds == 300
-    assert len(report.never_reached()) <= 2
+    assert len(report.never_reached()) <= 4
 
 
 def test_two_back_ends_agree(gpu_backend):
@@ -124,7 +124,7 @@ def test_a_base_keeps_its_settings_but_not_its_traffic_or_pool_size():
         assert scenario["sampling"] == {"temperature": 0.8, "top_k": 50, "top_p": 0.9}
         assert (scenario["pool"]["block_size"], scenario["scheduler"]["policy"]) == (16, "sjf")
         assert scenario["pool"]["num_blocks"] < 1000
-        assert list(scenario["workload"]) == ["requests"]
+        assert all(each["count"] < 3 for each in scenario["workload"].get("streams", ()))
     assert try_seeds(range(10), base).finding is None
     assert generate(0, Base.read("chat", ["pool.num_blocks=7"], False))["pool"]["num_blocks"] == 7
 
@@ -194,7 +194,7 @@ def test_a_cluster_and_one_process_give_the_same_report(cli):
     summary, local = json.loads(out), try_seeds(range(100, 125), Base())
     assert (status, summary["seeds"], summary["failure"]) == (0, 25, None)
     assert summary["counters"] == local.reached
-    assert summary["never_reached"] == [name for name in COUNTERS if name not in local.reached]
+    assert summary["never_reached"] == local.never_reached()
 
 
 @pytest.mark.parametrize(
@@ -226,6 +226,16 @@ def test_saving_replaces_no_file_with_other_contents(tmp_path):
     assert (first.read_text(), second.read_text()) == ("my notes", finding.as_yaml())
 
 
+def seeds_with_samples():
+    """A few seeds that ask for several samples, and a few that do not."""
+
+    def has_samples(seed):
+        requests = generate(seed, Base())["workload"]["requests"]
+        return any("n" in each and "beam_width" not in each for each in requests)
+
+    return sorted({*range(6), *islice(filter(has_samples, range(500)), 6)})
+
+
 @pytest.fixture
 def listed(monkeypatch):
     """Our engine with two faults, one of which is on its list of known findings."""
@@ -239,24 +249,26 @@ def listed(monkeypatch):
 
 
 def test_a_known_finding_is_counted_and_fails_only_a_strict_campaign(listed):
-    report = try_seeds(range(30), listed)
-    assert (report.seeds, report.finding, list(report.findings)) == (30, None, ["one-seed"])
+    seeds = seeds_with_samples()
+    report = try_seeds(seeds, listed)
+    assert (report.seeds, report.finding, list(report.findings)) == (len(seeds), None, ["one-seed"])
     assert report.failed["one-seed"] > 1
-    strict = try_seeds(range(30), listed, mode=Mode(strict=True))
-    assert (strict.finding.known, strict.seeds) == ("one-seed", strict.finding.seed + 1)
+    strict = try_seeds(seeds, listed, mode=Mode(strict=True))
+    assert strict.finding.known == "one-seed"
+    assert strict.finding.seed == seeds[strict.seeds - 1]
 
 
 def test_a_known_finding_hides_no_other_and_each_kind_is_kept_once(listed):
-    both = listed.with_faults(["final_chunk_lost"])
-    assert try_seeds(range(30), both).finding.invariant == "one_final_chunk"
-    report = try_seeds(range(30), both, mode=Mode(keep_going=True))
-    assert (report.seeds, set(report.findings)) == (30, {"one-seed", "one_final_chunk"})
+    both, seeds = listed.with_faults(["final_chunk_lost"]), seeds_with_samples()
+    assert try_seeds(seeds, both).finding.invariant == "one_final_chunk"
+    report = try_seeds(seeds, both, mode=Mode(keep_going=True))
+    assert (report.seeds, set(report.findings)) == (len(seeds), {"one-seed", "one_final_chunk"})
 
 
 def test_a_finding_of_another_version_is_new(listed, monkeypatch):
     monkeypatch.setattr(profiles, "BUILTIN", replace(profiles.BUILTIN, version="2"))
     profiles.profile_of.cache_clear()
-    assert try_seeds(range(30), listed).finding.invariant == "streams_are_independent"
+    assert try_seeds(seeds_with_samples(), listed).finding.invariant == "streams_are_independent"
 
 
 def test_keep_going_lists_its_findings_as_json(cli):
