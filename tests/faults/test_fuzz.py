@@ -259,10 +259,11 @@ def test_a_known_finding_is_counted_and_fails_only_a_strict_campaign(listed):
 
 
 def test_a_known_finding_hides_no_other_and_each_kind_is_kept_once(listed):
-    both, seeds = listed.with_faults(["final_chunk_lost"]), seeds_with_samples()
-    assert try_seeds(seeds, both).finding.invariant == "one_final_chunk"
+    both, seeds = listed.with_faults(["stale_cleanup"]), seeds_with_samples()
+    other = "events_touch_only_their_request"
+    assert try_seeds(seeds, both).finding.invariant == other
     report = try_seeds(seeds, both, mode=Mode(keep_going=True))
-    assert (report.seeds, set(report.findings)) == (len(seeds), {"one-seed", "one_final_chunk"})
+    assert (report.seeds, set(report.findings)) == (len(seeds), {"one-seed", other})
 
 
 def test_a_finding_of_another_version_is_new(listed, monkeypatch):
