@@ -75,6 +75,14 @@ def test_an_unmet_expectation_exits_1(cli):
     assert (status, err) == (1, "expectation not met: requests is 20, expected 21\n")
 
 
+def test_a_limit_that_no_rate_meets_gets_one_sentence(cli):
+    search = ["--search", "rate", "--limit", "ttft_ms.p50=0.001", "--workers", "1"]
+    status, out, err = cli("sweep", *RUN[1:], *search)
+    assert (status, out.strip(), err.count("\n")) == (1, "", 1)
+    assert "ttft_ms.p50" in err
+    assert "{" not in err
+
+
 def test_compare_exits_1_past_the_tolerance(cli):
     cli(*RUN, "--out", "a")
     cli(*RUN, "--out", "b", "--set", "cost.gpu=h200")
