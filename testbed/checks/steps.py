@@ -17,6 +17,7 @@ class StepChecks:
         self._searched: Counter[int] = Counter()  # steps, by handle
         self._dead: set[int] = set()
         self._loads: dict[Transfer, int] = {}  # those under way, with their replicas
+        self._late: set[Transfer] = set()
         self._handoffs: dict[int, events.HandedOver] = {}  # by handle
 
     def on_replica_died(self, event: events.ReplicaDied) -> None:
@@ -28,6 +29,9 @@ class StepChecks:
     def on_transfer_started(self, event: events.TransferStarted) -> None:
         if event.transfer.direction == "load":
             self._loads[event.transfer] = event.replica
+            life = self.ledger.lives.get(event.transfer.handle)
+            if life and life.aborted:  # the source may have let go before, and then it fails
+                self._late.add(event.transfer)
 
     def on_transfer_ended(self, event: events.TransferEnded) -> None:
         transfer = event.transfer
@@ -44,7 +48,8 @@ class StepChecks:
     def _check_held(self, replica: int, snapshot: SchedulerSnapshot) -> None:
         for transfer, target in self._loads.items():
             blocks = transfer.blocks.tolist() if target == replica else []
-            if transfer.tier == PREFILL and self._handoffs[transfer.handle].replica == replica:
+            has_source = transfer.tier == PREFILL and transfer not in self._late
+            if has_source and self._handoffs[transfer.handle].replica == replica:
                 tables = self._handoffs[transfer.handle].handoff.tables
                 groups = [0] * len(transfer.blocks) if transfer.groups is None else transfer.groups
                 blocks = [tables[g][at] for g, at in zip(groups, transfer.tier_blocks, strict=True)]

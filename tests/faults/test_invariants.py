@@ -232,3 +232,10 @@ def test_the_fuzzer_finds_a_wrong_order(invariant, owner, name, mistake, monkeyp
     plant(monkeypatch, owner, name, mistake)
     broken = (try_scenario(generate(seed, Base()), ("cpu",)).invariant for seed in range(300))
     assert invariant in broken
+
+
+def test_a_load_that_starts_after_its_abort_may_find_its_source_gone():
+    late = request("a", 1, 3, timeout_ms=15, retries=1)
+    sections = {"scheduler": {"steps_in_flight": 2}, "replicas": {"prefill": 1}}
+    sections["cost"] = {"kind": "roofline"}
+    assert simulate(late, request("c", 1, 5), **sections).summary["counters"]["transfer_failed"]
