@@ -107,6 +107,8 @@ def _refuse_unsupported(scenario: Scenario) -> None:
         )
     if len(scenario.pool.tiers) > 1:
         raise InputError("pool.tiers: the vllm engine supports one tier, its CPU offloading")
+    if all(group == "mamba" for group in scenario.model.kv_groups):
+        raise InputError("model.kv_groups needs an attention group, from which the tokens come")
     if scenario.replicas.prefill and "mamba" in scenario.model.kv_groups:
         raise InputError("the vllm engine does not support replicas.prefill with mamba groups")
 

@@ -137,6 +137,19 @@ def _lookahead_outgrows_window(error: InvariantError, scenario: ScenarioData) ->
     return len(victims) == 2 and len(alone | set(victims)) == 1
 
 
+def _mamba_chunk_never_aligns(error: InvariantError, scenario: ScenarioData) -> bool:
+    """No blocks were asked for, and the drafter's slot leaves a step one token short of a block."""
+    drafter = scenario.get("engine", {}).get("args", {}).get("speculative_config", {})
+    budget = scenario.get("scheduler", {}).get("max_num_batched_tokens")
+    return (
+        "free" in error.facts
+        and "refusal" not in error.facts
+        and "mamba" in scenario.get("model", {}).get("kv_groups", ())
+        and drafter.get("method") == "draft_model"
+        and budget == scenario.get("pool", {}).get("block_size", 16)
+    )
+
+
 def _threshold_cuts_padding(error: InvariantError, scenario: ScenarioData) -> bool:
     if not isinstance(error.__cause__, AssertionError):
         return False
@@ -158,6 +171,7 @@ KNOWN = [
         ("one_token_load_repeats", ["makes_progress"], _one_token_load_repeats),
         ("mamba_load_overdraws_pool", ["no_crash"], _mamba_load_overdraws_pool),
         ("lookahead_outgrows_window", ["makes_progress"], _lookahead_outgrows_window),
+        ("mamba_chunk_never_aligns", ["makes_progress"], _mamba_chunk_never_aligns),
         ("threshold_cuts_padding", ["no_crash"], _threshold_cuts_padding),
     ]
 ]

@@ -18,6 +18,7 @@ CONTROLS = {
     "failed_load_blocks_queue": {"events": []},
     "mamba_load_overdraws_pool": {"pool.num_blocks": 6},
     "lookahead_outgrows_window": {"pool.num_blocks": 26},
+    "mamba_chunk_never_aligns": {"scheduler.max_num_batched_tokens": 513},
     "partial_hit_never_fits": {"engine.args.prefix_match_unit": 256},
     "one_token_load_repeats": {
         "workload.requests.0.prompt": [7, 8],
