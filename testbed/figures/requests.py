@@ -82,16 +82,19 @@ def _bars(panel: Axes, chosen: pd.DataFrame) -> Entries:
     arrival, first_token, finish = times.T / scale
     first_token = np.where(np.isnan(first_token), finish, first_token)
     rows = np.arange(len(chosen))
-    phases = {"until the first token": (arrival, first_token, style.ORANGE)}
-    if "admitted_ms" in chosen and chosen["admitted_ms"].notna().any():
-        admitted = np.fmin(chosen["admitted_ms"].to_numpy() / scale, first_token)
-        phases = {
-            "queueing": (arrival, admitted, style.PINK),
-            "prefill, until the first token": (admitted, first_token, style.ORANGE),
-        }
-    phases["until the end"] = (first_token, finish, style.BLUE)
+    recorded = "admitted_ms" in chosen and chosen["admitted_ms"].notna().any()
+    first = "prefill, until the first token" if recorded else "until the first token"
+    phases = {
+        first: (arrival, first_token, style.ORANGE),
+        "until the end": (first_token, finish, style.BLUE),
+    }
     for start, end, colour in phases.values():
         panel.hlines(rows, start, end, colour, linewidth=7)
+    if recorded:  # drawn over the start of the wait
+        admitted = np.fmin(chosen["admitted_ms"].to_numpy() / scale, first_token)
+        panel.barh(rows, admitted - arrival, 0.75, arrival, color=style.PINK, zorder=3)
+        panel.use_sticky_edges = False
+        phases = {"queueing": (arrival, admitted, style.PINK)} | phases
     failed = ~chosen["outcome"].isin(COMPLETED).to_numpy()
     panel.plot(finish[failed], rows[failed], "x", color=style.INK, markeredgewidth=1.6)
 

@@ -88,10 +88,8 @@ def test_an_idle_pool_keeps_its_cache(two_bursts):
 
 def test_timelines_draw_each_phase(two_bursts):
     (panel,) = figures.timelines(two_bursts).axes
-    phases = ([bar[:, 0].tolist() for bar in x.get_segments()] for x in panel.collections)
-    queueing, prefills, outputs = phases
-    assert queueing == [[0, 0], [0, 0], [900, 900]]
-    assert prefills == [[0, 10], [0, 10], [900, 910]]
+    waits, outputs = ([bar[:, 0].tolist() for bar in x.get_segments()] for x in panel.collections)
+    assert waits == [[0, 10], [0, 10], [900, 910]]
     assert outputs == [[10, 100], [10, 100], [910, 1000]]
 
 
