@@ -49,11 +49,11 @@ DEVICE void send_to_first_block(void* at, int bytes) {
 DEVICE void receive(int) { cluster_publish(); }
 #endif
 
-// A kernel that collects starts with this.
+// A kernel that may collect starts with this. If it then does not, it must `cluster_reclaim`.
 DEVICE void open_workspace() {
   clear_levels(), clear_census();
   Workspace& w = workspace();
-  if (threadIdx.x == 0) w.row_best_key = w.has_top = w.raw_total = 0;
+  if (threadIdx.x == 0) w.called = w.has_top = w.raw_total = 0;
   if (threadIdx.x == 0 && cluster_size() > 1) open_inbox();
   __syncthreads();
   cluster_release();

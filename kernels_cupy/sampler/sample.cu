@@ -20,14 +20,25 @@ __device__ __noinline__ Draw sweep_and_draw() {
   return block_in_cluster() ? Draw{} : draw_from_cut(row, s, scale, cut);
 }
 
-DEVICE void call_for_a_sweep(u32 best, const Limits& limits) {
-  if (threadIdx.x < cluster_size()) {
-    Workspace& theirs = *in_block(&workspace(), threadIdx.x);
-    theirs.limits = limits, theirs.row_best_key = best;
-  }
+DEVICE void call_for_a_sweep(const Limits& limits) {
+  Workspace& w = workspace();
+  if (threadIdx.x == 0) w.limits = limits;
+  if (threadIdx.x > 0 && threadIdx.x < cluster_size()) *in_block(&w.called, threadIdx.x) = true;
   __syncthreads();
   cluster_release_writes();
   cluster_reclaim(), cluster_release();
+}
+
+// What the other blocks do after their scan. True if they are to sweep.
+DEVICE bool wait_for_a_call() {
+  Workspace& w = workspace();
+  cluster_release(), cluster_reclaim();
+  if (!warp_ballot(w.called)) return false;
+  const Workspace& first = *in_block(&w, 0);
+  if (threadIdx.x == 0) w.limits = first.limits, w.row_best_key = first.row_best_key;
+  __syncthreads();
+  cluster_release();
+  return true;
 }
 
 // The best tokens of an unedited row head its sorted list, which spares `top_logprobs` its work.
@@ -56,7 +67,7 @@ DEVICE Draw choose(const Row& row, const Summaries& s, const Scale& scale, bool 
     if (f.top_p == 1 || limits.row_mass || f.min_p_first)
       limits.floor = max(limits.floor, limits.likely);
     int n = shortlist(row, s, scale, f, limits);
-    if (n == TOO_MANY) return call_for_a_sweep(key_of(scale.best), limits), sweep_and_draw();
+    if (n == TOO_MANY) return call_for_a_sweep(limits), sweep_and_draw();
     cluster_release();
     if (n <= FEW) {
       sort_few(n, scale);
@@ -137,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   if (warp_ballot(!row.address || (f.greedy && !results.tokens))) {
     if (results.are_mine()) results.write(-1, {});
     if (results.are_mine() && logprobs.drawn) logprobs.write(at.index, masked());
-    return;
+    return cluster_reclaim();
   }
   Row nearby = with_patches_nearby(row);
   if (f.greedy && !logprobs.drawn && !logprobs.raw && !logprobs.top) {
@@ -162,8 +173,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   scan(nearby, s, scale, {f.needs_row_mass, logprobs.raw && !same_sums, f.filtered}, first_tile);
   const Finding* listed = logprobs.raw && !same_sums ? s.raw_found : s.found;
   if (block_in_cluster()) {
-    cluster_release(), cluster_reclaim();
-    if (warp_ballot(w.row_best_key)) cluster_release(), sweep_and_draw(), cluster_reclaim();
+    if (wait_for_a_call()) sweep_and_draw(), cluster_reclaim();
     return;
   }
 

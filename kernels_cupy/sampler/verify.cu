@@ -185,15 +185,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     });
     if (!sound || fails(last, n)) last = -1;
   }
-  int residual_token = -1;
+  int rejected = -1, residual_token = -1;
   if (weighs) {
     if (threadIdx.x == 0) workspace().chosen = last < n ? last : -1;
     __syncthreads();
-    int rejected = workspace().chosen;
-    if (rejected >= 0)
-      residual_token =
-          draw_from_residual(distributions(rejected), uniform(rejected, parameters.round));
+    rejected = workspace().chosen;
   }
+  if (rejected >= 0)
+    residual_token =
+        draw_from_residual(distributions(rejected), uniform(rejected, parameters.round));
+  else
+    cluster_reclaim();
   if (warp_id() || block_in_cluster()) return;
 
   if (lane_id() == 0) out.count[request] = last + 1, out.ok[request] = last >= 0;

@@ -48,8 +48,8 @@ struct Workspace {
   Limits limits;  // for a sweep
   u64 uniform, chosen, raw_total, inbox;
   u32 live_count, finalists, has_top;
-  u32 row_best_key;  // in a block other than the first, it calls for a sweep
-  u32 raw_row_best_key;
+  u32 row_best_key, raw_row_best_key;
+  u32 called;  // by the first block, for a sweep
 };
 constexpr int WORKSPACE_BYTES = 51584;  // as in testbed/backends/sampler_geometry.py
 static_assert(sizeof(Workspace) <= WORKSPACE_BYTES);

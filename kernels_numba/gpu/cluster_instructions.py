@@ -61,14 +61,14 @@ def cluster_arrive(typing: Any, shows: Any) -> Any:
     text = (
         "{ .reg .pred own, all; setp.eq.u32 own, $0, 1; setp.eq.u32 all, $0, 2;"
         " @own fence.release.sync_restrict::shared::cta.cluster; @all fence.acq_rel.cluster;"
-        " barrier.cluster.arrive.relaxed.aligned; }"
+        " barrier.cluster.arrive.relaxed; }"
     )
     return on_hopper(text, types.uint32)
 
 
 @intrinsic
 def cluster_wait(typing: Any) -> Any:
-    return on_hopper("barrier.cluster.wait.aligned;")
+    return on_hopper("barrier.cluster.wait;")
 
 
 def _on_shared(text: str, result: Any, *are_offsets: bool) -> tuple[Any, Any]:

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <functional>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #define __device__
@@ -43,7 +44,7 @@ struct Fiber {
   unsigned thread, rank;
   Barrier* waits_at;
   int waits_for, cluster_generation;
-  bool done;
+  bool done, owes_wait;
 };
 constexpr size_t STACK = 64 << 10, GUARD = 256;
 static std::vector<Fiber> fibers;
@@ -55,7 +56,7 @@ static Barrier cluster;
 static Fiber* me;
 static ucontext_t scheduler;
 static std::function<void()> body;
-static bool backwards;
+static bool backwards, misused_cluster;
 
 inline void wait(Barrier& barrier, int generation) {
   if (barrier.generation != generation) return;
@@ -89,11 +90,11 @@ template <class T> T from_lane(T value, int lane) {
 inline char* dynamic_shared() { return (char*)shared[me->rank].data(); }
 inline void start() {
   body();
-  me->done = true;
+  me->done = true, misused_cluster |= me->owes_wait;
   for (Barrier* barrier : {&blocks[me->rank], &cluster}) barrier->members--, barrier->settle();
 }
 
-enum Status { FINE, WRONG_ARGUMENTS, DEADLOCK, SHARED_OVERRUN };
+enum Status { FINE, WRONG_ARGUMENTS, DEADLOCK, SHARED_OVERRUN, MISUSED_CLUSTER };
 
 inline Status run_cluster(unsigned first, unsigned size, size_t shared_bytes) {
   unsigned threads = blockDim.x;
@@ -112,7 +113,7 @@ inline Status run_cluster(unsigned first, unsigned size, size_t shared_bytes) {
     fiber.context.uc_link = &scheduler;
     makecontext(&fiber.context, start, 0);
   }
-  backwards = !backwards;
+  backwards = !backwards, misused_cluster = false;
   for (size_t left = fibers.size(); left;) {
     bool moved = false;
     // Each warp runs as far as it can before the next one starts.
@@ -132,7 +133,7 @@ inline Status run_cluster(unsigned first, unsigned size, size_t shared_bytes) {
   for (auto& memory : shared)
     for (size_t i = 0; i < GUARD; i++)
       if (((unsigned char*)memory.data())[shared_bytes + i] != 0xCD) return SHARED_OVERRUN;
-  return FINE;
+  return misused_cluster ? MISUSED_CLUSTER : FINE;
 }
 
 template <class T> T take(const char*& words) {
@@ -198,13 +199,16 @@ inline auto __clusterIdx() {
   return index.x /= __clusterSizeInBlocks(), index;
 }
 inline void __cluster_barrier_arrive() {
+  emulator::misused_cluster |= std::exchange(emulator::me->owes_wait, true);
   emulator::me->cluster_generation = emulator::arrive(emulator::cluster);
 }
 inline void __cluster_barrier_arrive_relaxed() { __cluster_barrier_arrive(); }
 inline void __cluster_barrier_wait() {
+  emulator::misused_cluster |= !std::exchange(emulator::me->owes_wait, false);
   emulator::wait(emulator::cluster, emulator::me->cluster_generation);
 }
 inline void* __cluster_map_shared_rank(const void* local, unsigned rank) {
+  emulator::misused_cluster |= rank >= emulator::blocks.size() || !emulator::blocks[rank].members;
   return (char*)emulator::shared[rank].data() + ((const char*)local - emulator::dynamic_shared());
 }
 

@@ -27,6 +27,7 @@ FAILURES = {
     1: "its arguments are not the 64-bit words that it was given",
     2: "its threads deadlocked at a barrier or a warp operation",
     3: "it wrote past its dynamic shared memory",
+    4: "it misused the cluster's barrier, or reached for a block that had left",
 }
 one_launch_at_a_time = threading.Lock()
 

@@ -21,12 +21,12 @@ from .cluster import block_in_cluster, cluster_reclaim, cluster_release, cluster
 
 @device
 def open_workspace() -> None:
-    """A kernel that collects starts with this."""
+    """A kernel that may collect starts with this. If it then does not, it must reclaim."""
     w.clear_levels()
     w.clear_census()
     if w.thread_id() == 0:
         notes = shared_view(w.NOTES, np.int64)
-        notes[w.ROW_BEST] = notes[w.RAW_TOTAL] = 0
+        notes[w.CALLED] = notes[w.RAW_TOTAL] = 0
         if cluster_size() > 1:
             open_inbox(w.INBOX)
     w.barrier()

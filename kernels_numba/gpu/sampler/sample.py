@@ -105,13 +105,29 @@ def _sweep_and_draw(row: Row, f: Settings) -> Any:
 
 @device
 def _call_for_a_sweep(best: int, limits: Limits) -> None:
-    if w.thread_id() < cluster_size():
-        notes = cluster_view(w.NOTES, np.int64, w.thread_id())
+    if w.thread_id() == 0:
+        notes = shared_view(w.NOTES, np.int64)
         notes[w.ROW_BEST], notes[w.FLOOR] = best, limits.floor
         notes[w.LIKELY], notes[w.ROW_MASS] = limits.likely, limits.row_mass
+    elif w.thread_id() < cluster_size():
+        cluster_view(w.NOTES, np.int64, w.thread_id())[w.CALLED] = 1
     w.barrier()
     cluster_release_writes()
     cluster_reclaim()
+
+
+@device
+def _wait_for_a_call() -> bool:
+    """What the other blocks do after their scan. True if they are to sweep."""
+    notes = shared_view(w.NOTES, np.int64)
+    cluster_release()
+    cluster_reclaim()
+    if not warp_ballot(notes[w.CALLED] != 0):
+        return False
+    if w.ROW_BEST <= w.thread_id() <= w.ROW_MASS:
+        notes[w.thread_id()] = cluster_view(w.NOTES, np.int64, 0)[w.thread_id()]
+    w.barrier()
+    return True
 
 
 @device
@@ -195,9 +211,7 @@ def _scan_and_draw(
     token, best = i64(-1), i64(0)
     cutoff = total = target = has_top = raw_total = raw_best = i64(0)
     if block_in_cluster():
-        cluster_release()
-        cluster_reclaim()
-        if not warp_ballot(notes[w.ROW_BEST] != 0):
+        if not _wait_for_a_call():
             return token, Kept(cutoff, total, target, best, raw_total, raw_best, has_top)
         token = i64(_SWEEP)
     else:
@@ -250,14 +264,16 @@ def sample(
                 u = none if f.greedy else uniform(f, parameters, at.request, none, parameters.round)
                 shared_view(w.NOTES, np.int64)[w.UNIFORM] = u
             token, kept = _scan_and_draw(row, s, f, logprobs, results.tokens != 0, first)
-        elif results.tokens:
-            rank = find_best_rank(with_patches_nearby(row), s, first)
-            if f.valid and is_finite_key(rank >> TOKEN_BITS):
-                token = token_at(rank)
-                kept = Kept(rank, i64(ONE), none, rank >> TOKEN_BITS, none, none, none)
+        else:
+            if results.tokens:
+                rank = find_best_rank(with_patches_nearby(row), s, first)
+                if f.valid and is_finite_key(rank >> TOKEN_BITS):
+                    token = token_at(rank)
+                    kept = Kept(rank, i64(ONE), none, rank >> TOKEN_BITS, none, none, none)
             cluster_reclaim()
         temperature = f.temperature
     else:
+        cluster_reclaim()
         temperature = f32(1)
     if w.thread_id() or block_in_cluster():
         return

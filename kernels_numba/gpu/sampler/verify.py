@@ -38,7 +38,7 @@ from .call import (
     uniform,
     write_top,
 )
-from .cluster import block_in_cluster, cluster_index
+from .cluster import block_in_cluster, cluster_index, cluster_reclaim
 from .collect import open_workspace
 from .exact import MASKED, flush
 from .residual import (
@@ -195,7 +195,7 @@ def verify(
     f = read_settings(parameters, Output(i64(0), request, i64(0)), logits.vocab)
     weighs = drafts.logits.address != 0 and not f.greedy
     c = _Call(logits, parameters, edits, all_kept, drawn, drafts, f, request, weighs)
-    n, last, residual_token = i64(0), i64(-1), i64(-1)
+    n, last, rejected, residual_token = i64(0), i64(-1), i64(-1), i64(-1)
     if warp_id() == 0:
         n, last = _judge(c)
     if weighs:
@@ -203,8 +203,10 @@ def verify(
             shared_view(w.NOTES, np.int64)[w.CHOSEN] = last if last < n else -1
         w.barrier()
         rejected = shared_view(w.NOTES, np.int64)[w.CHOSEN]
-        if rejected >= 0:
-            u = uniform(f, parameters, request, rejected, parameters.round)
-            residual_token = draw_from_residual(_distributions(c, rejected), u)
+    if rejected >= 0:
+        u = uniform(f, parameters, request, rejected, parameters.round)
+        residual_token = draw_from_residual(_distributions(c, rejected), u)
+    else:
+        cluster_reclaim()
     if warp_id() == 0 and block_in_cluster() == 0:
         _write(c, last, residual_token, logprobs, out)

@@ -40,15 +40,15 @@ LIVE_GROUPS = BIN_SUMS  # never both at once
 BY_TOKEN = FEW_MEASURES + 8 * FEW
 COUNTERS = BY_TOKEN + FEW
 NOTES = COUNTERS + 32
-INBOX = NOTES + 80
+INBOX = NOTES + 96
 WARP_SUMS = INBOX + 16
 WORKSPACE_BYTES = 51584  # as in testbed/backends/sampler_geometry.py
 # The counters, which are uint32. The first four are a band's census.
 ABOVE, MEMBERS, LOWEST, HIGHEST, LIVE, FINALISTS = range(6)
 # The notes, which are int64.
 CROSSING_INDEX, CROSSING_BEFORE, CHOSEN, UNIFORM, RAW_TOTAL, RAW_BEST = range(6)
-# What the first block tells the others, if they are to sweep. Until then ROW_BEST is 0.
-ROW_BEST, FLOOR, LIKELY, ROW_MASS = range(6, 10)
+# What the others read of the first block, once it has called them for a sweep.
+ROW_BEST, FLOOR, LIKELY, ROW_MASS, CALLED = range(6, 11)
 
 
 class Summaries(NamedTuple):
