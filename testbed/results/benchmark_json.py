@@ -26,9 +26,9 @@ def seconds_in(unit: str) -> float | None:
     return _SECONDS.get(unit.partition("/")[0])
 
 
-def machine_id(host_name: str) -> str:
+def machine_id(*names: str) -> str:
     """Tells hosts with the same processor apart, and can be published."""
-    return "m" + hashlib.sha256(host_name.encode()).hexdigest()[:8]
+    return "m" + hashlib.sha256(" ".join(names).encode()).hexdigest()[:8]
 
 
 def rows_of(entry: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -189,8 +189,8 @@ def changes(comparison):
         lines.append("The baseline was measured on other hardware.")
     if "unsure" in counts:
         lines.append("A gain over a baseline from another machine is rated unsure.")
-    changed = comparison[comparison["verdict"].isin(["better", "worse"])].sort_values("speedup")
+    changed = comparison[comparison["verdict"].isin(["better", "unsure", "worse"])]
     if len(changed):
-        shown = changed.drop(columns="same_hardware")
+        shown = changed.sort_values("speedup").drop(columns="same_hardware")
         lines.append(shown.to_string(index=False, float_format="{:.3g}".format))
     return "\n".join(lines)

@@ -1,6 +1,7 @@
 """Benchmark results are recorded, loaded and compared."""
 
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -184,3 +185,12 @@ def test_the_sampler_figure_draws_one_case(tmp_path):
     assert [dot.get_xdata()[0] for dot in dots] == [45, 10, 5]
     with pytest.raises(testbed.InputError, match="no case of the sampler has device='cpu'"):
         figures.samplers(file, device="cpu")
+
+
+def test_the_sampler_report_is_what_its_result_files_give():
+    script = runpy.run_path(str(ROOT / "reports/make_samplers.py"))
+    assert script["report"](script["load"]()) == (ROOT / "reports/samplers.md").read_text("utf-8")
+
+
+def test_a_file_of_the_first_release_is_drawn():
+    assert len(figures.samplers(ROOT / "reports/sampler-grid-h200.csv").axes) == 4

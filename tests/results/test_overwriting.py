@@ -44,7 +44,7 @@ def test_a_benchmark_replaces_only_its_own_table(cli, tmp_path):
     command = ["bench", "sampler", "--device", "cpu", "--no-peers", "--out", str(path)]
     assert cli(*command)[0] == 2
     assert path.read_text() == "sampler,us\nmine,1\n"
-    assert checked_target(ROOT / "reports/sampler-grid-h100.csv", Made.BENCHMARK_TABLE)
+    assert checked_target(ROOT / "reports/sampler-grid-h200.csv", Made.BENCHMARK_TABLE)
 
 
 def test_a_file_of_no_kind_is_written_once(tmp_path):

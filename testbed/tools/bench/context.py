@@ -1,11 +1,13 @@
 """Where and when a benchmark ran."""
 
+import contextlib
 import datetime
 import functools
 import platform
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 from testbed.core.host import processor_name, usable_cores
 from testbed.results.benchmark_json import machine_id
@@ -19,12 +21,19 @@ _package_owners = functools.cache(metadata.packages_distributions)
 
 def context() -> dict[str, str]:
     return {
-        "machine": machine_id(platform.node()),
+        "machine": machine_id(platform.node(), _boot_id()),
         "cpu": f"{processor_name()}, {usable_cores()} cores",
         "gpu": _gpu_name(),
         "software": _software(),
         "date": datetime.date.today().isoformat(),
     }
+
+
+def _boot_id() -> str:
+    """Virtual machines made from one image often have one host name."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return ""
 
 
 @functools.cache
