@@ -60,6 +60,9 @@ def compare_benchmarks(results: Results, baseline: Results, tolerance: float = 0
     for column in "hardware", "machine":
         alike = old[column].isin(new[column])
         old = old[alike | ~alike.groupby([old[key] for key in keys]).transform("any")]
+    # Of several other machines, the one that measured it last counts.
+    by_date = old.sort_values("date", kind="stable")
+    old = old[old["machine"] == by_date.groupby(keys)["machine"].transform("last").sort_index()]
     new, old = _indexed(new, keys), _indexed(old, keys)
     order = new.index.append(old.index).unique()
     new, old = new.reindex(order), old.reindex(order)

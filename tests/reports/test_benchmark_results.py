@@ -129,6 +129,8 @@ def test_a_folder_loads_whole_and_compares_by_machine(tmp_path):
     assert testbed.load_benchmarks(tmp_path)["gpu"].tolist() == ["A", "B"]
     table = testbed.compare_benchmarks(here, tmp_path)
     assert table[["baseline", "verdict", "same_hardware"]].values.tolist() == [[20, "same", True]]
+    elsewhere = saved(tmp_path / "c.csv", ("time", "cupy", 20, "us", {}), gpu="C")
+    assert testbed.compare_benchmarks(elsewhere, tmp_path)["baseline"].tolist() == [20]
     with pytest.raises(testbed.InputError, match="measured twice"):
         testbed.compare_benchmarks(tmp_path, here)
 
