@@ -6,6 +6,7 @@
 import csv
 import json
 import lzma
+import math
 import sys
 import zlib
 from functools import cache
@@ -42,10 +43,16 @@ def pins():
         return {row.pop("name"): row for row in csv.DictReader(file)}
 
 
+def values(column):
+    """Missing text is NaN in pandas 3, which made the pins, and None in pandas 2."""
+    is_text = column.name in ("text", "outcome")
+    return [math.nan if is_text and value is None else value for value in column.tolist()]
+
+
 def checksum(table, names):
     if table is None or table.empty:
         return ""
-    plain = json.dumps([table[name].tolist() for name in names], default=lambda a: a.tolist())
+    plain = json.dumps([values(table[name]) for name in names], default=lambda a: a.tolist())
     return f"{zlib.crc32(plain.encode()):08x}"
 
 
