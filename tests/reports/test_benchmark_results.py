@@ -41,7 +41,8 @@ def test_a_users_own(benchmark):
 """
 
 
-def test_a_session_saves_compares_and_fails_when_slowed(tmp_path):
+def test_a_session_saves_compares_and_fails_when_slowed(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # which switches benchmarks off
     for name in ("conftest.py", "benchmarks/conftest.py"):
         (tmp_path / "suite" / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / "tests" / name, tmp_path / "suite" / name)
