@@ -32,7 +32,8 @@ def test_a_notebook_runs_to_its_answer(path, monkeypatch):
         client = nbclient.NotebookClient(notebook, kernel, timeout=600, resources=resources)
         client.execute(cleanup_kc=True)
     assert pictures(notebook) == saved_pictures > 0
-    answer = "".join(output.text for output in notebook.cells[-1].outputs)
+    # With the lowest versions, a figure can be shown one cell late, beside the answer.
+    answer = "".join(output.get("text", "") for output in notebook.cells[-1].outputs)
     assert any(map(str.isdigit, answer))
     assert "nan" not in answer.split()
     assert path.stat().st_size < 400_000
