@@ -51,7 +51,8 @@ class Deployment:
         """What a token takes on each of `gpus`, in the layers of each window."""
         sizes: dict[int | None, int] = {}
         for layer in self.model.attention:
-            size = layer.owns_kv * layer.values_per_gpu(gpus) * KV_BYTES[self.kv]
+            values = layer.values_per_gpu(gpus) + layer.indexer.key_values
+            size = layer.owns_kv * values * KV_BYTES[self.kv]
             sizes[layer.window] = sizes.get(layer.window, 0) + size
         return sizes
 

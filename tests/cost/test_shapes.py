@@ -15,7 +15,7 @@ from testbed.scenario.presets import MODELS
 from testbed.scenario.shapes.config import Config
 from testbed.scenario.shapes.families import FAMILIES
 from testbed.scenario.shapes.layers import read_shape
-from testbed.sim.cost.model import Cost
+from testbed.sim.cost.model import NO_WINDOW, Cost
 from testbed.sim.cost.roofline import roofline_kernels
 
 transformers = pytest.importorskip("transformers", "5.27")  # 5.0 counts tied weights twice
@@ -34,15 +34,19 @@ SMALL = {
 }
 NEEDED = {  # where a class's defaults make no model, or leave out a part
     "bamba": {"attn_layer_indices": [3, 7], "mamba_n_heads": 32},
+    "cohere2_moe": {"num_shared_experts": 2, "first_k_dense_replace": 2},
     "deepseek_v2": {"first_k_dense_replace": 2, "q_lora_rank": None},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 2, "first_k_dense_replace": 1},
     "falcon": {"new_decoder_architecture": True, "num_kv_heads": 4},
     "gemma4_text": {"num_kv_shared_layers": 5, "use_double_wide_mlp": True},
     "gemma4_unified_text": {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "glm_moe_dsa": {"index_topk_freq": 4, "n_routed_experts": 4, "index_n_heads": 128},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 6, "mamba_n_heads": 32},
     "granitemoeshared": {"shared_intermediate_size": 8000},
     "helium": {"head_dim": 64},
     "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 4, "moe_topk": [2] * 12},
+    "laguna": {"num_attention_heads_per_layer": [16, 48] * 6, "num_experts": 8},
     "lfm2": {"full_attn_idxs": [2, 5]},
     "lfm2_moe": {"layer_types": ["conv", "conv", "full_attention"] * 4},
     "mamba": {"intermediate_size": 3000},
@@ -53,10 +57,10 @@ NEEDED = {  # where a class's defaults make no model, or leave out a part
     "qwen2": {"use_sliding_window": True, "max_window_layers": 4},
     "qwen3_moe": {"decoder_sparse_step": 2, "mlp_only_layers": [1]},
 }
-IN_TRANSFORMERS = sorted(
-    FAMILIES.keys()
-    & transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys()
-)
+AUTO = transformers.models.auto.modeling_auto
+WITH_HEAD = AUTO.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - {"phi4_multimodal"}
+TEXT_MODELS = {name for name in AUTO.MODEL_MAPPING_NAMES if name.endswith("_text")}
+IN_TRANSFORMERS = sorted(FAMILIES.keys() & (WITH_HEAD | TEXT_MODELS | {"mistral4"}))
 
 
 def shape_of(data):
@@ -88,10 +92,12 @@ def read(tmp_path, data, **section):
 @pytest.mark.parametrize("name", IN_TRANSFORMERS)
 def test_every_family_has_the_parameters_and_kv_of_transformers(name):
     config = small_config(name)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
     shape = shape_of(as_saved(config))
-    assert shape.parameters == pytest.approx(model.num_parameters(), rel=0.01)
+    auto = transformers.AutoModelForCausalLM if name in WITH_HEAD else transformers.AutoModel
+    with torch.device("meta"):
+        model = auto.from_config(config)
+    head = 0 if name in WITH_HEAD else shape.lookup_weights
+    assert shape.parameters == pytest.approx(model.num_parameters() + head, rel=0.01)
     if widths := [
         module.out_features
         for path, module in model.named_modules()
@@ -192,6 +198,23 @@ def test_any_value_of_any_key_gives_times_or_a_refusal(data, tmp_path):
             assert np.isfinite(Cost(kernels).packed).all()
 
 
+def test_a_size_of_the_experts_is_read_or_refused():
+    mixtral = MODELS["mixtral-8x7b"]
+    narrow = shape_of(mixtral | {"routed_expert_hidden_size": 2048})  # as in Kimi K3
+    assert narrow.expert_weights == shape_of(mixtral).expert_weights / 2
+    with pytest.raises(InputError, match="expert_input_dim is not modelled"):
+        shape_of(mixtral | {"expert_input_dim": 2048})
+
+
+def test_sparse_attention_keeps_all_tokens_and_reads_few(data, tmp_path):
+    dense = json.loads((data / "configs/DeepSeek-V3.json").read_text())
+    indexer = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
+    sparse = read(tmp_path, dense | indexer | {"model_type": "deepseek_v32"})  # DeepSeek-V3.2
+    assert sparse.kv_bytes_per_token == 61 * (576 + 128) * 2
+    reads = {each.window: each.read_ns for each in roofline_kernels(Roofline(), sparse).layers}
+    assert reads[2048] / reads[NO_WINDOW] == pytest.approx(2 * 576 / 128)
+
+
 def test_the_text_model_of_a_multimodal_config_takes_its_familys_defaults():
     sizes = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
     text = {"model_type": "gemma3_text", "sliding_window": 1024, **sizes}
@@ -199,9 +222,15 @@ def test_the_text_model_of_a_multimodal_config_takes_its_familys_defaults():
     assert (round(shape.parameters / 1e7), growth(shape)) == (388, 5 * 4 * 512)  # Gemma 3 4B
 
 
-def groups(bits, kind):
-    weights = {"num_bits": bits, "type": kind}
-    return {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": weights}}}
+MIXED = {
+    "model.layers.0.self_attn.q_proj": {"quant_algo": "FP8"},
+    "model.layers.0.mlp.up_proj": {"quant_algo": "W4A16_NVFP4"},
+}
+
+
+def groups(bits, kind, targets=("Linear",)):
+    group = {"weights": {"num_bits": bits, "type": kind}, "targets": targets}
+    return {"quant_method": "compressed-tensors", "config_groups": {"a": group}}
 
 
 @pytest.mark.parametrize(
@@ -211,6 +240,9 @@ def groups(bits, kind):
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, ("fp4", "fp4")),
         (groups(8, "float") | {"ignore": ["lm_head", "model.layers.0.self_attn"]}, ("fp8", "fp8")),
         (groups(4, "int") | {"ignore": ["re:.*self_attn.*"]}, ("bf16", "int4")),
+        ({"quant_method": "fp8", "ignore": ["re:.*self_attn.indexers_proj"]}, ("fp8", "fp8")),
+        (groups(4, "float", ["re:.*mlp.*"]), ("bf16", "fp4")),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": MIXED}, ("fp8", "fp4")),
     ],
 )
 def test_weights_take_the_format_that_the_checkpoint_states(tmp_path, stated, formats):

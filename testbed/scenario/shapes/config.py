@@ -17,11 +17,20 @@ _SPELLINGS = {
     "hidden_size": ("n_embd", "n_embed", "d_model"),
     "num_hidden_layers": ("n_layer", "num_layers"),
     "num_attention_heads": ("n_head",),
+    "num_key_value_heads": ("num_attention_groups",),
     "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size"),
     "max_position_embeddings": ("n_positions", "model_max_length"),
     "layer_types": ("layers_block_type",),
     "num_experts": ("n_routed_experts", "num_local_experts", "moe_num_experts"),
-    "num_experts_per_tok": ("num_experts_per_token", "moe_topk", "moe_k", "top_k_experts"),
+    "num_experts_per_tok": (
+        "num_experts_per_token",
+        "moe_topk",
+        "moe_top_k",
+        "moe_k",
+        "top_k_experts",
+    ),
+    "moe_latent_size": ("routed_expert_hidden_size",),
+    "share_expert_dim": ("share_expert_dims",),
     "num_shared_experts": ("n_shared_experts", "moe_num_shared_experts"),
     "mamba_d_state": ("ssm_state_size", "state_size"),
     "mamba_n_groups": ("n_groups",),
@@ -48,6 +57,8 @@ class Config:
 
     def __init__(self, data: Mapping[str, Any], source: str) -> None:
         self.outer = dict(data)
+        if isinstance(data.get("thinker_config"), dict):  # of Qwen's omni models
+            data = {**data, **data["thinker_config"]}
         inner = next((data[key] for key in _TEXT_MODELS if isinstance(data.get(key), dict)), None)
         if inner is not None:
             shared = ("model_type", "tie_word_embeddings", "quantization_config")
@@ -80,6 +91,8 @@ class Config:
         return self.whole(key, value) if value else None
 
     def whole(self, key: str, value: object) -> int:
+        if isinstance(value, list) and value and value.count(value[0]) == len(value):
+            value = value[0]  # given for each layer
         if not re.fullmatch(r"[1-9][0-9]{0,8}(\.0)?", str(value)):
             self.refuse(key, f"should be a positive whole number, not {value!r:.60}")
         return int(float(str(value)))
@@ -105,6 +118,10 @@ class Config:
 
     def is_unread(self, key: str) -> bool:
         return key not in self._read and bool(self.data.get(self._spelling(key)))
+
+    def unread(self) -> dict[str, Any]:
+        read = {name for key in self._read for name in (key, *_SPELLINGS.get(key, ()))}
+        return {key: value for key, value in self.data.items() if value and key not in read}
 
     def _spelling(self, key: str) -> str:
         given = [name for name in (key, *_SPELLINGS.get(key, ())) if name in self.data]

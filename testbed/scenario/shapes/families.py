@@ -61,6 +61,10 @@ def _gemma4_width(config: Config, layer: int) -> int:
     return _intermediate(config, layer) * (1 + (shares_kv and config.flag("use_double_wide_mlp")))
 
 
+def _cohere_width(config: Config, layer: int) -> int:
+    return config.optional("prefix_dense_intermediate_size") or _intermediate(config, layer)
+
+
 def _lfm2_width(config: Config, layer: int) -> int:
     width = config.optional("block_ff_dim") or _intermediate(config, layer)
     if not config.flag("block_auto_adjust_ff_dim"):
@@ -122,7 +126,7 @@ _BY_NAMES = {
     # Dense
     "llama": _LLAMA,
     "granite olmo olmo2 hyperclovax minicpm internlm2": _MULTI_HEAD,
-    "bitnet diffllama stablelm exaone hunyuan_v1_dense": _DENSE,
+    "bitnet diffllama stablelm exaone hunyuan_v1_dense glm4v_text": _DENSE,
     "glm glm4 helium seed_oss internlm3 iquestcoder": _DENSE.assuming(head_dim=128),
     "ernie4_5": _DENSE.assuming(head_dim=128, **_TIED),
     "cohere": _MULTI_HEAD.assuming(**_TIED),
@@ -139,9 +143,9 @@ _BY_NAMES = {
     # With sliding windows, at least as an option
     "mistral ministral": _MISTRAL.assuming(sliding_window=4096),
     "ministral3": _MISTRAL.assuming(head_dim=128),
-    "phi3": _MISTRAL.assuming(num_key_value_heads=None),
+    "phi3 phi4_multimodal": _MISTRAL.assuming(num_key_value_heads=None),
     "starcoder2": _MISTRAL.but(mlp_matrices=2).assuming(**_TIED),
-    "qwen2 qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text mimo": _QWEN2,
+    "qwen2 qwen2_vl qwen2_vl_text qwen2_5_vl qwen2_5_vl_text qwen2_5_omni_text mimo": _QWEN2,
     "qwen3 qwen3_vl_text": _QWEN2.assuming(head_dim=128),
     "smollm3": Family(patterns.listed_if_used).assuming(**_TIED),
     "gemma2 vaultgemma": _GEMMA2,
@@ -161,7 +165,9 @@ _BY_NAMES = {
     "minimax_m2": Family(moe=_MIXTRAL_MOE).assuming(head_dim=128),
     "gpt_oss": _LISTED.but(moe=_MIXTRAL_MOE).assuming(head_dim=64),
     "qwen2_moe": Family(patterns.listed_if_used, moe=_QWEN_MOE),
-    "qwen3_moe qwen3_vl_moe_text": Family(patterns.sliding_if_used, moe=Moe(patterns.qwen_experts)),
+    "qwen3_moe qwen3_vl_moe_text qwen3_omni_moe_text": Family(
+        patterns.sliding_if_used, moe=Moe(patterns.qwen_experts)
+    ),
     "glm4_moe glm4v_moe_text deepseek": Family(moe=_DEEPSEEK_MOE),
     "sarvam_moe": Family(moe=_DEEPSEEK_MOE).assuming(head_dim=64),
     "param2moe": Family(moe=_DEEPSEEK_MOE).assuming(head_dim=64, **_TIED),
@@ -177,6 +183,17 @@ _BY_NAMES = {
     "ernie4_5_moe": Family(
         moe=Moe(patterns.ernie_experts, shared_count="num_shared_experts")
     ).assuming(**_TIED),
+    "hunyuan_v1_moe": Family(moe=_MIXTRAL_MOE._replace(shared_width="intermediate_size")),
+    "cohere2_moe": _LISTED.but(
+        mlp_width=_cohere_width, moe=_DEEPSEEK_MOE._replace(width="intermediate_size")
+    ).assuming(head_dim=128, **_TIED),
+    "laguna": _LISTED.but(attention=mixers.laguna_attention, moe=_QWEN_MOE).assuming(
+        head_dim=128, gating=True, mlp_only_layers=[0]
+    ),
+    "step3p5": _LISTED.but(
+        attention=mixers.step_attention,
+        moe=Moe(patterns.step_experts, shared_width="share_expert_dim"),
+    ).assuming(head_dim=128),
     "llama4_text": Family(
         patterns.llama4_windows,
         window="attention_chunk_size",
@@ -188,9 +205,12 @@ _BY_NAMES = {
     ).assuming(first_k_dense_replace=1),
     # Latent attention
     "minicpm3 youtu": _LATENT.assuming(**_TIED),
-    "deepseek_v2 deepseek_v3 kimi_k2 kimi_k25 glm4_moe_lite axk1 sarvam_mla": _LATENT.but(
+    "deepseek_v2 deepseek_v3 kimi_k2 kimi_k25 glm4_moe_lite axk1 sarvam_mla mistral4": _LATENT.but(
         moe=_DEEPSEEK_MOE
     ),
+    "deepseek_v32 glm_moe_dsa": Family(
+        attention=mixers.sparse_attention, moe=_DEEPSEEK_MOE
+    ).assuming(index_skip_topk_offset=2),
     # Linear attention, Mamba and convolutions
     "qwen3_5_text": _QWEN3_5,
     "qwen3_next qwen3_5_moe_text": _QWEN3_5.but(moe=_QWEN_MOE),

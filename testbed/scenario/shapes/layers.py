@@ -1,5 +1,7 @@
 """From a config to a model's shape, layer by layer."""
 
+import re
+
 from testbed.scenario.shapes import mixers
 from testbed.scenario.shapes.config import MOST_LAYERS, Config
 from testbed.scenario.shapes.families import FAMILIES, Family, Moe
@@ -8,14 +10,14 @@ from testbed.scenario.shapes.shape import Experts, ModelShape
 
 _MIXERS = {
     **dict.fromkeys(("full_attention", "attention", "*"), FULL),
+    **dict.fromkeys(("indexed_attention", "deepseek_sparse_attention"), FULL),
     **dict.fromkeys(("sliding_attention", "chunked_attention"), SLIDING),
     **dict.fromkeys(("linear_attention", "mamba", "conv", "M"), RECURRENT),
 }
 _NEVER_MODELLED = {
     "compress_ratios": "compressed KV",
     "compress_rates": "compressed KV",
-    "index_topk": "sparse attention",
-    "sparse_attention_config": "sparse attention",
+    "sparse_attention_config": "block-sparse attention",
     "cross_attention_layers": "cross-attention",
     "add_cross_attention": "cross-attention",
     "is_encoder_decoder": "an encoder",
@@ -30,6 +32,7 @@ _STRUCTURAL = (
     "shared_intermediate_size",
     "moe_latent_size",
     "kv_lora_rank",
+    "index_topk",
     "num_kv_shared_layers",
     "num_kv_heads",
     "multi_query",
@@ -43,6 +46,8 @@ _STRUCTURAL = (
     "mamba_d_state",
     "full_attention_interval",
 )
+# Experts are most of a model's weights, and a new model often gives one of their sizes a new name.
+_EXPERT_SIZE = re.compile(r"(expert|moe).*(hidden|intermediate|latent|dim|width)")
 
 
 def read_shape(config: Config) -> ModelShape:
@@ -201,6 +206,9 @@ class _Stack:
         shared = config.count(moe.shared_width) if moe.shared_width else 0
         shared += config.count(moe.shared_count) * width if moe.shared_count else 0
         latent = config.optional("moe_latent_size") or 0  # the experts work on a narrower input
+        for key, size in config.unread().items() if not shape.expert_layers else ():
+            if _EXPERT_SIZE.search(key) and config.whole(key, size) not in (width, shared):
+                config.refuse(key, "is not modelled for this model_type")
         shape.blocks += 1
         shape.expert_layers += 1
         shape.experts = Experts(total, active, matrices * (latent or self.hidden) * width)

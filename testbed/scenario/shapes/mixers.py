@@ -1,7 +1,7 @@
 """The weights and the state of each kind of layer that mixes tokens."""
 
 from testbed.scenario.shapes.config import Config
-from testbed.scenario.shapes.shape import Attention, Recurrent
+from testbed.scenario.shapes.shape import Attention, Indexer, Recurrent
 
 Mixer = tuple[int, Attention]  # its weights, and what it keeps
 
@@ -47,6 +47,30 @@ def mimo_attention(config: Config, layer: int, sliding: bool) -> Mixer:
     return grouped(config.size("hidden_size"), heads, kv_heads, *sizes)
 
 
+def laguna_attention(config: Config, layer: int, sliding: bool) -> Mixer:
+    """Layers differ in their number of heads, and each head or each value has a gate."""
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    if by_layer := config.listed("num_attention_heads_per_layer"):
+        heads = config.whole("num_attention_heads_per_layer", by_layer[layer % len(by_layer)])
+    size = head_size(config)
+    weights, kept = grouped(hidden, heads, config.size("num_key_value_heads"), size, size)
+    gates = 1 if config.get("gating") in (True, "per-head") else size
+    return weights + hidden * heads * gates, kept
+
+
+def step_attention(config: Config, layer: int, sliding: bool) -> Mixer:
+    """Layers with a window have more heads."""
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    config.allow("per_layer_config")  # transformers saves `num_sliding_attention_heads` there too
+    if sliding:
+        own = config.section("attention_other_setting", config.get("attention_other_setting") or {})
+        stated = config.optional("num_sliding_attention_heads")
+        heads = stated or own.optional("num_attention_heads") or heads
+    size = head_size(config)
+    weights, kept = grouped(hidden, heads, config.size("num_key_value_heads"), size, size)
+    return weights + hidden * heads, kept
+
+
 def gemma4_attention(config: Config, layer: int, sliding: bool) -> Mixer:
     """Full layers have wider heads, and the last layers may read the KV of earlier ones."""
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
@@ -77,7 +101,28 @@ def latent_attention(config: Config, layer: int, sliding: bool) -> Mixer:
     value, queries = config.size("v_head_dim"), heads * (plain + rotary)
     weights = query_rank * (hidden + queries) if query_rank else hidden * queries
     weights += hidden * (rank + rotary) + rank * heads * (plain + value) + heads * value * hidden
+    weights += hidden * heads * value * config.flag("mla_use_output_gate")
     return weights, Attention(heads, 1, rank + rotary, 2 * rank + rotary, plain + rotary + value)
+
+
+def sparse_attention(config: Config, layer: int, sliding: bool) -> Mixer:
+    """DeepSeek's: latent attention over the tokens that an indexer picks."""
+    weights, kept = latent_attention(config, layer, sliding)
+    # A query reads other tokens than its neighbour, so a prefill cannot expand the KV once.
+    kept = kept._replace(top_k=config.size("index_topk"), prefill_products=kept.decode_products)
+    if _reuses_index(config, layer):
+        return weights, kept
+    heads, size = config.size("index_n_heads"), config.size("index_head_dim")
+    weights += config.size("q_lora_rank") * heads * size
+    weights += config.size("hidden_size") * (size + heads)
+    return weights, kept._replace(indexer=Indexer(heads, size))
+
+
+def _reuses_index(config: Config, layer: int) -> bool:
+    if kinds := config.listed("indexer_types") or str(config.get("index_topk_pattern") or ""):
+        return kinds[layer % len(kinds)] in ("shared", "S")
+    past_first = max(layer + 1 - config.count("index_skip_topk_offset"), 0)
+    return past_first % (config.optional("index_topk_freq") or 1) > 0
 
 
 def _state_bytes(config: Config, values: int) -> int:
@@ -120,13 +165,15 @@ def gated_delta_net(config: Config) -> Recurrent:
 
 
 def kimi_delta(config: Config) -> Recurrent:
-    if (nested := config.get("linear_attn_config")) is not None:
-        own = config.section("linear_attn_config", nested)
+    own = config.section("linear_attn_config", config.get("linear_attn_config") or {})
+    if own.data:
         heads, size = own.size("num_heads"), own.size("head_dim")
     else:
         heads, size = config.size("linear_num_heads"), config.size("linear_head_dim")
     hidden, inner = config.size("hidden_size"), heads * size
-    return Recurrent(hidden * (4 * inner + heads) + 2 * size * (hidden + inner), 4 * inner * size)
+    low_rank = size * (hidden + inner)
+    gate = hidden * inner if own.flag("use_full_rank_gate") else low_rank
+    return Recurrent(hidden * (4 * inner + heads) + low_rank + gate, 4 * inner * size)
 
 
 def lightning_attention(config: Config) -> Recurrent:

@@ -1,5 +1,6 @@
 """Which layers have a window, a recurrent state or experts, where a config has no list of them."""
 
+import re
 from collections.abc import Callable
 
 from testbed.scenario.shapes.config import Config
@@ -103,6 +104,12 @@ def ernie_experts(config: Config, layer: int) -> bool:
     last = layer if to_the_end else config.count("moe_layer_end_index")
     within = config.count("moe_layer_start_index") <= layer <= last
     return within and (layer + 1) % config.size("moe_layer_interval") == 0
+
+
+def step_experts(config: Config, layer: int) -> bool:
+    if not (layers := config.get("moe_layers_enum")):
+        config.refuse("moe_layers_enum", "is missing")
+    return str(layer) in re.findall(r"\d+", str(layers))
 
 
 def jamba_experts(config: Config, layer: int) -> bool:

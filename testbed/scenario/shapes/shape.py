@@ -4,6 +4,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
+class Indexer(NamedTuple):
+    """Sparse attention scores the whole context with these heads, which share one small key."""
+
+    heads: int = 0
+    key_values: int = 0
+
+
 class Attention(NamedTuple):
     """One layer that looks at earlier tokens."""
 
@@ -14,6 +21,8 @@ class Attention(NamedTuple):
     prefill_products: int  # fewer under latent attention, which expands its KV for a prefill
     window: int | None = None
     owns_kv: bool = True  # or else it reads an earlier layer's
+    top_k: int | None = None  # under sparse attention, the most tokens that a query reads
+    indexer: Indexer = Indexer()
 
     def values_per_gpu(self, gpus: int) -> int:
         """A KV head cannot be split, so with more GPUs than heads several keep the same one."""

@@ -121,6 +121,8 @@ def _of_roofline(scenario: Scenario, cost: Roofline, deployment: Deployment) -> 
         return
     if cost.kv is None and states_quantised_kv(model_config(cost.model)):
         yield "the checkpoint is made for quantised KV, but KV is priced as bf16; cost.kv sets it"
+    if deployment.kv == "bf16" and any(layer.top_k for layer in model.attention):
+        yield "the keys of the sparse-attention indexer count as bf16; servers keep them in fp8"
     if borrowed_windows(scenario, deployment):
         yield "cost.model has no sliding windows, so its layers are priced as model.kv_groups"
     if gpus > _GPUS_OF_A_NODE and not cost.link:

@@ -116,8 +116,11 @@ def _attention(
         read_ns = layer.values_per_gpu(gpus) * KV_BYTES[deployment.kv] / bytes_per_ns
         product_ns = 2 * layer.heads / gpus / flops_per_ns
         each = [read_ns, layer.decode_products * product_ns, layer.prefill_products * product_ns]
-        for window in windows or [layer.window]:
+        for window in windows or [layer.window or layer.top_k]:
             times[window or NO_WINDOW] += np.array(each) * count / (len(windows) or 1)
+        if size := layer.indexer.key_values:  # every GPU runs all of its heads, in fp8
+            pair_ns = 2 * layer.indexer.heads * size / flops_per_ns / NARROW_GAIN
+            times[NO_WINDOW] += np.array([size / bytes_per_ns, pair_ns, pair_ns]) * count
     return [AttentionLayers(window, *each) for window, each in times.items()]
 
 
