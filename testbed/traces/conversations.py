@@ -69,6 +69,8 @@ def _exchanges(batch: Batch, row: int) -> Iterator[tuple[str, str]]:
         text = message.get("value") or message.get("content") or ""
         if speaker not in _ANSWERING | _ASKING:
             batch.fail(row, "messages", f"has the speaker {speaker!r:.40}; use user or assistant")
+        if isinstance(text, list) and all(map(_is_text_part, text)):  # as in OpenAI's chat API
+            text = "\n".join(part["text"] for part in text)
         if not isinstance(text, str) or not message.keys() & {"value", "content"}:
             batch.fail(row, "messages", "has a message without text under `value` or `content`")
         text = text.encode(errors="replace").decode()  # scraped chats hold half characters
@@ -79,6 +81,10 @@ def _exchanges(batch: Batch, row: int) -> Iterator[tuple[str, str]]:
             asked = []
     if asked:
         yield "\n".join(asked), ""
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
 def _encoder(name: str | None) -> Callable[[str], list[int]]:

@@ -57,7 +57,10 @@ def read_trace(spec: Trace, model_tokenizer: str | None = None) -> TraceRows:
     if "prompt_len" in first.header and "output_len" in first.header and spec.format != "sharegpt":
         rows = _read_lengths(spec, table, first, batches)
     elif "messages" not in first.header or first.header.keys() & {"prompt_len", "output_len"}:
-        raise InputError(f"{table.label}: needs both lengths, or conversations without lengths")
+        raise InputError(
+            f"{table.label}: needs the lengths of both prompt and output, or else whole "
+            "conversations with their answers and no lengths"
+        )
     elif spec.paced:
         rows = read_conversations(spec, chain([first], batches), spec.tokenizer or model_tokenizer)
     else:

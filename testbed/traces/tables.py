@@ -1,6 +1,7 @@
 """Rows of named columns from CSV, JSON lines, Parquet or a DataFrame, a batch at a time."""
 
 import csv
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
@@ -17,6 +18,7 @@ _BATCH_ROWS = 16_384
 _HEADER_WITHIN = 100  # lines
 _BATCH_VALUES = 2**21  # of a Parquet file's lists
 _MOST_VALUES, _MOST_VALUES_A_BYTE = 2**24, 32  # a Parquet file is refused if it is over both
+_TOTALS = re.compile(r"((grand |sub-?)?totals?|sum(me)?|gesamt|average|mean):?", re.IGNORECASE)
 
 
 class Wanted(NamedTuple):
@@ -144,7 +146,8 @@ class Table:
                 if len(row) != width or not row[0][:1].isdigit():
                     text = "".join(row).strip(" \t\xa0\x1a\ufeff-=:|+")
                     again = [cell.strip(" \ufeff") for cell in row[:width]] == names
-                    if not text or again or (text[0] == "#" and len(row) != width):
+                    comment = text.startswith("#") and len(row) != width
+                    if not text or again or comment or _sums_up(row):
                         self.ignored_lines += 1
                         continue
                     if len(row) < width or "".join(row[width:]).strip():
@@ -265,6 +268,12 @@ def _arrow_cells(column: Any) -> list[Any]:
     if pa.types.is_timestamp(column.type):
         column = column.cast(pa.timestamp(column.type.unit)).cast(pa.string())
     return column.to_pylist()
+
+
+def _sums_up(row: list[str]) -> bool:
+    """A spreadsheet's line of totals. As a session's name, "Total" would pass for a request."""
+    label = next(cell for cell in row if cell.strip())
+    return _TOTALS.fullmatch(label.strip()) is not None
 
 
 def _is_parquet(path: Path) -> bool:

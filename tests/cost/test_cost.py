@@ -76,7 +76,7 @@ def test_tables_count_each_layer_as_often_as_it_runs(tables):
 @pytest.mark.parametrize(
     ("name", "line", "message"),
     [
-        ("dense.csv", "\nTotal,81,999", "'total' has one row"),
+        ("dense.csv", "\nall,81,999", "'all' has one row"),
         ("attention.csv", "\n1,1,1,1,-5", r"attention.csv:\d+: time_us"),
         ("moe.csv", "tokens,activated_experts,time_us", "moe.csv"),
     ],

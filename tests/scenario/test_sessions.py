@@ -178,6 +178,23 @@ def test_conversations_become_sessions(replay):
         replay([{"messages": [{"role": "narrator", "content": "x"}]}], rate=1)
 
 
+def test_a_message_may_be_a_list_of_text_parts(replay):
+    parts = [{"type": "text", "text": "Hello"}, {"type": "text", "text": "there"}]
+    messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": "Hi"}]
+    assert list(replay([{"messages": messages}], rate=1).requests.prompt_tokens) == [11]
+    parts.append({"type": "image_url"})
+    with pytest.raises(InputError, match="without text"):
+        replay([{"messages": messages}], rate=1)
+
+
+@pytest.mark.parametrize("total", ["Total,105,680,25", "Grand total:,,680,25", ",Sum,680,25"])
+def test_a_spreadsheets_total_is_no_request(tmp_path, total):
+    (path := tmp_path / "trace.csv").write_text(pd.DataFrame(TURNS).to_csv(index=False) + total)
+    run = simulate(workload={"trace": str(path)}, pool={"num_blocks": 200})
+    assert list(run.requests.prompt_tokens) == [600, 30, 50]
+    assert run.summary["trace"]["ignored_lines"] == 1
+
+
 def test_conversations_go_through_a_tokenizer(replay, tmp_path):
     pytest.importorskip("transformers")
     tokenizers = pytest.importorskip("tokenizers")
