@@ -25,7 +25,8 @@ DEVICE void cluster_publish() {
 #endif
   __cluster_barrier_arrive_relaxed(), __cluster_barrier_wait();
 }
-// A barrier must stand between reads of another block and this.
+// Whatever was read from another block must have been used, and a barrier passed since. A barrier
+// alone does not wait for a remote load, and the other block may exit before it arrives.
 DEVICE void cluster_release() {
   if (cluster_size() > 1) __cluster_barrier_arrive_relaxed();
 }

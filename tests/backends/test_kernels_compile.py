@@ -25,10 +25,19 @@ USUAL |= {"THREADS": 512, "RESIDENT": 1}
 UNUSUAL = USUAL | {"DTYPE": 1, "EDITED": 1, "ALIGNED": 0, "LARGE": 1, "RESIDENT": 2}
 # With read-only loads, NVRTC 13.5 moved seeds and positions above the wait in these two.
 ONCE_RACY = [USUAL | {"DTYPE": 1}, USUAL | {"DTYPE": 0, "ALIGNED": 0}]
-RACY_KERNEL = """
+EARLY_LOAD = """
 extern "C" __global__ void racy(const int* in, int* out) {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   *out = __ldg(in);
+}
+"""
+LATE_LOAD = """
+extern "C" __global__ void racy(int* out) {
+  __shared__ int mine[32];
+  int theirs = ((int*)__cluster_map_shared_rank(mine, threadIdx.x % 2))[threadIdx.x];
+  __syncthreads();
+  __cluster_barrier_arrive_relaxed(), __cluster_barrier_wait();
+  *out = theirs;
 }
 """
 # Numba asks the current GPU what to compile device functions for, and there may be none.
@@ -63,12 +72,17 @@ def nvdisasm():
         pytest.skip("needs nvidia-cuda-nvdisasm")
 
 
-def early_loads(cubin):
-    """The loads that are not sure to come after the wait, in the kernels that have one."""
+def machine_code(cubin):
+    """The instructions of each kernel."""
     command = [nvdisasm(), "--print-code", "--no-dataflow", cubin]
     code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return code.split("\n.text.")[1:]
+
+
+def early_loads(kernels):
+    """The loads that are not sure to come after the wait, in the kernels that have one."""
     found = []
-    for kernel in code.split("\n.text.")[1:]:
+    for kernel in kernels:
         before, waits, after = kernel.partition("ACQBULK")
         if waits:
             found += re.findall(r"\b(?:LDG?|ATOMG?|REDG?)\.E\S*", before)
@@ -76,9 +90,27 @@ def early_loads(cubin):
     return found
 
 
-def test_a_read_only_load_would_be_noticed(tmp_path):
-    (tmp_path / "cubin").write_bytes(compiled(RACY_KERNEL, "sm_90"))
-    assert early_loads(tmp_path / "cubin")
+def late_loads(kernels):
+    """The loads, perhaps from another block, that are still unused when that block is released."""
+    found = []
+    for kernel in kernels:
+        for load in re.finditer(r"\bLD\.E(?:\.(64|128))?\S* R(\d+),.*", kernel):
+            first, count = int(load[2]), int(load[1] or 32) // 32
+            registers = "|".join(f"R{first + i}" for i in range(count))
+            following = re.compile(rf"\b(?:{registers}|UCGABAR_ARV)\b").search(kernel, load.end())
+            if following and following[0] == "UCGABAR_ARV":
+                found.append(load[0])
+    return found
+
+
+@pytest.mark.parametrize(
+    ("source", "hazards"),
+    [(EARLY_LOAD, early_loads), (LATE_LOAD, late_loads)],
+    ids=["early", "late"],
+)
+def test_a_racy_load_would_be_noticed(source, hazards, tmp_path):
+    (tmp_path / "cubin").write_bytes(compiled(source, "sm_90"))
+    assert hazards(machine_code(tmp_path / "cubin"))
 
 
 @pytest.mark.parametrize(
@@ -86,12 +118,13 @@ def test_a_read_only_load_would_be_noticed(tmp_path):
     [(module, constants_of(module)) for module in MODULES]
     + [("sampler.sample", constants) for constants in ONCE_RACY],
 )
-def test_cuda_source_compiles_and_waits_before_it_loads(module, constants, tmp_path):
+def test_cuda_source_compiles_without_racy_loads(module, constants, tmp_path):
     cubin = compiled(kernels_cupy.source(module, constants), "sm_90")
     for name in (name for owner, name in KERNELS if owner == module):
         assert f".text.{name}".encode() in cubin
     (tmp_path / "cubin").write_bytes(cubin)
-    assert not early_loads(tmp_path / "cubin")
+    code = machine_code(tmp_path / "cubin")
+    assert not early_loads(code) and not late_loads(code)
 
 
 @pytest.mark.parametrize("module", MODULES)
@@ -101,7 +134,7 @@ def test_cuda_source_compiles_for_an_older_gpu(module):
     assert compiled(source, "sm_75").startswith(b"\x7fELF")
 
 
-def test_numba_has_the_same_kernels_and_they_wait_before_they_load(tmp_path):
+def test_numba_has_the_same_kernels_without_racy_loads(tmp_path):
     pytest.importorskip("numba_cuda")
     kernels = [(module, name, constants_of(module)) for module, name in KERNELS]
     # This process may be under the simulator, which compiles nothing.
@@ -114,4 +147,5 @@ def test_numba_has_the_same_kernels_and_they_wait_before_they_load(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     for module, name in KERNELS:
-        assert not early_loads(tmp_path / f"{module}.{name}"), name
+        code = machine_code(tmp_path / f"{module}.{name}")
+        assert not early_loads(code) and not late_loads(code), name

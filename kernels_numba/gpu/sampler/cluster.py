@@ -45,7 +45,10 @@ def cluster_publish() -> None:
 
 @device
 def cluster_release() -> None:
-    """A barrier must stand between reads of another block and this."""
+    """Whatever was read from another block must have been used, and a barrier passed since.
+
+    A barrier alone does not wait for a remote load, and the other block may exit before it arrives.
+    """
     if cluster_size() > 1:
         cluster_arrive(_RELAXED)
 

@@ -176,7 +176,8 @@ def gather_split(s: w.Summaries) -> Census:
             found = cluster_view(s.found + 16 * tile, np.int64, owner)
         take_finding(s, tile, found)
     each = _census_of(i64(lane_id()))
-    members = w.warp_count_of(each.members)
+    above, members = w.warp_count_of(each.above), w.warp_count_of(each.members)
+    lowest, highest = w.warp_min_key(each.lowest), w.warp_max_key(each.highest)
     for block in strided(warp_id(), cluster_size() if members <= w.MAX_CANDIDATES else 0, w.WARPS):
         first = w.warp_count_of(
             each.members if lane_id() < block or lane_id() == block_in_cluster() else 0
@@ -189,5 +190,4 @@ def gather_split(s: w.Summaries) -> Census:
             mine[i], mine[j] = theirs[i], theirs[j]
     w.barrier()
     cluster_release()
-    lowest, highest = w.warp_min_key(each.lowest), w.warp_max_key(each.highest)
-    return Census(w.warp_count_of(each.above), members, lowest, highest)
+    return Census(above, members, lowest, highest)
