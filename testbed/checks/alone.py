@@ -17,7 +17,7 @@ from testbed.core.request import Request, derive_seed
 from testbed.models.lengths import LengthsModel
 from testbed.sampling import reference
 from testbed.sampling.arrays import HOST
-from testbed.sampling.validation import checked_call
+from testbed.sampling.validation import DEFAULTS, checked_call
 
 _LOGITS_AT_ONCE = 2**20
 _FILTERS = ("temperature", "top_k", "top_p", "min_p", "filter_order", "algorithm")
@@ -78,6 +78,7 @@ class RunAlone:
         outcome = "stop" if options.embedding else None
         guess = guess[: _LOGITS_AT_ONCE // self.model.vocab_size] if self._has_logits else ()
         ahead = self._draw(options, prompt, [*guess[:-1]], 0, seed) if guess else []
+        can_stop = self._ends(options) or options.stop_sequences or options.stop
         while outcome is None and len(out) != most:
             forced, at = self._forced(options, prompt, out), len(out)
             if forced is None and at < len(ahead):
@@ -91,7 +92,7 @@ class RunAlone:
                 break
             out.append(token)
             logprobs += [] if logprob is None else [logprob]
-            if (text := self._text_before_stop(options, out)) is not None:
+            if can_stop and (text := self._text_before_stop(options, out)) is not None:
                 return Alone(out, "stop", text, logprobs)
             if len(out) == self._max_tokens(request):
                 outcome = "length"
@@ -153,18 +154,15 @@ class RunAlone:
             return [(token, Logprobs(0.0, (token,) * top, (0.0,) * top) if mode else None)]
         logits = self.model.logits_after(prompt + out, len(prompt) + positions)
         if forced is None:
-            arguments = {name: getattr(given, name) for name in _FILTERS}
+            filters = ((name, getattr(given, name)) for name in _FILTERS)
+            arguments = {name: value for name, value in filters if value != DEFAULTS[name]}
             arguments |= self._edits(options, prompt, out, positions)
         else:
             arguments = {"allowed_bitmask": _bitmask([forced], self.model.vocab_size)}
-        drawn = self._sampler(
-            logits,
-            seed=np.full(len(positions), seed, np.uint64),
-            position=positions,
-            logprobs=mode,
-            top_logprobs=given.top_logprobs,
-            **arguments,
-        )
+        if mode:
+            arguments |= {"logprobs": mode, "top_logprobs": given.top_logprobs}
+        seeds = np.full(len(positions), seed, np.uint64)
+        drawn = self._sampler(logits, seed=seeds, position=positions, **arguments)
         return [(token, _logprobs(drawn, row)) for row, token in enumerate(drawn.tokens.tolist())]
 
     def _beam_row(self, options: Any, prompt: list[int], out: list[int]) -> Any:

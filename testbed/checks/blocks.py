@@ -1,38 +1,51 @@
 """What every snapshot of any scheduler must show."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import chain
 
-import numpy as np
-
 from testbed.core.errors import InvariantError
+from testbed.core.plan import Ints
 from testbed.core.scheduler import SchedulerSnapshot
 
 
 def check_blocks(snapshot: SchedulerSnapshot, num_blocks: int) -> None:
     """Refcounts, tables, holds and the free blocks agree."""
     entries = chain.from_iterable(chain.from_iterable(snapshot.tables.values()))
-    listed, free = Counter(entries), set(snapshot.free)
-    del listed[-1]
-    for block in (*listed, min(free, default=0), max(free, default=0)):
-        if not 0 <= block < num_blocks:
-            raise InvariantError("blocks_add_up", "the pool has no such block", block=block)
+    listed, free = [block for block in entries if block != -1], set(snapshot.free)
+    if named := [*listed, *free]:
+        for block in min(named), max(named):
+            if not 0 <= block < num_blocks:
+                raise InvariantError("blocks_add_up", "the pool has no such block", block=block)
     if len(free) < len(snapshot.free):
         block, times = Counter(snapshot.free).most_common(1)[0]
         raise InvariantError("blocks_add_up", f"it is free {times} times over", block=block)
     if snapshot.refcounts is not None:
-        refcounts = np.asarray(snapshot.refcounts)
-        holds = np.zeros_like(refcounts) if snapshot.holds is None else np.asarray(snapshot.holds)
-        wanted = holds.copy()
-        wanted[list(listed)] += np.fromiter(listed.values(), wanted.dtype, len(listed))
-        for block in np.flatnonzero(refcounts != wanted).tolist():
-            references = f"{listed[block]} table references and {holds[block]} holds"
-            detail = f"its refcount is {refcounts[block]}, with {references}"
-            raise InvariantError("refcounts", detail, block=block)
-        for block in free.symmetric_difference(np.flatnonzero(refcounts == 0).tolist()):
-            detail = (
-                f"its refcount is {refcounts[block]}, yet it is{' not' * (block not in free)} free"
-            )
-            raise InvariantError("blocks_add_up", detail, block=block)
+        refcounts = _as_list(snapshot.refcounts)
+        holds = [0] * len(refcounts) if snapshot.holds is None else _as_list(snapshot.holds)
+        _check_refcounts(refcounts, holds, listed, free)
     for block in free.intersection(listed):
         raise InvariantError("blocks_add_up", "it is in a table, and is free", block=block)
+
+
+def _check_refcounts(
+    refcounts: list[int], holds: list[int], listed: list[int], free: set[int]
+) -> None:
+    wanted = holds.copy()
+    for block in listed:
+        wanted[block] += 1
+    if refcounts != wanted:
+        block = next(block for block, count in enumerate(refcounts) if count != wanted[block])
+        references = f"{listed.count(block)} table references and {holds[block]} holds"
+        detail = f"its refcount is {refcounts[block]}, with {references}"
+        raise InvariantError("refcounts", detail, block=block)
+    if refcounts.count(0) != len(free) or any(map(refcounts.__getitem__, free)):
+        block = min(free ^ {block for block, count in enumerate(refcounts) if not count})
+        state = "free" if block in free else "not free"
+        detail = f"its refcount is {refcounts[block]}, yet it is {state}"
+        raise InvariantError("blocks_add_up", detail, block=block)
+
+
+def _as_list(counts: Sequence[int] | Ints) -> list[int]:
+    """Most pools that are checked at every step are so small that NumPy would be slower."""
+    return [*counts] if isinstance(counts, Sequence) else counts.tolist()

@@ -35,7 +35,9 @@ class RareStates:
         self._preempted: set[int] = set()
 
     def _count(self, **reached: object) -> None:
-        self._counters.update(name for name, yes in reached.items() if yes)
+        for name, yes in reached.items():
+            if yes:
+                self._counters[name] += 1
 
     def _steps_with(self, replica: int, handle: int) -> int:
         life, steps = self.ledger.lives[handle], self.ledger.in_flight[replica]

@@ -99,8 +99,9 @@ class StepChecks:
 
     def on_reported(self, event: events.Reported | events.Updated) -> None:
         outputs = event.outputs
-        self._searched.update(outputs.searched)
-        emitted = outputs.tokens is not None and (outputs.tokens >= 0).any()
+        for handle in outputs.searched:
+            self._searched[handle] += 1
+        emitted = outputs.tokens is not None and max(outputs.tokens.flat, default=-1) >= 0
         if emitted or outputs.searched or outputs.finished:
             self._barren[event.replica] = 0
         handles = [] if outputs.handles is None else outputs.handles.tolist()

@@ -37,8 +37,9 @@ class SchedulerSnapshot:
     free: Sequence[int]  # the blocks that can be handed out, whether cached or not
     # By block: its entries in tables plus its holds. None where the engine counts in another way,
     # and then the adapter checks the counts itself.
-    refcounts: Ints | None = None
-    holds: Ints | None = None  # by block: transfers, deferred frees and all else but tables
+    refcounts: Sequence[int] | Ints | None = None
+    # By block: transfers, deferred frees and all else but tables.
+    holds: Sequence[int] | Ints | None = None
     cached: Mapping[int, CachedBlock] | None = None  # by block
     leftovers: Sequence[str] = ()  # the fields that still name a request; asked for only at idle
 

@@ -140,8 +140,6 @@ def _vllm_config(replica: Replica) -> VllmConfig:
     model = _model_config(replica)
     config = VllmConfig(
         model_config=model,
-        parallel_config=_parallel_config(),
-        device_config=DeviceConfig("cpu"),
         cache_config=CacheConfig(
             block_size=pool.block_size,
             num_gpu_blocks_override=int(pool.num_blocks) + 1,  # block 0 is its null block
@@ -160,6 +158,7 @@ def _vllm_config(replica: Replica) -> VllmConfig:
         ),
         speculative_config=_speculative_config(scenario, args),
         kv_transfer_config=_transfer_config(replica, args),
+        **_worker_sections(),
     )
     # Without a GPU, vLLM has just turned its KV groups off.
     config.scheduler_config.disable_hybrid_kv_cache_manager = False
@@ -198,6 +197,18 @@ def _base_model() -> ModelConfig:
 
 def _parallel_config() -> ParallelConfig:
     return ParallelConfig(distributed_executor_backend=SimulatedExecutor)
+
+
+@cache
+def _worker_sections() -> dict[str, Any]:
+    """These are alike in every scenario, and slow to make."""
+    config = VllmConfig(
+        model_config=copy.copy(_base_model()),
+        parallel_config=_parallel_config(),
+        device_config=DeviceConfig("cpu"),
+    )
+    names = ("parallel", "device", "load", "offload", "attention", "kernel", "observability")
+    return {f"{name}_config": getattr(config, f"{name}_config") for name in names}
 
 
 def _model_config(replica: Replica) -> ModelConfig:

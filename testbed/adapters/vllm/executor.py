@@ -33,9 +33,7 @@ class Step:
 
     def result(self, timeout: float | None = None) -> ModelRunnerOutput:
         while self.output is None:
-            simulation = getcurrent().parent
-            assert simulation is not None
-            simulation.switch()
+            _to_simulation(None)
         return self.output
 
 
@@ -95,7 +93,11 @@ class SimulatedExecutor(Executor):
                 num_speculative_blocks=self.vllm_config.num_speculative_tokens,
             )
         spec = AttentionSpec(
-            block_size=block_size, num_kv_heads=1, head_size=1, dtype=torch.float16
+            block_size=block_size,
+            num_kv_heads=1,
+            head_size=1,
+            dtype=torch.float16,
+            state_content_bytes=TOKEN_BYTES,  # or it makes a tensor each time that it asks
         )
         if kind == "full":
             return FullAttentionManager.layer_config(spec)
@@ -107,29 +109,31 @@ class StepLoop:
 
     def __init__(self, core: EngineCore) -> None:
         self._core = core
-        self._turn = greenlet()
-
-    @property
-    def blocked(self) -> bool:
-        """Whether a turn waits for the oldest step in flight."""
-        return bool(self._turn)
+        self._loop = greenlet(_turns)
+        self.blocked = False  # a turn waits for the oldest step in flight
 
     def has_work(self) -> bool:
         return bool(self._core.batch_queue) or self._core.scheduler.has_requests()
 
     def advance(self) -> list[EngineCoreOutput]:
         """Begin a turn or resume the blocked one, until it ends or blocks."""
-        if self.blocked:
-            return self._turn.switch() or []
-        self._turn = greenlet(_turn)
-        return self._turn.switch(self._core) or []
+        outputs = self._loop.switch(self._core)
+        self.blocked = outputs is None
+        return outputs or []
 
     def close(self) -> None:
-        if self.blocked:
-            self._turn.throw()
+        if self._loop:
+            self._loop.throw()
 
 
-def _turn(core: EngineCore) -> list[EngineCoreOutput]:
-    by_client, executed = core.step_fn()
-    core.post_step(executed)
-    return [output for outputs in (by_client or {}).values() for output in outputs.outputs]
+def _turns(core: EngineCore) -> None:
+    while True:
+        by_client, executed = core.step_fn()
+        core.post_step(executed)
+        _to_simulation([each for batch in (by_client or {}).values() for each in batch.outputs])
+
+
+def _to_simulation(outputs: list[EngineCoreOutput] | None) -> None:
+    simulation = getcurrent().parent
+    assert simulation is not None
+    simulation.switch(outputs)

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from vllm.v1.core.kv_cache_utils import KVCacheBlock, get_block_hash, get_group_id
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
@@ -17,6 +16,7 @@ from testbed.core.step import StepPlan
 
 # vLLM empties these as it next schedules, which an idle engine does not do.
 _EMPTIED_LATER = ("reset_preempted_req_ids",)
+_CONTAINERS = (dict, set, list, deque)
 
 
 class Usage:
@@ -81,7 +81,7 @@ class Inspector:
             for name, table in self._managers[group].req_to_blocks.items():
                 owned = tables.setdefault(int(name), [[] for _ in self._groups.attention])
                 owned[ours] = [block.block_id - 1 for block in table]
-        holds = np.zeros(len(blocks), np.int32)
+        holds = [0] * len(blocks)
         for block in self._held():
             holds[block.block_id] += 1
         return SchedulerSnapshot(
@@ -89,7 +89,7 @@ class Inspector:
             running=[int(request.request_id) for request in scheduler.running],
             tables=tables,
             free=self._free(),
-            refcounts=np.array([block.ref_cnt for block in blocks[1:]], np.int32),
+            refcounts=[block.ref_cnt for block in blocks[1:]],
             holds=holds[1:],
             cached=self._cached(states_written) if kv_written else None,
             leftovers=list(self._leftovers()) if not scheduler.has_requests() else (),
@@ -124,12 +124,12 @@ class Inspector:
     def _free(self) -> list[int]:
         queue = self._pool.free_block_queue
         free: list[int] = []
-        block = queue.fake_free_list_head.next_free_block
-        while block is not None and block is not queue.fake_free_list_tail:
+        block, tail = queue.fake_free_list_head.next_free_block, queue.fake_free_list_tail
+        for _ in self._pool.blocks:  # no more than that, since a broken queue may have a cycle
+            if block is None or block is tail:
+                break
             free.append(block.block_id - 1)
             block = block.next_free_block
-            if len(free) >= len(self._pool.blocks):  # a cycle
-                break
         if len(free) != queue.num_free_blocks:
             raise InvariantError(
                 "blocks_add_up",
@@ -196,7 +196,7 @@ class Inspector:
             parts.append(getattr(part, "connector_scheduler", part))
         for part in parts:
             for field, value in vars(part).items():
-                if not isinstance(value, dict | set | list | deque) or field in _EMPTIED_LATER:
+                if not (isinstance(value, _CONTAINERS) and value) or field in _EMPTIED_LATER:
                     continue
                 if any(isinstance(item, Request) or _is_request_id(item) for item in value):
                     yield f"{type(part).__name__}.{field}"

@@ -233,7 +233,8 @@ class VllmScheduler(Scheduler):
         if preempted or started:
             plan.outputs = EngineOutputs(preempted=sorted(preempted), transfers=started)
         if self._checked:
-            self._replica.probe.counters.update(self._inspector.rare_states(scheduled, plan))
+            for name in self._inspector.rare_states(scheduled, plan):
+                self._replica.probe.counters[name] += 1
         self._quiet_steps = 0 if len(plan.slots) else self._quiet_steps + 1
         return plan
 
@@ -246,8 +247,8 @@ class VllmScheduler(Scheduler):
 
     def _fail_rows(self, names: Sequence[str], output: ModelOutput) -> list[Finished]:
         """vLLM's sampler cannot fail a row, so this ends it as vLLM ends a failed load."""
-        failed = np.flatnonzero((output.tokens == FAILED).any(axis=0)).tolist()
-        names = [names[column] for column in failed if names[column] in self._open]
+        rows = zip(names, output.tokens.T.tolist(), strict=True)
+        names = [name for name, tokens in rows if FAILED in tokens and name in self._open]
         for name in names:
             self._vllm.finish_requests(name, RequestStatus.FINISHED_ERROR)
         reason = "the sampler failed its row: NaN, +inf or no token left"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import Any
 
 from testbed.checks.states import STATES
@@ -89,12 +90,11 @@ class Base:
 
     def allows(self, key: str, value: Any = None) -> bool:
         """Whether the engine takes this key, with this value if one is given."""
-        lacks = self.profile.lacks | self.pool_lacks
-        if f"{key}={str(value).lower()}" in lacks:
-            return False
-        while key and key not in lacks:
-            key = key.rpartition(".")[0]
-        return not key
+        return f"{key}={str(value).lower()}" not in self._lacks and _takes(self._lacks, key)
+
+    @cached_property
+    def _lacks(self) -> frozenset[str]:
+        return self.profile.lacks | self.pool_lacks
 
     def rare_states(self) -> dict[str, str]:
         """Those that the engine can reach, with their meanings."""
@@ -117,6 +117,12 @@ class Base:
         if f"sampling.{key}" in self.keys or not self.allows(f"request.sampling.{key}"):
             return False
         return self.sampler_takes is None or self.sampler_takes.issuperset(_NEEDS.get(key, [key]))
+
+
+@cache
+def _takes(lacks: frozenset[str], key: str) -> bool:
+    """Neither the key nor a section that it is in is lacking."""
+    return not key or (key not in lacks and _takes(lacks, key.rpartition(".")[0]))
 
 
 def _without_replaced(data: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from testbed.core.errors import InvariantError
 from testbed.scenario.read import Draft
+from testbed.scenario.schema import Scenario
+from testbed.scenario.workload import Workload
 from testbed.tools.fuzz.profiles import profile_of
 
 PATIENCE_S = 10.0  # of CPU time, where a scenario takes hundredths of a second
@@ -24,6 +26,13 @@ class Verdict(NamedTuple):
     cause: str = ""
 
 
+class _NoRecords:
+    def _ignore(self, *record: object) -> None:
+        pass
+
+    add_steps = add_sequence = add_gaps = add_chunk = add_transfer = _ignore
+
+
 def try_scenario(data: dict[str, Any], backends: tuple[str, ...], trace: bool = False) -> Verdict:
     """Run on each back end. Raises `InputError` if `data` is no valid scenario."""
     from testbed.simulate import simulate
@@ -31,6 +40,8 @@ def try_scenario(data: dict[str, Any], backends: tuple[str, ...], trace: bool = 
     scenario = Draft(data).validate(allow_plugins=True)  # the caller has had to allow them
     try:
         with _watchdog():
+            if scenario.engine.kind != "builtin" and len(backends) == 1 and not trace:
+                return Verdict(None, counters=_counters_of_run(scenario, backends[0]))
             first, *others = (
                 simulate(scenario, b, keep_tables=False, trace_failure=trace).summary
                 for b in backends
@@ -44,6 +55,15 @@ def try_scenario(data: dict[str, Any], backends: tuple[str, ...], trace: bool = 
             message = str(InvariantError("backends_agree", " and ".join(digests)))
             return Verdict("backends_agree", message, digest=first["digest"])
     return Verdict(None, counters=tuple(first["counters"]))
+
+
+def _counters_of_run(scenario: Scenario, backend: str) -> tuple[str, ...]:
+    """Without the digests and statistics, which tell nothing about another engine."""
+    from testbed.build import build
+
+    workload = Workload(scenario)
+    system = build(scenario, _NoRecords(), backend, reacts=workload.reacts)
+    return tuple(system.run(workload.requests(system.model))["counters"])
 
 
 def _known(error: InvariantError, data: dict[str, Any]) -> str | None:
