@@ -28,16 +28,30 @@ class PrefixAware:
 
 
 class CacheAware:
-    """Weighs what a replica has cached of the prompt against its queue and its sequences."""
+    """Weighs what a replica has cached of the prompt against the work that it already has."""
 
-    HIT_WEIGHT = 16  # a wholly cached prompt is worth this many more sequences of its length
+    HIT_WEIGHT = 8  # a cached token is worth this many queued ones
+    SEQUENCE_WEIGHT = 0.25  # in prompts like this one: most sequences only decode
+    # In such prompts too. The replica that was chosen last is probably still in that prefill,
+    # which neither its queue nor its load shows.
+    RECENCY_WEIGHT = 2
+
+    def __init__(self) -> None:
+        self._routed = 0
+        self._last_chosen: dict[int, int] = {}
 
     def route(self, request: RequestView, replicas: Sequence[ReplicaView]) -> int:
-        def cost(replica: ReplicaView) -> int:
-            work = replica.queued_tokens + replica.load * request.prompt_len
-            return work - self.HIT_WEIGHT * replica.cached_tokens(request)
-
-        return min(range(len(replicas)), key=lambda at: cost(replicas[at]))
+        oldest_first = sorted(range(len(replicas)), key=lambda at: self._last_chosen.get(at, 0))
+        costs = []
+        for rank, at in enumerate(oldest_first):
+            replica, recency = replicas[at], rank / max(len(replicas) - 1, 1)
+            prompts = self.SEQUENCE_WEIGHT * replica.load + self.RECENCY_WEIGHT * recency
+            saved = self.HIT_WEIGHT * replica.cached_tokens(request)
+            costs.append(replica.queued_tokens + prompts * request.prompt_len - saved)
+        chosen = oldest_first[costs.index(min(costs))]
+        self._routed += 1
+        self._last_chosen[chosen] = self._routed
+        return chosen
 
 
 ROUTERS = {

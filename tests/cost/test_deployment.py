@@ -98,17 +98,21 @@ def test_a_stored_run_of_either_version_replays(tmp_path, version):
 
 
 def test_cache_aware_spreads_what_prefix_aware_piles_on_one_replica():
-    stream = {
-        "rate": 60,
-        "count": 400,
-        "prompt_len": 2000,
-        "max_tokens": 50,
-        "prefix": {"length": 16},
-    }
-    scenario = ONE | {"workload": {"streams": [stream]}, "replicas": {"count": 4}}
-    spread, piled = (
+    stream = {"rate": 60, "count": 600, "prompt_len": 2000, "max_tokens": 100}
+    workload = {"streams": [stream | {"prefix": {"length": 16}}]}
+    scenario = ONE | {"workload": workload, "replicas": {"count": 4}}
+    even, spread, piled = (
         testbed.run(scenario, "cpu", {"replicas.router": router}).summary
-        for router in ("cache_aware", "prefix_aware")
+        for router in ("round_robin", "cache_aware", "prefix_aware")
     )
-    assert (spread["notes"], spread["ttft_ms"]["p99"] < 300) == ([], True)
+    assert spread["ttft_ms"]["p99"] < 1.1 * even["ttft_ms"]["p99"]
+    assert spread["notes"] == []
     assert "left a replica idle" in piled["notes"][0]
+
+
+def test_cache_aware_keeps_a_session_on_its_replica():
+    stream = {"rate": 20, "count": 30, "turns": 4, "prompt_len": 800, "max_tokens": 20}
+    replicas = {"count": 4, "router": "cache_aware"}
+    rows = testbed.run(ONE | {"workload": {"streams": [stream]}, "replicas": replicas}).requests
+    assert set(rows.groupby("session").replica.nunique()) == {1}
+    assert rows.replica.nunique() == 4
