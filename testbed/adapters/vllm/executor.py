@@ -5,6 +5,7 @@ back to the simulation, which resumes it when the step has ended.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,6 +45,7 @@ class SimulatedExecutor(Executor):
         self.submitted: deque[Step] = deque()
         self.steps = 0
         self.drafts: DraftTokenIds | None = None
+        self.check_step: Callable[[SchedulerOutput], None] | None = None
 
     @classmethod
     def supports_async_scheduling(cls) -> bool:
@@ -69,6 +71,8 @@ class SimulatedExecutor(Executor):
         (self.kv_cache_config,) = kv_cache_configs
 
     def execute_model(self, scheduler_output: SchedulerOutput, non_block: bool = False) -> Step:
+        if self.check_step:
+            self.check_step(scheduler_output)
         self.steps += 1
         self.submitted.append(Step(self.steps, scheduler_output))
         return self.submitted[-1]

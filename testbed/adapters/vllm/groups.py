@@ -16,6 +16,7 @@ class Groups:
         attention = [layer for layer, kind in enumerate(kinds) if kind != "mamba"]
         self.attention = [layers.index(layer) for layer in attention]  # vLLM's, for each of ours
         self.mamba = [group for group in range(len(layers)) if group not in self.attention]
+        self.windows = [getattr(kinds[layer], "window", None) for layer in attention]
         self.ours = {group: place for place, group in enumerate(self.attention)}
 
 

@@ -67,6 +67,8 @@ class Inspector:
         self._pool = scheduler.kv_cache_manager.block_pool
         self._managers = scheduler.kv_cache_manager.coordinator.single_type_managers
         self._watched: dict[Request, int] = {}  # with how many of its hashes have been named
+        # EAGLE's KV at a position depends on the next token, so a hash has to cover that too.
+        self._lookahead = scheduler.vllm_config.num_hash_lookahead_tokens
         self._names: dict[bytes, tuple[str | None, tuple[int, ...]]] = {}
         self._keys: dict[bytes, CachedBlock | State | None] = {}
 
@@ -92,7 +94,6 @@ class Inspector:
             refcounts=[block.ref_cnt for block in blocks[1:]],
             holds=holds[1:],
             cached=self._cached(states_written) if kv_written else None,
-            leftovers=list(self._leftovers()) if not scheduler.has_requests() else (),
         )
 
     def rare_states(self, scheduled: SchedulerOutput, plan: StepPlan) -> list[str]:
@@ -153,7 +154,7 @@ class Inspector:
                 if len(other.prefix) < len(named.prefix):
                     cached[block - 1] = named
             elif named and self._mamba and states_written:
-                self._check_state(self._mamba, block, named)
+                self._mamba.check_cached(block, named)
         return cached
 
     def _name_new_hashes(self) -> None:
@@ -162,8 +163,12 @@ class Inspector:
             if len(request.block_hashes) > named:
                 tokens = tuple(request.all_token_ids)
                 for place in range(named, len(request.block_hashes)):
-                    name = request.cache_salt, tokens[: (place + 1) * size]
-                    self._names.setdefault(request.block_hashes[place], name)
+                    end = (place + 1) * size + self._lookahead
+                    name = request.cache_salt, tokens[:end]
+                    known = self._names.setdefault(request.block_hashes[place], name)
+                    if known != name or len(tokens) < end:
+                        detail = f"the hash of {end} tokens does not depend on all of them"
+                        raise InvariantError("cached_block_holds_its_key", detail)
                 self._watched[request] = len(request.block_hashes)
             if request.is_finished():
                 del self._watched[request]
@@ -171,25 +176,14 @@ class Inspector:
     def _named_by(self, key: bytes) -> CachedBlock | State | None:
         if (name := self._names.get(get_block_hash(key))) is None:
             return None
-        group = get_group_id(key)
+        group, (salt, tokens) = get_group_id(key), name
+        prefix = tokens[: len(tokens) - self._lookahead]
         if group in self._groups.ours:
-            return CachedBlock(self._groups.ours[group], *name)
-        return State(group, *name)
+            return CachedBlock(self._groups.ours[group], salt, prefix)
+        return State(group, salt, prefix)
 
-    def _check_state(self, mamba: MambaStates, block: int, named: State) -> None:
-        if (found := mamba.device.get(block)) != named:
-            holds = "none" if found is None else f"one after {len(found.prefix)} tokens"
-            raise InvariantError(
-                "cached_block_holds_its_key",
-                f"a Mamba block is cached as the state after {len(named.prefix)} tokens, "
-                f"and holds {holds}",
-                block=block - 1,
-                group="mamba",
-                position=len(named.prefix) - 1,
-                found="unwritten" if found is None else "other",
-            )
-
-    def _leftovers(self) -> Iterator[str]:
+    def leftovers(self) -> Iterator[str]:
+        """What an idle scheduler should not have."""
         connector = self._scheduler.connector
         parts = [self._scheduler, *self._managers]
         for part in getattr(connector, "sub_connectors", [connector] if connector else []):
@@ -202,6 +196,8 @@ class Inspector:
                     yield f"{type(part).__name__}.{field}"
         if self._scheduler._parked_reserved_blocks:
             yield "Scheduler._parked_reserved_blocks"
+        if self._scheduler.has_requests():  # its loop would never sleep
+            yield "Scheduler.has_requests()"
 
 
 def _is_request_id(item: object) -> bool:

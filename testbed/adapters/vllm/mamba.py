@@ -6,7 +6,7 @@ kept here: they change no token, and a row that starts from the wrong one breaks
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.output import SchedulerOutput
 
@@ -89,19 +89,31 @@ class MambaStates:
     def _read(self, row: _Row) -> None:
         for group in self._groups if row.computed else ():
             block = self._block(row, group, row.column + row.offset)
-            if (found := self.device.get(block)) != row.state(group, row.computed):
-                holds = "no state" if found is None else f"a state after {len(found.prefix)} tokens"
-                raise InvariantError(
-                    "kv_matches_tokens",
-                    f"a row resumes at position {row.computed} from a Mamba block that holds "
-                    f"{holds} instead of its own",
-                    block=block - 1,
-                    handle=row.handle,
-                    group="mamba",
-                    position=row.computed - 1,
-                    start=row.computed,
-                    found="unwritten" if found is None else "other",
-                )
+            self._require(
+                block,
+                row.state(group, row.computed),
+                "kv_matches_tokens",
+                "a row resumes from",
+                handle=row.handle,
+                start=row.computed,
+            )
+
+    def check_cached(self, block: int, named: State) -> None:
+        self._require(block, named, "cached_block_holds_its_key", "the cache names")
+
+    def _require(self, block: int, state: State, invariant: str, use: str, **facts: Any) -> None:
+        if (found := self.device.get(block)) == state:
+            return
+        holds = "none" if found is None else f"another, after {len(found.prefix)}"
+        raise InvariantError(
+            invariant,
+            f"{use} the Mamba state after {len(state.prefix)} tokens, and its block holds {holds}",
+            block=block - 1,
+            group="mamba",
+            position=len(state.prefix) - 1,
+            found="unwritten" if found is None else "other",
+            **facts,
+        )
 
     def _write(self, row: _Row, count: int, drafts: int, sampled: list[int]) -> None:
         before_drafts = row.computed + count - drafts

@@ -17,9 +17,9 @@ class _StableId(str):
 
 
 class Requests:
-    def __init__(self, core: EngineCore, prefill_only: bool) -> None:
+    def __init__(self, core: EngineCore, prefill_only: bool, end_token: int | None) -> None:
         self._hasher, self._prefill_only = core.request_block_hasher, prefill_only
-        self._arrivals = count()
+        self._arrivals, self._end_token = count(), end_token
         self.id_of = _StableId if core.scheduler.connector else str  # from a handle
 
     def make(self, request: EngineRequest) -> Request:
@@ -29,11 +29,14 @@ class Requests:
             transfer = {"do_remote_prefill": True}
         elif self._prefill_only and max_tokens > 1:
             max_tokens, transfer = 1, {"do_remote_decode": True}
+        ends = request.sampling.end_tokens
         params = SamplingParams(
             max_tokens=max_tokens,
-            stop_token_ids=list(request.sampling.end_tokens),
+            stop_token_ids=[token for token in ends if token != self._end_token],
             extra_args={"kv_transfer_params": transfer} if transfer else None,
         )
+        if self._end_token in ends:
+            params.update_from_generation_config({}, self._end_token)
         return Request(
             self.id_of(request.handle),
             request.source.prompt(),

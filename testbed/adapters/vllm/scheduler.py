@@ -1,6 +1,7 @@
 """vLLM's engine core behind our scheduler interface."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -18,6 +19,7 @@ from testbed.adapters.vllm.inspection import Inspector, Usage, waiting_requests
 from testbed.adapters.vllm.mamba import MambaStates
 from testbed.adapters.vllm.requests import Requests
 from testbed.adapters.vllm.stalls import stall
+from testbed.adapters.vllm.step_rules import StepRules
 from testbed.adapters.vllm.transfers import Transfers
 from testbed.adapters.vllm.worker import Worker, proposed_drafts, sampled_tokens
 from testbed.core.errors import InputError, InvariantError
@@ -54,7 +56,10 @@ class VllmScheduler(Scheduler):
         given = scenario.engine.args.get("kv_transfer_config", {})
         self.recomputes_failed_handoffs = given.get("kv_load_failure_policy") == "recompute"
         self._checked = scenario.checks == "full"
-        self._requests = Requests(self._core, replica.prefill_only)
+        if self._checked:
+            self._executor.check_step = StepRules(self._vllm, self._core.vllm_config, groups).check
+        end_token = getattr(scenario.model, "end_token", None)
+        self._requests = Requests(self._core, replica.prefill_only, end_token)
         self._id = self._requests.id_of
         self._open: dict[str, EngineRequest] = {}  # those without a `Finished`
         self._emitted: dict[str, int] = {}  # how many tokens vLLM has given each
@@ -160,7 +165,11 @@ class VllmScheduler(Scheduler):
 
     def snapshot(self) -> SchedulerSnapshot:
         written = not (self._next or self._executor.submitted)
-        return self._inspector.snapshot(written, written and not self._in_flight)
+        snapshot = self._inspector.snapshot(written, written and not self._in_flight)
+        if self._open or self._in_flight:
+            return snapshot
+        rows = ["the worker's rows"] if self._worker.slots else []
+        return replace(snapshot, leftovers=[*self._inspector.leftovers(), *rows])
 
     def may_refuse(self, request: EngineRequest) -> bool:
         """Whether it may outgrow the length that vLLM has fitted to the pool."""

@@ -85,6 +85,9 @@ class Transfers:
         connector.bind_connector_metadata(metadata)
         connector.start_load_kv(None)
         loading = self._take_tier_jobs(step, metadata, flushed)
+        if loading and not step.scheduled.has_sync_kv_loads:
+            detail = "a step needs a load, which its worker is told to start only after it"
+            raise InvariantError("kv_matches_tokens", detail)
         self._synchronous, awaited = set(loading), flushed + loading
         connector.wait_for_save()
         connector.clear_connector_metadata()
