@@ -13,7 +13,7 @@ from testbed.core.token_store import CAPACITY, LENGTH, START, TokenStore
 
 # The state of a row. A token takes WIDTH words: itself, its logprob, the top tokens and theirs.
 _WIDTH, _INTERVAL, _UNSENT, _FIRST_NS, _LAST_NS = range(5)
-_GAPS = 1 << 16
+_FEWEST_GAPS, _MOST_GAPS = 1 << 8, 1 << 16  # the buffer grows, so that a tiny run stays cheap
 _RESERVED = 4096  # words at most for a new output, which spares most from moving as they grow
 _NO_LOGPROBS = (np.zeros((0, 0), np.int32), *np.zeros((2, 0, 0, 0), np.int32))
 
@@ -37,7 +37,7 @@ class OutputBuffer:
         self._state = np.zeros((0, 5), np.int64)
         self._words = TokenStore(0)
         # Nanoseconds, and how many such gaps. The first entry counts the others.
-        self._gaps = np.zeros((_GAPS, 2), np.int64)
+        self._gaps = np.zeros((_FEWEST_GAPS, 2), np.int64)
 
     def open(self, handle: int, sampling: Sampling, max_tokens: int, interval: int) -> None:
         if not self._free_rows:
@@ -106,7 +106,8 @@ class OutputBuffer:
 
     def flush(self, room: int = 0) -> None:
         self.recorder.add_gaps(self._gaps[1 : 1 + self._gaps[0, 0]])
-        self._gaps = np.zeros((max(_GAPS, 2 * (room + len(self._state))), 2), np.int64)
+        size = min(4 * len(self._gaps), _MOST_GAPS)
+        self._gaps = np.zeros((max(size, 2 * (room + len(self._state))), 2), np.int64)
 
 
 @jit(_nrt=False, nogil=False)

@@ -53,12 +53,12 @@ class StepRules:
         options, end = self._options, request.num_computed_tokens
         if end > self._longest:
             raise _over_limit(f"a row ends at {end}, and max_model_len is {self._longest}")
-        if not options.enable_chunked_prefill:
-            if end < request.num_prompt_tokens:
-                raise _over_limit("a prompt is cut, and enable_chunked_prefill is off")
-        elif rows > 1 and not options.long_prefill_token_threshold_adaptive:
-            if count > (limit := options.long_prefill_token_threshold or count):
-                raise _over_limit(f"a row has {count} tokens, and the prefill threshold is {limit}")
+        chunked, threshold = options.enable_chunked_prefill, options.long_prefill_token_threshold
+        if not chunked and end < request.num_prompt_tokens:
+            raise _over_limit("a prompt is cut, and enable_chunked_prefill is off")
+        applies = chunked and rows > 1 and not options.long_prefill_token_threshold_adaptive
+        if applies and 0 < threshold < count:
+            raise _over_limit(f"a row has {count} tokens, and the prefill threshold is {threshold}")
 
     def _check_tables(self, request: Request) -> None:
         size, end = self._block_size, request.num_computed_tokens
