@@ -19,7 +19,6 @@ class RunningBatch:
         self.pool, self.runs_ahead = pool, runs_ahead
         self.groups = pool if isinstance(pool, KVGroups) else None
         self.num_groups = self.groups.count if self.groups else 1
-        self.keys_on_free = False  # accepted drafts have KV a step before their blocks get keys
         self.free_slots = list(range(num_slots - 1, -1, -1))
         self.requests: dict[int, RequestState] = {}  # by open slot
         self.order = array("i")  # the slots that get tokens, by admission
@@ -116,10 +115,6 @@ class RunningBatch:
         """Give back a request's blocks and slots."""
         tables = state.slots[: state.rows]
         if state.status is Status.RUNNING:
-            if self.keys_on_free and tables:
-                store, seqs = self.tokens, np.array(tables, np.int32)
-                written = np.minimum(store.lengths, self.state[:, rows.COMPUTED])
-                self.pool.insert_tokens(seqs, store.data, store.starts, 1, written)
             for slot in tables:
                 self.order.remove(slot)
             for slot in state.slots:

@@ -37,7 +37,6 @@ class Drafts:
     ) -> None:
         self.batch, self.budget, self.max_model_len = batch, budget, max_model_len
         self.most, self.placeholders = speculation.draft_tokens, steps_in_flight > 1
-        batch.keys_on_free = True
         self._acceptance = np.array(speculation.acceptance or (), np.float64)
         # Only the seeded proposer's acceptance is known ahead, which a span's blocks depend on.
         self._in_spans = bool(speculation.acceptance) and not (self.placeholders or batch.groups)

@@ -309,9 +309,8 @@ class BuiltinScheduler(SpanScheduler):
             store.reserve(slots, len(output.tokens))
         if self.drafts and self.drafts.settle(plan, slots, output, self.lifecycle.outputs):
             self.probe.count("draft_rejected")
-        if self.steps_in_flight > 1:  # its input was unknown when the step was planned
-            order = np.array(batch.order, np.int32)
-            self.pool.insert_tokens(order, store.data, store.starts, 1, store.lengths - 1)
+        if self.steps_in_flight > 1 or self.drafts:
+            self._key_late_tokens()
         if output.embeddings:
             owners = dict(zip(slots.tolist(), plan.handles.tolist(), strict=True))
             self.lifecycle.outputs.embeddings = {
@@ -325,6 +324,14 @@ class BuiltinScheduler(SpanScheduler):
             if ends and state and not state.search:
                 finished[state] = self._finished(state, output.finish.item(column))
         return finished
+
+    def _key_late_tokens(self) -> None:
+        """Accepted drafts, and the input of a step planned ahead, were unknown as it started."""
+        batch, store, order = self.batch, self.batch.tokens, self.batch.order
+        if aborted := self.lifecycle.aborted:  # as in vLLM, which drops their output
+            order = [slot for slot in order if not aborted.get(batch.requests[slot])]
+        slots = np.array(order, np.int32)
+        self.pool.insert_tokens(slots, store.data, store.starts, 1, store.lengths - 1)
 
     def _finished(self, state: RequestState, finish: int) -> Finished:
         if finish == FINISHED_ERROR:

@@ -18,8 +18,11 @@ class Windows:
         )  # by slot: its tokens in the last step
 
     def slide(self, steps_in_flight: int) -> None:
-        """Before a step is planned."""
-        slots = np.array(self.batch.order, np.int32)
+        """Before a step is planned. As in vLLM, a row whose last step is in flight is left."""
+        slots, state = np.array(self.batch.order, np.int32), self.batch.state
+        if steps_in_flight:
+            has_more = self.batch.tokens.lengths[slots] + 1 < state[slots, rows.LIMIT]
+            slots = slots[has_more | (state[slots, rows.PENDING] == 0)]
         self.pool.slide(slots, self.first_queries(slots, steps_in_flight))
 
     def first_queries(self, slots: Ints, steps_in_flight: int) -> Ints:
