@@ -2,12 +2,16 @@
 
     python reports/vllm/compare_steps.py [--seeds N] [--first-seed S] [--shrink]
 
-Scenarios that vLLM fails, refuses or cuts short are counted apart.
+A difference is explained if it goes away when vLLM takes on some of our habits (`habits.py`).
+It exits 1 if one does not. Scenarios that vLLM fails, refuses or cuts short are counted apart.
 """
 
 import argparse
 import random
+import runpy
+import sys
 from collections import Counter
+from pathlib import Path
 
 from testbed.build import build
 from testbed.core.errors import InputError, InvariantError
@@ -20,9 +24,11 @@ from testbed.tools.fuzz.shrink import shrink
 
 # Ours caches every block of a window, which vLLM does only when asked to.
 VLLM = {"kind": "vllm", "args": {"prefix_cache_retention_interval": None}}
+HABITS = runpy.run_path(str(Path(__file__).with_name("habits.py")))["HABITS"]
 COLUMNS = ("start_ns", "batch_tokens", "preemptions", "running", "waiting")
 COLUMNS += ("used_blocks", "cached_blocks", "shared_blocks")
 FATE = ("outcome", "first_token_ns", "finish_ns", "preemptions", "cached_tokens")
+VERDICTS = ("equal", "same results", "other results", "unexplained", "apart")
 
 
 def generate(seed):
@@ -60,11 +66,14 @@ def generate(seed):
 
 
 class Records(RunRecorder):
-    def __init__(self, data):
+    def __init__(self, data, habits=()):
         super().__init__(None)
         self.logged, self.ended = [], {}
         scenario = Draft(data).validate(allow_plugins=False)
         system = build(scenario, self)
+        self.scheduler = system.engines[0].scheduler
+        for name in habits:
+            HABITS[name](self.scheduler)
         system.run(Workload(scenario).requests(system.model))
 
     def add_steps(self, replica, steps):
@@ -73,16 +82,30 @@ class Records(RunRecorder):
     def add_sequence(self, record):
         self.ended[record.id] = record._asdict() | {"tokens": record.tokens.tolist()}
 
+    def results(self):
+        return {name: [each[key] for key in FATE] for name, each in self.ended.items()}
 
-def difference(data):
-    """The first thing that differs and where, or None."""
+
+def on_vllm(data, habits=()):
+    """None if vLLM does not serve every request."""
     try:
-        theirs = Records(data | {"engine": VLLM})
+        theirs = Records(data | {"engine": VLLM}, habits)
     except (InputError, InvariantError):
-        return "apart", ""
-    if any(each["outcome"] in ("error", "rejected") for each in theirs.ended.values()):
-        return "apart", ""
-    ours = Records(data)
+        return None
+    served = all(each["outcome"] not in ("error", "rejected") for each in theirs.ended.values())
+    return theirs if served else None
+
+
+def on_ours(data, theirs):
+    """Without `max_model_len`, vLLM fits one to its pool, and cuts drafts at that."""
+    fitted = {"max_model_len": theirs.scheduler._vllm.max_model_len}
+    return Records(data | {"scheduler": data.get("scheduler", {}) | fitted})
+
+
+def difference(ours, theirs):
+    """The first thing that differs, in words, or None."""
+    if theirs is None:
+        return "vLLM does not serve it"
     pairs = [
         (f"step {at}", COLUMNS, *two)
         for at, two in enumerate(zip(ours.logged, theirs.logged, strict=False))
@@ -93,8 +116,25 @@ def difference(data):
     for place, keys, a, b in pairs:
         for key in keys:
             if a[key] != b[key]:
-                return key, f"{place}: {key} is {a[key]} here and {b[key]} in vLLM"
+                return f"{place}: {key} is {a[key]} here and {b[key]} in vLLM"
     return None
+
+
+def compare(data):
+    """Its verdict, and the habits without which vLLM differs from the built-in engine."""
+    if (theirs := on_vllm(data)) is None:
+        return "apart", []
+    ours = on_ours(data, theirs)
+    if not difference(ours, theirs):
+        return "equal", []
+    needed = list(HABITS)
+    if difference(ours, on_vllm(data, needed)):
+        return "unexplained", []
+    for name in HABITS:
+        fewer = [other for other in needed if other != name]
+        if fewer and not difference(ours, on_vllm(data, fewer)):
+            needed = fewer
+    return "same results" if ours.results() == theirs.results() else "other results", needed
 
 
 def features(data):
@@ -106,29 +146,45 @@ def features(data):
     return ", ".join(filter(on.get, on)) or "none"
 
 
-def show_shrunk(data, key):
-    data = shrink(data, lambda smaller: (difference(smaller) or [None])[0] == key, ["cost"])
-    print(f"{difference(data)[1]}\n{dump_yaml(data, one_line=True)}", flush=True)
+def show_unexplained(seed, data):
+    def difference_left(data):
+        try:
+            theirs = on_vllm(data, HABITS)
+            return theirs and difference(on_ours(data, theirs), theirs)
+        except InputError:
+            return None
+
+    data = shrink(data, difference_left, ["cost", "model.kv_groups"])
+    print(f"seed {seed}, {difference_left(data)}\n{dump_yaml(data, one_line=True)}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=int, default=5000)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--shrink", action="store_true", help="one scenario of each kind")
+    parser.add_argument("--shrink", action="store_true", help="each that is unexplained")
     arguments = parser.parse_args()
-    counts = {}
+    by_features, by_habit, unexplained = {}, {name: Counter() for name in HABITS}, []
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
         data = generate(seed)
-        key, _ = difference(data) or ("equal", "")
-        if arguments.shrink and key not in ("equal", "apart", *sum(counts.values(), Counter())):
-            show_shrunk(data, key)
-        counts.setdefault(features(data), Counter())[key] += 1
-    print("| Features | Equal | Apart | First difference |\n|---|---|---|---|")
-    for name, found in sorted(counts.items()):
-        equal, apart = found.pop("equal", 0), found.pop("apart", 0)
-        others = ", ".join(f"`{key}` {count}" for key, count in found.most_common())
-        print(f"| {name} | {equal} | {apart} | {others} |")
+        verdict, habits = compare(data)
+        by_features.setdefault(features(data), Counter())[verdict] += 1
+        for name in habits:
+            by_habit[name][verdict] += 1
+        if verdict == "unexplained":
+            unexplained.append(seed)
+            if arguments.shrink:
+                show_unexplained(seed, data)
+    print_table("Features", VERDICTS, dict(sorted(by_features.items())))
+    print_table("Habit", VERDICTS[1:3], by_habit)
+    sys.exit(f"unexplained: seeds {unexplained}" if unexplained else 0)
+
+
+def print_table(title, columns, rows):
+    print(f"| {title} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
+    for name, counts in rows.items():
+        print(f"| {name} | {' | '.join(str(counts[column]) for column in columns)} |")
+    print()
 
 
 if __name__ == "__main__":

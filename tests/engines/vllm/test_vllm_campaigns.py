@@ -30,10 +30,12 @@ def test_a_fault_in_a_copy_is_caught():
     assert "missed" not in table
 
 
-def test_the_built_in_engine_takes_the_same_steps():
-    """Drafts and windows differ, as docs/engines.md says."""
+def test_the_built_in_engine_differs_only_as_the_manual_says():
     script = runpy.run_path(str(REPORTS / "vllm/compare_steps.py"))
-    for data in map(script["generate"], range(200)):
-        alike = script["features"](data) in ("none", "two steps in flight")
-        if alike and "policy" not in data["scheduler"]:
-            assert script["difference"](data) is None
+    habits = set()
+    for data in map(script["generate"], [*range(130), 243, 461, 602]):
+        verdict, needed = script["compare"](data)
+        assert verdict not in ("unexplained", "apart")
+        assert verdict == "equal" or script["features"](data) != "none"
+        habits.update(needed)
+    assert "windows_reserve_past_a_hit" in habits
