@@ -80,7 +80,7 @@ def start_core(replica: Replica) -> EngineCore:
     scenario = replica.scenario
     _refuse_unsupported(scenario)
     # Each core freezes the heap as it starts, which would keep the garbage of a whole campaign.
-    if next(_started) % 2000 == 0:
+    if next(_started) % 4000 == 0:
         gc.unfreeze()
     try:
         core = EngineCore(_vllm_config(replica), SimulatedExecutor, False)

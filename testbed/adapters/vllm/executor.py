@@ -128,6 +128,7 @@ class StepLoop:
     def close(self) -> None:
         if self._loop:
             self._loop.throw()
+        self._core.step_fn = None  # it closes a cycle, which vLLM has hidden from the collector
 
 
 def _turns(core: EngineCore) -> None:

@@ -124,12 +124,18 @@ def _mamba_load_overdraws_pool(error: InvariantError, scenario: ScenarioData) ->
 
 
 def _lookahead_outgrows_window(error: InvariantError, scenario: ScenarioData) -> bool:
-    """A request that is alone keeps preempting itself, with a window and a drafter's slots."""
+    """With a window, a request that is alone lacks room for the drafter's slots.
+
+    It is refused at the start, or else it preempts itself again and again.
+    """
     drafter = scenario.get("engine", {}).get("args", {}).get("speculative_config", {})
     groups = scenario.get("model", {}).get("kv_groups", ())
     windows = any(isinstance(group, dict) for group in groups)
-    if drafter.get("method", "ngram") == "ngram" or not windows or "refusal" in error.facts:
+    if drafter.get("method", "ngram") == "ngram" or not windows:
         return False
+    if refusal := error.facts.get("refusal"):
+        short = refusal.needed - error.facts["free"]
+        return not error.facts["used"] and 0 < short <= refusal.for_drafter
     steps = [event for event in error.events if hasattr(event, "snapshot") and event.rows][-10:]
     reports = [event for event in error.events if isinstance(event, events.Reported)]
     victims = [victim for event in reports for victim in event.outputs.preempted][-2:]

@@ -21,10 +21,9 @@ from testbed.adapters.vllm.requests import Requests
 from testbed.adapters.vllm.stalls import stall
 from testbed.adapters.vllm.step_rules import StepRules
 from testbed.adapters.vllm.transfers import Transfers
-from testbed.adapters.vllm.worker import Worker, proposed_drafts, sampled_tokens
+from testbed.adapters.vllm.worker import Worker, failed_rows, proposed_drafts, sampled_tokens
 from testbed.core.errors import InputError, InvariantError
 from testbed.core.outputs import EngineOutputs, Finished, Handoff, Transfer
-from testbed.core.plan import FAILED
 from testbed.core.request import EngineRequest
 from testbed.core.scheduler import Scheduler, SchedulerSnapshot
 from testbed.core.step import ModelOutput, NewRequest, StepPlan
@@ -206,8 +205,9 @@ class VllmScheduler(Scheduler):
         names, outputs = list(step.scheduled.num_scheduled_tokens), EngineOutputs()
         sampled = sampled_tokens(output) if output else []
         news = self._transfers.finish(step) if self._transfers else None
+        failed = failed_rows(names, output) if output else {}
         if output:
-            outputs.finished = self._fail_rows(names, output)
+            outputs.finished = self._fail([name for name in failed if not failed[name]])
             self._executor.drafts = proposed_drafts(step.scheduled, output)
         if self._mamba:
             self._mamba.run(step.scheduled, sampled)
@@ -218,7 +218,11 @@ class VllmScheduler(Scheduler):
                 self._loop.advance()
         step.output = result
         if self._loop.blocked:
-            self._take(self._loop.advance(), outputs)
+            results = self._loop.advance()
+            self._take(results, outputs)
+            if failed:  # after accepted drafts, which vLLM has now taken and may have ended on
+                late = [result.request_id for result in results if result.request_id in failed]
+                outputs.finished = [*outputs.finished, *self._fail(late)]
         if self._transfers:
             outputs.transfers = self._transfers.startable()
         self._reset_now(outputs)
@@ -254,10 +258,9 @@ class VllmScheduler(Scheduler):
         on_device = min(stats.num_local_cached_tokens, new.computed)
         return new._replace(cached=(on_device, new.computed - on_device))
 
-    def _fail_rows(self, names: Sequence[str], output: ModelOutput) -> list[Finished]:
+    def _fail(self, names: Sequence[str]) -> list[Finished]:
         """vLLM's sampler cannot fail a row, so this ends it as vLLM ends a failed load."""
-        rows = zip(names, output.tokens.T.tolist(), strict=True)
-        names = [name for name, tokens in rows if FAILED in tokens and name in self._open]
+        names = [name for name in names if name in self._open]
         for name in names:
             self._vllm.finish_requests(name, RequestStatus.FINISHED_ERROR)
         reason = "the sampler failed its row: NaN, +inf or no token left"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from testbed.adapters.vllm.inspection import waiting_requests
 from testbed.core.errors import InvariantError
+from testbed.core.pool import blocks_for
 
 
 class Refusal(NamedTuple):
@@ -22,6 +23,7 @@ class Refusal(NamedTuple):
     partial_hit: bool  # its hit ends inside a block, which it would copy
     needed: int
     reserved: int  # kept back for others and for drafts
+    for_drafter: int  # of those needed, the blocks that only the drafter's slots take
 
 
 def stall(scheduler: Any, source: Path) -> InvariantError:
@@ -66,8 +68,11 @@ def stall(scheduler: Any, source: Path) -> InvariantError:
 def _refusal(frame: FrameType, source: Path) -> Refusal:
     variables = frame.f_locals
     request = variables["request"]
+    coordinator, lookahead = variables["self"].coordinator, variables["num_lookahead_tokens"]
+    managers, size = coordinator.single_type_managers, coordinator.scheduler_block_size
+    hit = variables["num_new_computed_tokens"]
     end = request.num_computed_tokens + variables["num_new_tokens"]
-    end += variables["num_lookahead_tokens"]
+    caps = [manager.max_admission_blocks_per_request for manager in managers]
     return Refusal(
         Path(frame.f_code.co_filename).relative_to(source.parent).as_posix(),
         frame.f_lineno,
@@ -75,13 +80,9 @@ def _refusal(frame: FrameType, source: Path) -> Refusal:
         request.status.name,
         bool(variables.get("delay_cache_blocks")),
         request.num_computed_tokens > 0 and request.status.name != "RUNNING",
-        any(
-            end > manager.max_admission_blocks_per_request * manager.block_size
-            for manager in variables["self"].coordinator.single_type_managers
-            if manager.max_admission_blocks_per_request
-        ),
-        variables["num_new_computed_tokens"] % variables["self"].coordinator.scheduler_block_size
-        > 0,
+        any(end + lookahead > cap * size for cap in caps if cap),
+        hit % size > 0,
         variables.get("required_blocks", 0),
         variables.get("reserved_blocks", 0),
+        len(managers) * (blocks_for(hit + end + lookahead, size) - blocks_for(hit + end, size)),
     )

@@ -1,6 +1,6 @@
 """In place of vLLM's model runner: turns its `SchedulerOutput` into our plan, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
@@ -8,6 +8,7 @@ from vllm.v1.outputs import DraftTokenIds
 
 from testbed.adapters.vllm.groups import Groups, our_blocks
 from testbed.core.errors import InvariantError
+from testbed.core.plan import FAILED
 from testbed.core.request import EngineRequest
 from testbed.core.step import ModelOutput, NewRequest, StepPlan
 from testbed.runners import HostTables
@@ -86,6 +87,12 @@ class Worker:
 def sampled_tokens(output: ModelOutput) -> list[list[int]]:
     """By row: the accepted drafts and one token more, or none within a prompt."""
     return [[token for token in column if token >= 0] for column in output.tokens.T.tolist()]
+
+
+def failed_rows(names: Sequence[str], output: ModelOutput) -> dict[str, int]:
+    """Those that the sampler failed, with how many tokens each got before that."""
+    rows = zip(names, output.tokens.T.tolist(), strict=True)
+    return {name: tokens.index(FAILED) for name, tokens in rows if FAILED in tokens}
 
 
 def proposed_drafts(scheduled: SchedulerOutput, output: ModelOutput) -> DraftTokenIds | None:

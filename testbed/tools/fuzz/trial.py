@@ -63,7 +63,9 @@ def _counters_of_run(scenario: Scenario, backend: str) -> tuple[str, ...]:
 
     workload = Workload(scenario)
     system = build(scenario, _NoRecords(), backend, reacts=workload.reacts)
-    return tuple(system.run(workload.requests(system.model))["counters"])
+    counters = system.run(workload.requests(system.model))["counters"]
+    system.probe.observers.clear()  # or their records wait for the collector, which vLLM freezes
+    return tuple(counters)
 
 
 def _known(error: InvariantError, data: dict[str, Any]) -> str | None:
