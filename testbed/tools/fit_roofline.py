@@ -142,8 +142,8 @@ def main(folder: Path) -> None:
     values = servers.fit()
     for name, value in values.items():
         print(f"{name:<20}{value:.3g}")
-    errors = pd.DataFrame({"fitted": servers.errors(values), "left out": servers.errors_left_out()})
-    sizes = 100 * errors.abs()
+    errors = {"current": servers.errors(current_values()), "fitted": servers.errors(values)}
+    sizes = 100 * pd.DataFrame(errors | {"left out": servers.errors_left_out()}).abs()
     table = sizes.groupby(servers.rows["config"]).median()
     table.loc["all"] = sizes.median()
     print(f"\nMedian error of TPOT in percent\n{table.round(1).rename_axis(None).to_string()}")

@@ -56,9 +56,9 @@ def roofline_kernels(
         return np.maximum(read_ns, work_ns) / gpus
 
     dense = (model.mixer_weights, formats.mixers), (model.mlp_weights, formats.mlps)
-    layers_ns = (
-        multiply(deployment.dense_bytes, *dense) + 1e3 * constants.layer_us * model.blocks / 2
-    )
+    # An indexer of sparse attention launches about as many small kernels as a whole layer.
+    layers = model.blocks / 2 + sum(layer.indexer.heads > 0 for layer in model.attention)
+    layers_ns = multiply(deployment.dense_bytes, *dense) + 1e3 * constants.layer_us * layers
     if model.expert_layers:
         each, active = model.expert_layers * model.experts.weights_each, model.experts.active
         read = _touched(model.experts) * each * WEIGHT_BYTES[formats.experts]
