@@ -14,8 +14,13 @@ from testbed.core.errors import InputError
 from testbed.core.request import Request
 from testbed.scenario import draws
 from testbed.scenario.fields import to_ns
-from testbed.scenario.making import Maker, merged_options, new_request, seed_key_of
 from testbed.scenario.prompts import GivenPrompt, HashedPrompt, RandomPrompt, text_key
+from testbed.scenario.request_factory import (
+    RequestFactory,
+    merged_options,
+    new_request,
+    seed_key_of,
+)
 from testbed.scenario.schema import HfModel, Scenario
 from testbed.scenario.sessions import ClosedLoop, ExpectedOutput, NextTurn, Session
 from testbed.scenario.vocabulary import tokens_outside
@@ -95,9 +100,9 @@ class Workload:
         return [request for *_, request in sorted(placed)]
 
     def _generated(self, stream: Stream, name: str, vocab_size: int) -> Iterator[Request]:
-        maker = Maker(self._scenario, stream, name, vocab_size)
-        requests = self._first_turns(stream, name, maker, vocab_size)
-        sessions = (_with_later_turns(first, stream, maker) for first in requests)
+        factory = RequestFactory(self._scenario, stream, name, vocab_size)
+        requests = self._first_turns(stream, name, factory, vocab_size)
+        sessions = (_with_later_turns(first, stream, factory) for first in requests)
         if not stream.concurrency:
             return (session[0] for session in sessions)
         start_ns = to_ns(stream.start_ms)
@@ -105,7 +110,7 @@ class Workload:
         return ClosedLoop(sessions, end_ns).start(stream.concurrency, start_ns)
 
     def _first_turns(
-        self, stream: Stream, name: str, maker: Maker, vocab_size: int
+        self, stream: Stream, name: str, factory: RequestFactory, vocab_size: int
     ) -> Iterator[Request]:
         gaps, prompts, outputs, groups, shares = (
             draws.generator(self._scenario.seed, name, what)
@@ -115,7 +120,7 @@ class Workload:
             draws.arrivals_ns(stream, gaps) if stream.rate else draws.unpaced(stream.count)
         ):
             size = len(times)
-            requests = maker.make(
+            requests = factory.make(
                 times,
                 draws.lengths(stream.prompt_len, size, prompts),
                 draws.lengths(stream.max_tokens, size, outputs),
@@ -129,7 +134,9 @@ class Workload:
 
     def _replayed(self, trace: Trace, rows: TraceRows, vocab_size: int) -> Iterator[Request]:
         name, start_ns = trace.name or "trace", to_ns(trace.start_ms)
-        requests = _of_rows(rows, Maker(self._scenario, trace, name, vocab_size), vocab_size)
+        requests = _of_rows(
+            rows, RequestFactory(self._scenario, trace, name, vocab_size), vocab_size
+        )
         sessions: Iterator[Session] = ([request] for request in requests)
         if rows.waits or rows.only_new_tokens:
             sessions = iter(_linked(list(requests), rows, vocab_size))
@@ -145,10 +152,10 @@ class Workload:
             yield from (session[0] for session in sessions)
 
 
-def _with_later_turns(first: Request, stream: Stream, maker: Maker) -> Session:
+def _with_later_turns(first: Request, stream: Stream, factory: RequestFactory) -> Session:
     if stream.turns == 1:
         return [first]
-    session = [first, *maker.later_turns(first, stream)]
+    session = [first, *factory.later_turns(first, stream)]
     for turn, request in enumerate(session):
         request.session, request.turn = first.id, turn
         if turn:
@@ -156,10 +163,10 @@ def _with_later_turns(first: Request, stream: Stream, maker: Maker) -> Session:
     return session
 
 
-def _of_rows(rows: TraceRows, maker: Maker, vocab_size: int) -> Iterator[Request]:
+def _of_rows(rows: TraceRows, factory: RequestFactory, vocab_size: int) -> Iterator[Request]:
     for first in range(0, len(rows.arrival_ns), draws.CHUNK):
         part = slice(first, first + draws.CHUNK)
-        requests = maker.make(rows.arrival_ns[part], rows.prompt_len[part], rows.output_len[part])
+        requests = factory.make(rows.arrival_ns[part], rows.prompt_len[part], rows.output_len[part])
         starts, counts = rows.hash_start[part].tolist(), rows.hash_count[part].tolist()
         for request, start, count in zip(requests, starts, counts, strict=True):
             if count > 0:

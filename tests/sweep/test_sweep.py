@@ -16,7 +16,7 @@ from testbed.sim.cost.profile import Profile
 from testbed.tools import executor
 from testbed.tools.executor.attempt import attempt
 from testbed.tools.sweep import grid, table
-from testbed.tools.sweep.shipping import Luggage, unpacked
+from testbed.tools.sweep.shipping import SweepInputs, unpacked
 from tests.support.loopback import loopback_cluster
 
 SCENARIO = {
@@ -146,11 +146,11 @@ def test_a_limit_that_no_value_meets_gets_its_reason(started, search, limit, ove
 
 
 def test_tables_travel_with_the_meta_yaml_above_them(data):
-    luggage = Luggage(travels=True)
+    inputs = SweepInputs(remote=True)
     cost = {"kind": "tables", "path": str(data / "vllm-rtxpro6000/tp1"), "layers": 32}
     travelling = {"cost": cost}
-    luggage.pack(travelling)
-    with unpacked(travelling, luggage.contents):
+    inputs.pack(travelling)
+    with unpacked(travelling, inputs.contents):
         assert "rtxpro6000" not in cost["path"]
         assert Profile.of(Tables(**cost)).skew() == 0.0543
 

@@ -21,7 +21,7 @@ from testbed.scenario.yaml_io import parse_yaml
 from testbed.sim.cost.profile import Profile
 from testbed.tools.executor import Failure, run_tasks
 from testbed.tools.sweep.search import Search
-from testbed.tools.sweep.shipping import Luggage, passed_classes
+from testbed.tools.sweep.shipping import SweepInputs, passed_classes
 from testbed.tools.sweep.store import Store
 from testbed.tools.sweep.table import as_cells, by_point
 from testbed.tools.sweep.worker import Task, run_task
@@ -62,13 +62,13 @@ class Sweep:
         scheduler: str | None,
         progress: Callable[[int], Callable[[], None]] | None = None,
     ) -> pd.DataFrame:
-        luggage = Luggage(travels=scheduler is not None)
+        inputs = SweepInputs(remote=scheduler is not None)
         cells = itertools.product(*map(as_cells, self.axes.values()))
         points = enumerate(zip(itertools.product(*self.axes.values()), cells, strict=True))
         planned = [
             (
                 {"point": number, **dict(zip(self.axes, shown, strict=True)), "seed": seed},
-                self._plan(values, seed, luggage),
+                self._plan(values, seed, inputs),
             )
             for number, (values, shown) in points
             for seed in self._seeds
@@ -81,7 +81,7 @@ class Sweep:
         missing = [task for key, task in tasks.items() if results[key] is None]
         self.resumed = len(tasks) - len(missing)
         advance = progress(len(missing)) if progress else None
-        shared = (luggage.contents, self._backend, self._search)
+        shared = (inputs.contents, self._backend, self._search)
         with closing(
             run_tasks(run_task, missing, *shared, workers=workers, scheduler=scheduler)
         ) as finished:
@@ -103,7 +103,7 @@ class Sweep:
             store.write_tables(table, runs, about)
         return table
 
-    def _plan(self, values: Sequence[Any], seed: int, luggage: Luggage) -> Task | Failure:
+    def _plan(self, values: Sequence[Any], seed: int, inputs: SweepInputs) -> Task | Failure:
         try:
             draft = self._draft.changed(dict(zip(self.axes, values, strict=True)) | {"seed": seed})
             scenario = draft.validate(self._allow_plugins)
@@ -113,15 +113,15 @@ class Sweep:
                 folder, gpus = Profile.of(scenario.cost)
                 data["cost"] |= {"path": str(folder), "tensor_parallel": gpus}
             classes = passed_classes(scenario)
-            code = luggage.code(scenario) + classes.hex()
-            return Task(_key(data, luggage, self._search, code), data, classes)
+            code = inputs.code(scenario) + classes.hex()
+            return Task(_key(data, inputs, self._search, code), data, classes)
         except InputError as error:
             return Failure(str(error), bad_input=True)
 
 
-def _key(data: dict[str, Any], luggage: Luggage, search: Search | None, code: str) -> str:
+def _key(data: dict[str, Any], inputs: SweepInputs, search: Search | None, code: str) -> str:
     """Files count by their contents. The back end does not count, as all give the same result."""
-    by_contents = luggage.pack(data)
+    by_contents = inputs.pack(data)
     return hashlib.sha256(repr((_VERSION, by_contents, search, code)).encode()).hexdigest()[:24]
 
 

@@ -30,12 +30,12 @@ _READ_FROM_FOLDERS = (
 Contents = dict[str, bytes]  # a file's bytes under "", or a folder's by name
 
 
-class Luggage:
-    """Fingerprints each input once, and keeps its bytes if they have to travel."""
+class SweepInputs:
+    """Fingerprints each input once, and keeps its bytes for remote workers."""
 
-    def __init__(self, travels: bool) -> None:
+    def __init__(self, remote: bool) -> None:
         self.contents: dict[str, Contents] = {}
-        self._travels = travels
+        self._remote = remote
         self._fingerprints: dict[str | int, str] = {}
         self._code_fingerprint = cache(code_fingerprint)
 
@@ -50,7 +50,7 @@ class Luggage:
         return self._code_fingerprint(frozenset(names)) + repr(sorted(stamps))
 
     def pack(self, data: dict[str, Any]) -> dict[str, Any]:
-        """A copy with fingerprints for paths. In `data` itself, what travels gets them too."""
+        """A copy with fingerprints for paths. In `data` itself, what is shipped gets them too."""
         by_contents = plain_copy(data)
         for (section, key), (copy, _) in zip(
             named_paths(data), named_paths(by_contents), strict=True
@@ -72,7 +72,7 @@ class Luggage:
                     if not path.is_file():
                         raise InputError(f"{path}: a sweep needs a file, not a stream")
                     digest.update(hashlib.file_digest(file, "sha256").digest())
-                    if self._travels:
+                    if self._remote:
                         contents[name] = path.read_bytes()
         else:
             import pyarrow.parquet as pq
@@ -106,12 +106,12 @@ def passed_classes(scenario: Scenario) -> bytes:
 
 
 @contextmanager
-def unpacked(data: dict[str, Any], luggage: Mapping[str, Contents]) -> Iterator[None]:
+def unpacked(data: dict[str, Any], inputs: Mapping[str, Contents]) -> Iterator[None]:
     """On a worker: write a scenario's inputs to a temporary folder, and point `data` at them."""
     with tempfile.TemporaryDirectory(prefix="testbed-") as folder:
         for section, key in named_paths(data):
             fingerprint = section[key].removeprefix("/")
-            for name, content in luggage.get(fingerprint, {}).items():
+            for name, content in inputs.get(fingerprint, {}).items():
                 section[key] = str(Path(folder, fingerprint))
                 path = Path(folder, fingerprint, name)
                 path.parent.mkdir(exist_ok=True)

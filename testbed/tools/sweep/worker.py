@@ -20,7 +20,7 @@ class Task(NamedTuple):
 
 
 def run_task(
-    task: Task, luggage: Mapping[str, Contents], backend: str, search: Search | None
+    task: Task, inputs: Mapping[str, Contents], backend: str, search: Search | None
 ) -> dict[str, Any] | Failure:
     from testbed.simulate import simulate
 
@@ -30,7 +30,7 @@ def run_task(
         return simulate(scenario, backend, keep_tables=keep_tables)
 
     PASSED.update(pickle.loads(task.classes))
-    with unpacked(task.data, luggage):
+    with unpacked(task.data, inputs):
         try:
             if search is None:
                 return run_with({}).summary

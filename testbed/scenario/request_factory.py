@@ -47,7 +47,7 @@ def seed_key_of(scenario: Scenario) -> int:
     return text_key(f"seed {scenario.seed}")
 
 
-class Maker:
+class RequestFactory:
     """Numbers the requests of a stream or a trace, and draws their settings and aborts."""
 
     def __init__(self, scenario: Scenario, spec: ManyRequests, name: str, vocab_size: int) -> None:
