@@ -88,7 +88,7 @@ class Tier(Section):
     memory_gib: Positive | None = None
     """In place of `num_blocks`: its memory, for the model of `pool.model` or `cost.model`."""
     gb_per_s: Bandwidth | None = None
-    """The bandwidth each way, which the transfers under way share; by default endless."""
+    """The bandwidth each way, which the transfers under way share; by default unlimited."""
     latency_ms: Milliseconds = 0.0
     """The fixed time of a transfer."""
     failure_rate: Share = 0.0

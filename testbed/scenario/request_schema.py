@@ -23,7 +23,7 @@ Float32 = Annotated[float, Field(ge=-3e38, le=3e38), NOT_BOOL]
 
 
 class Sampling(Section):
-    """How tokens are drawn. A request's keys lie over those of the top-level section."""
+    """How tokens are drawn. A request's keys override those of the top-level section."""
 
     temperature: Annotated[float, Field(ge=0, le=1e6), NOT_BOOL] = 1.0
     """Under 1e-6 it is greedy."""

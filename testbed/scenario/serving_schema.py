@@ -183,7 +183,7 @@ class Transfer(Section):
     latency_ms: Milliseconds = 0.0
     """The fixed time of a transfer."""
     gb_per_s: Annotated[Positive, Field(ge=1e-3)] | None = None
-    """The bandwidth, for the KV of `pool.model` or `cost.model`; by default endless."""
+    """The bandwidth, for the KV of `pool.model` or `cost.model`; by default unlimited."""
     failure_rate: Share = 0.0
     """The share of transfers that fail."""
 
@@ -207,7 +207,7 @@ class Replicas(Section):
     count: Annotated[int, Field(ge=1, le=MAX_REPLICAS), NOT_BOOL] = 1
     """Replicas that decode. Without prefill replicas they compute the prompts too."""
     prefill: Annotated[int, Field(ge=0, le=MAX_REPLICAS), NOT_BOOL] = 0
-    """Further replicas that compute prompts and first tokens, and then hand the KV over."""
+    """Disaggregated prefill: further replicas that compute prompts and send the KV on."""
     prefill_settings: PrefillSettings = Field(default_factory=PrefillSettings)
     """Where the prefill replicas differ."""
     router: Annotated[
