@@ -127,10 +127,11 @@ def run_steps(
             rows[i].active |= place == 0
             if rows[i].active and rows[i].slot >= 0:
                 write_token(cache, rows[i])
+        for i in range(out.shape[1]):  # on its own, so that the rows' cache misses overlap
+            if rows[i].active:
+                rows[i].context = read_context(cache, rows[i].slot, rows[i].computed)
         for i in range(out.shape[1]):
             row, out[line, i] = rows[i], at.NO_TOKEN
-            if row.active:
-                row.context = read_context(cache, row.slot, row.computed)
             if not row.active or row.sampled_by != at.IN_KERNEL:
                 row.active = False
                 continue

@@ -4,7 +4,7 @@ import numpy as np
 
 from kernels_numba.cpu.pool_blocks import check_room, drop, peek, reference, take
 from kernels_numba.cpu.pool_state import Array, State, fail, helper, kernel, state_of
-from kernels_numba.cpu.prefix import growth, is_open
+from kernels_numba.cpu.prefix import growth, is_open, lookup, store_tokens
 from kernels_numba.pool_layout import (
     ALREADY_OPEN,
     ARENA_TOP,
@@ -15,6 +15,7 @@ from kernels_numba.pool_layout import (
     HEIR,
     LENGTH,
     LISTED,
+    LISTED_BLOCKS,
     LISTED_TWICE,
     NAMED_VICTIMS,
     NEEDS_ARENA,
@@ -115,6 +116,24 @@ def attach(handle: Array, seq: int, found: Array, length: int, salt: int, spare:
     seqs[LENGTH, seq] = seqs[STORED, seq] = hits * counters[BLOCK_SIZE]
     seqs[SALT, seq] = salt
     return 0
+
+
+@kernel
+def admit(handle: Array, seq: int, tokens: Array, salt: int, budget: int, spare: int) -> int:
+    """`lookup` and `attach`, then `extend` and `insert` up to `budget` tokens past the hit."""
+    pool = state_of(handle)
+    size, hits = pool.counters[BLOCK_SIZE], lookup(handle, tokens, salt)
+    chunk = tokens[hits * size :][:budget]
+    end = hits * size + len(chunk)
+    spare = max(spare, blocks_for(end, size) - blocks_for(len(tokens), size))
+    status = attach(handle, seq, pool.blocks[TAKEN, :hits], len(tokens), salt, spare)
+    if status:
+        return status
+    take(pool, pool.tables[pool.seqs[START, seq] :][hits : blocks_for(end, size)])
+    pool.seqs[LENGTH, seq], pool.counters[LISTED_BLOCKS] = end, 0
+    if pool.tokens.shape[1]:
+        store_tokens(pool, seq, chunk)
+    return hits * size
 
 
 @helper

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kernels_numba.cpu.pool_state import Array, State, fail, helper, kernel, state_of
-from kernels_numba.cpu.prefix import forget
+from kernels_numba.cpu.prefix import forget, prefetch_entry
 from kernels_numba.pool_layout import (
     BLANKS,
     CACHED,
@@ -64,6 +64,8 @@ def take(pool: State, out: Array) -> None:
             head += 1
         out[i] = block = pool.queue[head]
         head += 1
+        prefetch_entry(pool, np.int64(block))
+    for block in out[blanks:]:
         refs[block], pool.blocks[KEYED, block] = 1, 0
         forget(pool.entries, pool.buckets, np.int64(block))
     counters[BLANKS], counters[QUEUE_HEAD] = top - blanks, head

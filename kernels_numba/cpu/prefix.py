@@ -13,6 +13,7 @@ it has a 64-bit hash of its whole prefix, which no `hash_bits` weakens.
 
 import numpy as np
 
+from kernels_numba.cpu.lanes import pointer, prefetch
 from kernels_numba.cpu.pool_state import Array, State, fail, helper, kernel, state_of
 from kernels_numba.pool_layout import (
     BLOCK_SIZE,
@@ -75,6 +76,16 @@ def _find(entries: Array, buckets: Array, tokens: Array, row: int, parent: int) 
     key = _hash(parent, tokens, row, entries[HEADER, HASH])
     block = _oldest(entries, buckets, tokens, row, parent, parent & entries[HEADER, HASH])
     return _oldest(entries, buckets, tokens, row, parent, key) if block == NONE else block, key
+
+
+@helper
+def prefetch_entry(pool: State, block: int) -> None:
+    """The oldest cached blocks have left the processor's caches, and are soon to be filled."""
+    entries = pointer(np.int64(pool.entries.ctypes.data), np.int64)
+    tokens, size = pointer(np.int64(pool.tokens.ctypes.data), np.int32), pool.tokens.shape[1]
+    for last in range(2):
+        prefetch(entries, block * ENTRY_FIELDS + last * (ENTRY_FIELDS - 1))
+        prefetch(tokens, block * size + last * (size - 1))
 
 
 @helper
@@ -182,7 +193,7 @@ def lookup_window(
 
 
 @helper
-def _store(pool: State, seq: int, tokens: Array) -> None:
+def store_tokens(pool: State, seq: int, tokens: Array) -> None:
     """Write the next tokens of a sequence into its blocks, and key and list those that fill."""
     entries, buckets, stored, keyed = pool.entries, pool.buckets, pool.tokens, pool.blocks[KEYED]
     table, size = pool.tables[pool.seqs[START, seq] :], stored.shape[1]
@@ -231,7 +242,7 @@ def insert(handle: Array, rows: Array, counts: Array, tokens: Array) -> int:
     for row, seq in enumerate(rows):
         count = min(counts[row], seqs[LENGTH, seq] - seqs[STORED, seq])  # a row may repeat
         if count and pool.tokens.shape[1]:
-            _store(pool, np.int64(seq), tokens[total : total + count])
+            store_tokens(pool, np.int64(seq), tokens[total : total + count])
         total += counts[row]
     return 0
 
@@ -273,7 +284,7 @@ def insert_span(
             if growth(grown, step, row) >= seqs[DUE, seq]:
                 blocks = (growth(grown, step, row) - seqs[DUE, seq]) // size + 1
                 full = (seqs[STORED, seq] // size + blocks) * size
-                _store(pool, np.int64(seq), tokens[starts[seq] :][seqs[STORED, seq] : full])
+                store_tokens(pool, np.int64(seq), tokens[starts[seq] :][seqs[STORED, seq] : full])
                 seqs[DUE, seq] += blocks * size
     return 0
 

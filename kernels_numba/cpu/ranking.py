@@ -1,4 +1,4 @@
-"""Cutting a list of candidates at a rank or at a mass, without sorting it.
+"""Cutting a list of candidates at a rank or at a mass, without sorting it unless it is short.
 
 A list of n entries is followed by a wide vector of padding: masked values, with no weight.
 Integer weights are held as float32, which they fit exactly.
@@ -37,6 +37,8 @@ _EXACT_RUN = 4096
 _WORTH_COMPACTING = 512
 # After so many interpolated pivots a search bisects, which no input can slow down much.
 _GUESSES = 8
+# Up to so many entries, comparing all pairs is quicker than a search, whose branches are random.
+SHORT_LIST = 2 * WIDE
 
 
 class Candidates(NamedTuple):
@@ -102,9 +104,11 @@ def _rough_log(count: int) -> Any:
 
 
 @helper
-def find_cut(room: Candidates, values: Any, n: int, target: int, mass: int) -> tuple[Any, int]:
+def find_cut(
+    room: Candidates, values: Any, n: int, target: int, mass: int, slack: int
+) -> tuple[Any, int]:
     """Where the ranks of a list first add up to `target`: by count if `mass` is 0, and else by
-    `room.weights`, whose sum it is.
+    `room.weights`, whose sum it is. A count may pass the target by `slack`.
 
     Returns a value, and how much of the target is left for the entries equal to it. The value is
     the least unmasked one if the target is out of reach.
@@ -123,7 +127,7 @@ def find_cut(room: Candidates, values: Any, n: int, target: int, mass: int) -> t
         share, rounds = np.float32(0.5), rounds + 1
         if rounds <= _GUESSES and not by_mass:  # counts of logits tend to fall exponentially
             top = _rough_log(n_low)
-            share = (top - _rough_log(target)) / (top - _rough_log(n_high))
+            share = (top - _rough_log(target + slack // 2)) / (top - _rough_log(n_high))
         elif rounds <= _GUESSES and n >= _WORTH_COMPACTING:
             share = np.float32((over_low - target) / (over_low - over_high))
         share = min(max(share, np.float32(1 / 16)), np.float32(15 / 16))
@@ -134,7 +138,7 @@ def find_cut(room: Candidates, values: Any, n: int, target: int, mass: int) -> t
             amount, count = mass_above(values, weights, n, pivot)
         else:
             amount = count = _count_above(values, n, pivot)
-            if count == target:
+            if target <= count <= target + slack:
                 return pivot, 0
         stalls = (stalls + 1) * ((count == n_low) | (count == n_high))
         if amount >= target:
@@ -192,8 +196,26 @@ def keep_best(c: Candidates, n: int, k: int) -> int:
     """Keep the first `k` ranks. Returns how many there are."""
     if n <= k:
         return n
-    cut, ties = find_cut(c, c.values, n, k, np.int64(0))
+    cut, ties = find_cut(c, c.values, n, k, np.int64(0), np.int64(0))
     return keep_above(c, n, cut, ties)
+
+
+@small_helper
+def sort_short_list(c: Candidates, n: int) -> tuple[Any, bool]:
+    """The places of a short list's entries, best first, and False if two values are equal."""
+    ranks, order = advance(c.tokens, 2 * SHORT_LIST), advance(c.tokens, 3 * SHORT_LIST)
+    rank_sum = 0
+    for first in range(0, n, WIDE):
+        values, rank = load_wide(c.values, first), repeat_wide(np.int32(0))
+        for i in range(n):
+            rank += where(values < c.values[i], 1, 0)
+        store(ranks, first, rank)
+        rank_sum += total(where(values > MASKED, rank, 0))
+    # Four at a time, as a load may wait until earlier stores are placed. Padding has the rank n.
+    for i in range(0, n, 4):
+        w, x, y, z = ranks[i], ranks[i + 1], ranks[i + 2], ranks[i + 3]
+        order[w], order[x], order[y], order[z] = i, i + 1, i + 2, i + 3
+    return order, rank_sum == n * (n - 1) // 2
 
 
 @helper

@@ -7,12 +7,15 @@ import numpy as np
 from kernels_numba.cpu.jit import jit
 from kernels_numba.cpu.lanes import WIDTH, load, multiply_high, store
 from kernels_numba.cpu.ranking import (
+    SHORT_LIST,
     Candidates,
     crossing,
     find_cut,
     keep_above,
+    keep_best,
     mass_above,
     pad,
+    sort_short_list,
     weigh_all,
 )
 from kernels_numba.cpu.scanning import (
@@ -20,7 +23,7 @@ from kernels_numba.cpu.scanning import (
     Row,
     gather,
     gather_all,
-    gather_best,
+    gather_at_least,
     lay_out,
     new_scratch,
     scan,
@@ -79,7 +82,7 @@ def _sampled_floor(row: Row, c: Candidates, best: Any, scale: Any, below: int) -
     pad(c.values, c.weights, n)
     mass = weigh_all(c, n, best, scale)
     target = mass - below // (GROUP // WIDTH)
-    return find_cut(c, c.values, n, max(target, 1), mass)[0] if mass else LOWEST
+    return find_cut(c, c.values, n, max(target, 1), mass, np.int64(0))[0] if mass else LOWEST
 
 
 @helper
@@ -103,6 +106,28 @@ def _gather_nucleus(
         if mass >= target or bound <= floor:
             return n, mass
         attempt += 1
+
+
+@small_helper
+def _target(top_p: Any, mass: int) -> int:
+    return max(1, int(np.ceil(np.float64(top_p) * mass)))
+
+
+@small_helper
+def _cut_short_list(
+    c: Candidates, n: int, k: int, top_p: Any, best: Any, scale: Any
+) -> tuple[int, int, int]:
+    """Top-k and then top-p. Returns the size, weight and target of what is kept; 0 at a tie."""
+    mass = weigh_all(c, n, best, scale)
+    order, distinct = sort_short_list(c, n)
+    if not distinct:
+        return 0, 0, 0
+    if k < n:
+        mass, _ = mass_above(c.values, c.weights, n, c.values[order[k]])
+    target, mass, size = _target(top_p, mass), 0, 0
+    while mass < target:
+        mass, size = mass + int(c.weights[order[size]]), size + 1
+    return keep_above(c, n, c.values[order[size - 1]], np.int64(1)), mass, target
 
 
 @small_helper
@@ -130,19 +155,26 @@ def filter_scanned_row(row: Row, c: Candidates, f: Filters, best: Any) -> Kept:
 
     floor, target = min_p_floor(min_p, best, temperature, f.from_probs), NO_TARGET
     if of_whole_row:
-        target = max(1, int(np.ceil(np.float64(top_p) * whole)))
+        target = _target(top_p, whole)
     if of_whole_row and not use_k:
         n, mass = _gather_nucleus(row, c, f, best, floor, target, whole - target)
     else:
-        n = gather_best(row, c, k) if use_k else gather_all(row, c, floor)
+        short = k <= SHORT_LIST and use_k and use_p and not (min_p > 0 or of_whole_row)
+        slack = SHORT_LIST - k if short else 0
+        n = gather_at_least(row, c, k, slack) if use_k else gather_all(row, c, floor)
+        if short and n <= SHORT_LIST:
+            kept, mass, target = _cut_short_list(c, n, k, top_p, best, scale)
+            if kept:
+                return Kept(mass, kept, best, temperature, scale, k, target, floor)
+        n = keep_best(c, n, k)
         if use_k and min_p_first:
             n = keep_above(c, n, floor, n)
         mass = weigh_all(c, n, best, scale)
         if use_p and not of_whole_row:
-            target = max(1, int(np.ceil(np.float64(top_p) * mass)))
+            target = _target(top_p, mass)
 
     if mass >= target:
-        cut, left = find_cut(c, c.values, n, target, mass)
+        cut, left = find_cut(c, c.values, n, target, mass, np.int64(0))
         each = int(weigh_one(cut, best, scale))
         ties = 1 if left <= each else (left + each - 1) // each
         n, mass = keep_above(c, n, cut, ties), target - left + ties * each

@@ -179,11 +179,11 @@ def gather_all(row: Row, c: Candidates, floor: Any) -> int:
 
 
 @helper
-def gather_best(row: Row, c: Candidates, k: int) -> int:
-    """List the first `k` ranks, or all the unmasked tokens if they are fewer."""
+def gather_at_least(row: Row, c: Candidates, k: int, slack: int) -> int:
+    """List the first `k` ranks and perhaps more. It takes no pains to leave out `slack` more."""
     groups, floor, end = count_groups(row), LOWEST, row.vocab
     if k < groups:  # the k-th largest peak is a lower bound on the k-th largest logit
-        floor, ties = find_cut(c, row.peaks, groups, k, np.int64(0))
+        floor, ties = find_cut(c, row.peaks, groups, k, np.int64(0), np.int64(0))
         for group in range(groups if ties else 0):  # later ties can only lose to the first ones
             tied = (row.peaks[group] == floor) & (ties > 0)
             if tied or row.peaks[group] > floor:
@@ -191,5 +191,11 @@ def gather_best(row: Row, c: Candidates, k: int) -> int:
         if ties:  # fewer than k groups have an unmasked token
             floor = LOWEST
     elif row.vocab % WIDE == 0:  # the row is a list as it stands
-        floor, _ = find_cut(c, row.logits, row.vocab, k, np.int64(0))
-    return keep_best(c, gather(row, c, flush(floor), np.int64(0), end), k)
+        floor, _ = find_cut(c, row.logits, row.vocab, k, np.int64(0), slack)
+    return gather(row, c, flush(floor), np.int64(0), end)
+
+
+@small_helper
+def gather_best(row: Row, c: Candidates, k: int) -> int:
+    """List the first `k` ranks, or all the unmasked tokens if they are fewer."""
+    return keep_best(c, gather_at_least(row, c, k, np.int64(0)), k)

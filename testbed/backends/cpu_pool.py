@@ -56,6 +56,14 @@ class CpuPool:
         self._call(pool.attach, seq, hits, length, self._salts[salt], spare)
 
     def admit(self, seq: int, tokens: Int32s, salt: str | None, budget: int, spare: int = 0) -> int:
+        while (hit := pool.admit(self._handle, seq, tokens, self._salts[salt], budget, spare)) < 0:
+            self._recover(hit)
+        return hit
+
+    def admit_in_parts(
+        self, seq: int, tokens: Int32s, salt: str | None, budget: int, spare: int = 0
+    ) -> int:
+        """`admit` for a subclass that follows each part of it."""
         hit = self.match(seq, tokens, salt, spare)
         chunk = tokens[hit : hit + budget]
         self._seq[0], self._count[0] = seq, len(chunk)
@@ -104,10 +112,6 @@ class CpuPool:
     def insert(self, seqs: Int32s, counts: Int32s, tokens: Int32s) -> None:
         if status := prefix.insert(self._handle, seqs, counts, tokens):
             self._recover(status)
-
-    def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
-        starts = np.arange(len(tokens)) * tokens.shape[1]
-        self.insert_tokens(seqs, tokens.reshape(-1), starts, steps, np.full_like(starts, 2**31))
 
     def insert_tokens(
         self,

@@ -23,6 +23,8 @@ class MirroredPool(CpuPool):
         super().__init__(*arguments, **options)
         self.device = DevicePool(gpu, self.state)
 
+    admit = CpuPool.admit_in_parts
+
     def attach(self, seq: int, hits: Int32s, length: int, salt: str | None, spare: int) -> None:
         super().attach(seq, hits, length, salt, spare)
         self.device.attach(seq, hits, -(-length // self.block_size), spare)

@@ -23,6 +23,8 @@ class PolicyPool(CpuPool):
         self._hit_counts = np.zeros(self.num_blocks, np.int64)
         self._evictable: set[int] = set()
 
+    admit = CpuPool.admit_in_parts
+
     def attach(self, seq: int, hits: Int32s, length: int, salt: str | None, spare: int) -> None:
         super().attach(seq, hits, length, salt, spare)
         blocks = hits[hits != layout.NONE]

@@ -204,9 +204,6 @@ class SpanPool(Pool, TruncatingPool, WindowPool, Protocol):
         A sequence's tokens begin at `tokens[starts[seq]]`, and `limits[seq]` of them are known.
         """
 
-    def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
-        """`insert_tokens` from `tokens[seq, position]`."""
-
     def slide_span(self, seqs: Int32s, positions: Int32s, steps: int, usage: Int64s) -> None:
         """`slide` before each step of a span but the first, up to `positions` before the last.
 

@@ -70,7 +70,7 @@ class Scheduler(ABC):
 
     @abstractmethod
     def update(self, plan: StepPlan, output: ModelOutput) -> EngineOutputs:
-        """Take the result of one step of the oldest plan in flight."""
+        """Take the last step of `output`, for the oldest plan in flight. Pass on all its tokens."""
 
     @abstractmethod
     def snapshot(self) -> SchedulerSnapshot: ...
@@ -126,8 +126,8 @@ class SpanScheduler(Scheduler):
 
     @abstractmethod
     def allocate(self, plan: StepPlan, steps: int) -> None:
-        """Take the reserved blocks of the steps that ran, and fill `plan.usage`."""
+        """Take the reserved blocks of the steps that ran, before older plans are updated."""
 
     @abstractmethod
-    def commit(self, plan: StepPlan, output: ModelOutput, ended: int) -> None:
-        """Take the tokens of the first `ended` steps, and key the blocks that are full."""
+    def commit(self, plan: StepPlan, output: ModelOutput) -> None:
+        """`allocate` if that is due, take the steps that get no `update`, and key full blocks."""

@@ -86,9 +86,10 @@ class StepPlan:
     counts: Ints  # drafts included
     tables: BlockTables
     max_steps: int = 1
-    drafts: Ints | None = None  # how many of `counts` are drafts
+    handles: NDArray[np.int64] = field(default_factory=lambda: NO_HANDLES)  # rows, then forks
     # In later steps every row has all its drafts, and row i has `grown[s, i]` more slots by step s.
     grown: Ints = field(default_factory=lambda: ONE_A_STEP)
+    drafts: Ints | None = None  # how many of `counts` are drafts
     # Applied before the step, in this order.
     beam_updates: Sequence[BeamUpdate] = ()
     new: Sequence[NewRequest] = ()
@@ -100,8 +101,7 @@ class StepPlan:
     forced: Mapping[int, int] | None = None  # slot -> the token that it must emit
     wrong_drafts: Sequence[int] = ()  # slots whose drafts are all to be rejected
 
-    # The rest is for the engine, and no runner reads it.
-    handles: NDArray[np.int64] = field(default_factory=lambda: NO_HANDLES)  # rows, then forks
+    # The rest is for the engine, and no runner reads it, or `handles`.
     outputs: EngineOutputs | None = None  # what happened as the plan was made
     wait_for: Sequence[Transfer] = ()  # the plan runs once these have ended
     # For the step log, once the step has its blocks.

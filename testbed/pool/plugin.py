@@ -113,10 +113,6 @@ class PluginPool:
         for seq, count in zip(seqs.tolist(), counts.tolist(), strict=True):
             self._inserted[seq] += count
 
-    def insert_span(self, seqs: Int32s, tokens: Int32s, steps: int = 1) -> None:
-        starts = np.arange(len(tokens)) * tokens.shape[1]
-        self.insert_tokens(seqs, tokens.reshape(-1), starts, steps, np.full_like(starts, 2**31))
-
     def insert_tokens(
         self,
         seqs: Int32s,

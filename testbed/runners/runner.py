@@ -79,7 +79,8 @@ class Runner:
             self.states.update_beams(update)
         for new in plan.new:
             self.states.open(new)
-            self._grammars.forget(new.slot)
+            if new.sampling.guided:
+                self._grammars.forget(new.slot)
             if self._proposer:
                 self._proposer.forget(new.slot)
         for pairs in plan.copies:
@@ -101,7 +102,7 @@ class Runner:
             tokens, logprobs = self.paged.run(batch)
             output = ModelOutput(0, tokens, np.empty(len(slots), np.int32), logprobs)
         else:
-            slots = np.array([*slots, *(child for child, _ in plan.forks)], np.int32)
+            slots = np.array([*slots, *[child for child, _ in plan.forks]], np.int32)
             output = self._sample_on_host(plan, slots)
 
         self._commit(plan, slots, output)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from testbed.runners.states import RequestStates
 
 _NOTHING: Ints = np.zeros(0, np.int32)
 _MOST_TOP_LOGPROBS = 1 << 22  # in a span's output, which is cut short to bound its memory
+_ONE_STEP = layout.HOST_SAMPLING | layout.PREFILLING
 _PADDING = np.zeros(1, layout.ROW)
 _PADDING["slot"], _PADDING["top_p"], _PADDING["repetition_penalty"] = -1, 1.0, 1.0
 _PADDING_WORDS = _PADDING.view(np.int32)
@@ -32,7 +34,9 @@ class StagedBatch:
         if any(size < 1 for size in graph_sizes):
             raise InputError(f"graph_sizes must be positive, not {sorted(graph_sizes)}")
         self.states, self._mode, self._sizes = states, mode, sorted(graph_sizes)
-        self.buffer = np.repeat(_PADDING, max([len(states.records), *graph_sizes]))
+        self._largest_graph = max(graph_sizes, default=0)
+        self.buffer = buffer = np.repeat(_PADDING, max(len(states.records), self._largest_graph))
+        self._first_rows = cache(lambda size: buffer[:size])
         self._words = self.buffer.view(np.int32).reshape(len(self.buffer), -1)
         self._chunks = np.empty(2048, np.int32)
         self.rows, self.chunks, self.drafts = self.buffer[:0], _NOTHING, _NOTHING.reshape(0, 0)
@@ -41,28 +45,29 @@ class StagedBatch:
         self.padded = False
 
     def stage(self, plan: StepPlan, places: int) -> None:
-        lines, drafts = plan.max_steps * places, _NOTHING if plan.drafts is None else plan.drafts
-        while True:
-            self.stores = stores = self.states.stores
-            flags, used, self.top_logprobs = spans.stage_rows(
-                plan.slots, plan.computed, plan.counts, drafts, *stores[:3],
-                self.buffer, self._chunks, lines, self._mode,
-            )  # fmt: skip
-            if flags >= 0:
-                break
+        states, lines, size = self.states, plan.max_steps * places, len(plan.slots)
+        history, lists, drafts = states.history, states.lists, plan.drafts
+        flags, used, self.top_logprobs = spans.stage_rows(
+            plan.slots, plan.computed, plan.counts, _NOTHING if drafts is None else drafts,
+            states.records, history.data, history.extents, self.buffer, self._chunks,
+            lines, self._mode,
+        )  # fmt: skip
+        if flags < 0:
             self._recover(plan, flags, used, lines)
+            return StagedBatch.stage(self, plan, places)
+        self.stores = states.records, history.data, history.extents, lists.data, lists.extents
         self.tables, self.flags, self.places = plan.tables, flags, places
-        self.lines = places if flags & (layout.HOST_SAMPLING | layout.PREFILLING) else lines
+        self.lines = places if flags & _ONE_STEP else lines
         if self.top_logprobs:
-            steps = _MOST_TOP_LOGPROBS // (self.top_logprobs * len(plan.slots) * places)
+            steps = _MOST_TOP_LOGPROBS // (self.top_logprobs * size * places)
             self.lines = min(self.lines, max(steps, 1) * places)
         self.chunks = self._chunks[:used] if used else _NOTHING
-        self.live = self.columns = size = len(plan.slots)
-        self.padded = bool(self._sizes) and not used and size <= self._sizes[-1]
+        self.live = self.columns = size
+        self.padded = size <= self._largest_graph and not used
         if self.padded:
             size = self._sizes[bisect_left(self._sizes, size)]
             self.clear(self.live, size)
-        self.rows = self.buffer[:size]
+        self.rows = self._first_rows(size)
 
     def clear(self, start: int, stop: int) -> None:
         """Turn rows into padding: they still hold sequences of an earlier, larger batch."""

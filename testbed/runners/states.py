@@ -15,6 +15,7 @@ from testbed.core.step import BeamUpdate, NewRequest
 from testbed.core.token_store import TokenStore
 
 _ENDLESS = 2**31 - 1
+_WORDS = layout.ROW.itemsize // 4
 _LOGPROBS = {
     None: layout.NO_LOGPROBS,
     "raw": layout.RAW_LOGPROBS,
@@ -56,8 +57,8 @@ class RequestStates:
         self.history, self.lists = TokenStore(slots), TokenStore(slots)
         self.sampling = [Sampling()] * slots
         self.vocab, self._in_kernel, self._edits, self._stops = vocab, in_kernel, edits, stops
-        self._words = self.records.view(np.int32).reshape(slots, -1)
-        self._seeds = self.records["seed"]
+        # Memoryviews write single numbers several times faster than records do.
+        self._words, self._seeds = self.records.view(np.int32).data, self.records["seed"].data
         self._packed = lru_cache(maxsize=256)(self._pack)
         self._last: tuple[Any, ...] = (None,)
 
@@ -67,15 +68,17 @@ class RequestStates:
         return self.records, history.data, history.extents, lists.data, lists.extents
 
     def open(self, new: NewRequest) -> None:
-        slot, words = new.slot, self._words[new.slot]
-        if new.sampling is not self._last[0]:  # most requests share one, and hashing it is slow
-            self._last = new.sampling, *self._packed(new.sampling)
-        _, words[:], lists = self._last  # far faster than assigning a record
-        self.sampling[slot], self._seeds[slot] = new.sampling, new.seed
-        words[_SLOT], words[_COMPUTED], words[_PROMPT_LEN] = slot, new.computed, new.prompt_len
-        words[_UNVERIFIED] = new.computed > 0
-        words[_MAX_LEN] = min(new.max_len, _ENDLESS) if self._stops else _ENDLESS
-        self.history.set(slot, new.tokens)
+        slot, tokens, prompt_len, max_len, computed, sampling, seed, _, _ = new
+        if sampling is not self._last[0]:  # most requests share one, and hashing it is slow
+            self._last = sampling, *self._packed(sampling)
+        _, record, lists = self._last
+        words, at = self._words, slot * _WORDS
+        words[at : at + _WORDS] = record
+        self.sampling[slot], self._seeds[slot] = sampling, seed
+        words[at + _SLOT], words[at + _PROMPT_LEN] = slot, prompt_len
+        words[at + _COMPUTED], words[at + _UNVERIFIED] = computed, computed > 0
+        words[at + _MAX_LEN] = max_len if self._stops and max_len < _ENDLESS else _ENDLESS
+        self.history.set(slot, tokens)
         if len(lists):
             self.lists.set(slot, lists)
 
@@ -83,7 +86,7 @@ class RequestStates:
         moves = [(s, p) for s, p in zip(*(a.tolist() for a in update[:2]), strict=True) if s != p]
         for new in [self._copy_of(parent, slot) for slot, parent in moves]:
             self.open(new)
-        self.history.append_lines(update.slots, update.tokens[None])
+        self.history.append_each(update.slots, update.tokens)
 
     def tokens(self, slot: int, ahead: int = 0) -> Ints:
         """The prompt and the output so far, and `ahead` of the drafts that lie after them."""
@@ -91,11 +94,11 @@ class RequestStates:
         return history.data[history.starts[slot] :][: history.lengths[slot] + ahead]
 
     def _copy_of(self, parent: int, slot: int) -> NewRequest:
-        words, tokens = self._words[parent].tolist(), self.history.get(parent).copy()
+        words, tokens = self._words[parent * _WORDS :], self.history.get(parent).copy()
         sizes = words[_PROMPT_LEN], words[_MAX_LEN], words[_COMPUTED]
         return NewRequest(slot, tokens, *sizes, self.sampling[parent], self._seeds[parent])
 
-    def _pack(self, sampling: Sampling) -> tuple[Ints, Ints]:
+    def _pack(self, sampling: Sampling) -> tuple[memoryview, Ints]:
         """The words of a new slot's record, and its lists."""
         edits = sampling if self._edits and self._in_kernel(sampling) else Sampling()
         bias, vocab = dict(edits.logit_bias), self.vocab
@@ -141,7 +144,8 @@ class RequestStates:
             record[name] = value
         values = np.array(list(bias.values()), np.float32).view(np.int32)
         lists = _in_vocabulary("logit_bias", bias, vocab), values, ends, stop_words, mask
-        return record.view(np.int32), np.concatenate([np.array(part, np.int32) for part in lists])
+        words = np.concatenate([np.array(part, np.int32) for part in lists])
+        return record.view(np.int32).data, words
 
 
 _SLOT, _COMPUTED, _PROMPT_LEN, _MAX_LEN, _UNVERIFIED = map(

@@ -71,7 +71,7 @@ def _mix(x: np.uint64) -> np.uint64:
     return x ^ (x >> np.uint64(31))
 
 
-@jit
+@jit(_nrt=False, nogil=False)
 def _fill(out: NDArray[np.int32], key: int, vocab_size: int) -> None:
     golden = np.uint64(0x9E3779B97F4A7C15)
     start = _mix(np.uint64(key) + golden)

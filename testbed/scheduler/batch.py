@@ -2,16 +2,19 @@
 
 from array import array
 from collections.abc import Sequence
+from struct import Struct
 
 import numpy as np
 
 from testbed.core.plan import Ints
-from testbed.core.pool import SpanPool, blocks_for
+from testbed.core.pool import SpanPool
 from testbed.core.step import BeamUpdate, NewRequest
 from testbed.core.token_store import TokenStore
 from testbed.kv.groups import KVGroups
 from testbed.scheduler import rows
-from testbed.scheduler.request import RequestState, Status
+from testbed.scheduler.request import RUNNING, RequestState
+
+_STATE = Struct(f"{rows.FIELDS - 1}qQ")  # the last field is the seed
 
 
 class RunningBatch:
@@ -23,6 +26,8 @@ class RunningBatch:
         self.requests: dict[int, RequestState] = {}  # by open slot
         self.order = array("i")  # the slots that get tokens, by admission
         self.state = np.zeros((num_slots, rows.FIELDS), np.int64)
+        self.fields = self.state.data  # the same, with quicker access to single numbers
+        self._alone = np.arange(num_slots, dtype=np.int32)[:, None]  # a batch of each slot
         self.tokens = TokenStore(num_slots)
         self.may_stop: set[RequestState] = set()  # those whose tokens can end them early
         self.forking: set[RequestState] = set()  # beam groups, and leaders of samples
@@ -34,7 +39,7 @@ class RunningBatch:
         """To compute a sequence of so many tokens."""
         if self.groups:
             return self.groups.blocks_needed(tokens)
-        return blocks_for(tokens, self.pool.block_size)
+        return -(-tokens // self.pool.block_size)
 
     def take_slots(self, state: RequestState, count: int) -> None:
         """The first of them has its table already."""
@@ -48,31 +53,33 @@ class RunningBatch:
 
     def start(self, state: RequestState, tokens: Ints, computed: int) -> None:
         """Let a request that has a table run, after all the others."""
-        self.open(state, state.slots[0], tokens, computed)
-        self.order.append(state.slots[0])
+        slot = state.slots[0]
+        self.open(state, slot, tokens, computed)
+        self.order.append(slot)
         if state.search or state.siblings:
             self.forking.add(state)
         if not state.search:
             state.tokens = None
 
     def open(self, state: RequestState, slot: int, tokens: Ints, computed: int) -> None:
-        request, sampling = state.request, state.request.sampling
-        max_len = state.prompt_len + request.max_tokens
+        request, handle, prompt_len = state.request, state.handle, state.prompt_len
+        sampling, seed, max_len = request.sampling, request.seed, prompt_len + request.max_tokens
         ahead = self.runs_ahead and not (state.search or state.siblings or sampling.embedding)
         limit = rows.ENDLESS if state.search else max_len
-        seed = request.seed - (request.seed >> 63 << 64)  # its bits, as a signed number
-        self.state[slot] = (computed, 0, limit, 1, state.handle, ahead, 0, state.prompt_len, seed)
+        _STATE.pack_into(
+            self.fields, slot * _STATE.size,
+            computed, 0, limit, 1, handle, ahead, 0, prompt_len, seed,
+        )  # fmt: skip
         self.tokens.set(slot, tokens)
         self.requests[slot] = state
-        state.status = Status.RUNNING
+        state.status = RUNNING
         if not sampling.plain:
             self.may_stop.add(state)
         self.new.append(
             NewRequest(
-                slot, tokens, state.prompt_len, max_len, computed,
-                sampling, request.seed, state.handle, state.cached,
+                slot, tokens, prompt_len, max_len, computed, sampling, seed, handle, state.cached
             )
-        )  # fmt: skip
+        )
 
     def forked(self, leader: RequestState, children: Sequence[RequestState]) -> None:
         """The children have their tables, and run right after the leader."""
@@ -98,7 +105,7 @@ class RunningBatch:
         moves = zip(update.slots.tolist(), update.parents.tolist(), strict=True)
         for slot, tokens in [(s, self.tokens.get(p).copy()) for s, p in moves if s != p]:
             self.tokens.set(slot, tokens)
-        self.tokens.append_lines(update.slots, update.tokens[None])
+        self.tokens.append_each(update.slots, update.tokens)
         self.beam_updates.append(update)
 
     def running(self) -> list[RequestState]:
@@ -109,22 +116,24 @@ class RunningBatch:
         return self.tokens.get(state.slots[0])
 
     def computed(self, state: RequestState) -> int:
-        return self.state.item(state.slots[0], rows.COMPUTED)
+        return self.fields[state.slots[0], rows.COMPUTED]
 
     def free(self, state: RequestState) -> None:
         """Give back a request's blocks and slots."""
         tables = state.slots[: state.rows]
-        if state.status is Status.RUNNING:
+        if state.status is RUNNING:
             for slot in tables:
                 self.order.remove(slot)
             for slot in state.slots:
                 self.requests.pop(slot, None)
-                self.state[slot, rows.HANDLE] = -1
+                self.fields[slot, rows.HANDLE] = -1
             self.may_stop.discard(state)
             self.forking.discard(state)
             if self.new:
                 self.new = [new for new in self.new if new.handle != state.handle]
         if tables:
-            self.pool.release(np.array(tables, np.int32))
+            self.pool.release(
+                self._alone[tables[0]] if state.rows == 1 else np.array(tables, np.int32)
+            )
         self.free_slots += state.slots
         state.slots, state.rows = (), 0

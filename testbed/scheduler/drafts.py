@@ -75,8 +75,9 @@ class Drafts:
         """Follows `rows.take_step`. Returns how many rows have had drafts rejected."""
         rejections = np.empty((2, len(slots)), np.int32)
         proposed = np.full_like(slots, self.most) if self.placeholders else output.next_drafts
+        tokens = output.tokens[-(len(output.tokens) // output.steps) :]
         count, drafted, accepted = _settle(
-            slots, plan.handles, plan.drafts, output.tokens, proposed, self.batch.state, rejections
+            slots, plan.handles, plan.drafts, tokens, proposed, self.batch.state, rejections
         )
         if count:
             self.give_back(rejections[0, :count], rejections[1, :count])

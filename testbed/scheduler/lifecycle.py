@@ -13,7 +13,7 @@ from testbed.core.step import ModelOutput
 from testbed.kv.connector import KVConnector
 from testbed.scheduler.batch import RunningBatch
 from testbed.scheduler.queue import WaitingQueue
-from testbed.scheduler.request import RequestState, Status
+from testbed.scheduler.request import FINISHED, RUNNING, WAITING, RequestState
 
 
 class Lifecycle:
@@ -37,13 +37,16 @@ class Lifecycle:
 
     def add(self, states: Sequence[RequestState], widest: int) -> None:
         """Queue the samples of a request. Up to `widest` of them share one prefill."""
-        for at, state in enumerate(states):
+        for state in states:
             self.requests[state.handle] = state
-            if at % widest:
-                state.leader = states[at - at % widest]
-            else:
-                state.siblings = states[at + 1 : at + widest] or ()
-                self.queue.push(state)
+        if len(states) == 1:
+            return self.queue.push(states[0])
+        for first in range(0, len(states), widest):
+            leader, *siblings = states[first : first + widest]
+            leader.siblings = siblings
+            for state in siblings:
+                state.leader = leader
+            self.queue.push(leader)
 
     def admit(self, state: RequestState, width: int, hits: tuple[int, ...]) -> None:
         """It leaves the queue with its table, and takes `width` slots."""
@@ -99,7 +102,7 @@ class Lifecycle:
         if state.siblings:  # it has to compute the prompt for them
             self.aborted[state] = False
             return
-        if state.status in (Status.WAITING, Status.RUNNING):
+        if state.status in (WAITING, RUNNING):
             self.probe.count("abort_running" if state.slots else "abort_waiting")
         self.finish(state, Finished(state.handle, "aborted"))
         if leader:
@@ -120,12 +123,12 @@ class Lifecycle:
 
     def forget(self, state: RequestState) -> None:
         self.free(state)
-        state.status = Status.FINISHED
+        state.status = FINISHED
         del self.requests[state.handle]
         self.aborted.pop(state, None)
 
     def free(self, state: RequestState) -> None:
-        if state.status is Status.WAITING:
+        if state.status is WAITING:
             self.queue.remove(state)
         else:
             self.batch.free(state)

@@ -6,7 +6,7 @@ from testbed.core.outputs import Handoff, Transfer
 from testbed.core.plan import Ints
 from testbed.kv.connector import Load
 from testbed.scheduler.lifecycle import Lifecycle
-from testbed.scheduler.request import RequestState, Status
+from testbed.scheduler.request import WAITING_FOR_KV, RequestState
 
 
 class Loads:
@@ -35,7 +35,7 @@ class Loads:
             pool.release(np.array([slot], np.int32))
             return False
         self.lifecycle.admit(state, width, (hit, *load.by_tier))
-        state.status = Status.WAITING_FOR_KV
+        state.status = WAITING_FOR_KV
         self.behind_step += load.transfers
         if in_flight:
             self.probe.count("load_behind_step")

@@ -7,7 +7,7 @@ from testbed.core.errors import InvariantError
 from testbed.core.policy import QueuePolicy, ReplicaView, RequestView
 from testbed.core.pool import SpanPool
 from testbed.scheduler.policies import FirstComeFirstServed
-from testbed.scheduler.request import RequestState, Status
+from testbed.scheduler.request import WAITING, RequestState
 
 
 class WaitingQueue:
@@ -29,15 +29,15 @@ class WaitingQueue:
         ticket = -self._issued if first else self._issued
         heappush(self._heap, (self.policy.key(self.view(state)) if self._keyed else 0, ticket))
         self._by_ticket[ticket], self._tickets[state] = state, ticket
-        state.status = Status.WAITING
+        state.status = WAITING
         self.size += 1
         self.tokens += state.length()
 
     def head(self) -> RequestState:
         heap = self._heap
-        while heap[0][1] not in self._by_ticket:
+        while (state := self._by_ticket.get(heap[0][1])) is None:
             heappop(heap)
-        return self._by_ticket[heap[0][1]]
+        return state
 
     def best_ranked(self, replica: ReplicaView) -> RequestState:
         waiting = self.in_order()

@@ -16,6 +16,9 @@ class Status(Enum):
     FINISHED = auto()  # or handed over
 
 
+WAITING, WAITING_FOR_FORK, WAITING_FOR_KV, RUNNING, FINISHED = Status  # `Status.X` is slow
+
+
 class RequestState:
     __slots__ = (
         *("request", "handle", "prompt_len", "status", "slots", "rows", "tokens", "cached"),
@@ -25,7 +28,7 @@ class RequestState:
     def __init__(self, request: EngineRequest) -> None:
         self.request, self.handle = request, request.handle
         self.prompt_len = request.source.prompt_len
-        self.status = Status.WAITING_FOR_FORK
+        self.status = WAITING_FOR_FORK
         self.slots: Sequence[int] = ()  # one for each beam, or for itself and each sibling
         self.rows = 0  # how many of them have a table
         self.tokens: Ints | None = None  # the prompt and the output, while it does not run

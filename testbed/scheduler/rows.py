@@ -31,18 +31,17 @@ loop = jit(_nrt=False, nogil=False)
 
 @loop
 def fill_batch(
+    limits: Any,
     order: Any,
-    at: int,
-    size: int,
-    budget: int,
-    first_budget: int,
-    free: int,
-    block_size: int,
-    max_model_len: int,
     state: Any,
     known: Any,
     batch: Any,
     handles: Any,
+    at: int,
+    size: int,
+    budget: int,
+    first_budget: int,
+    used_blocks: int,
 ) -> tuple[int, int, int, int]:
     """Give tokens to the running slots from `order[at]` on, until the budget or the blocks run out.
 
@@ -50,6 +49,8 @@ def fill_batch(
     batch, the budget left, and for how many steps these rows can go on as they are: up to the first
     finish, 1 if any has more to prefill or sits out, 0 if the next lacks blocks.
     """
+    num_blocks, groups, block_size, max_model_len = limits[0], limits[1], limits[2], limits[3]
+    free = (num_blocks - used_blocks) // groups
     steps, allowed = ENDLESS, min(budget, first_budget)
     while at < len(order):
         slot = order[at]
@@ -81,9 +82,9 @@ def fill_batch(
 
 
 @loop
-def _append(data: Any, extents: Any, slot: int, tokens: Any, lines: int, column: int) -> None:
+def _append(data: Any, extents: Any, slot: int, tokens: Any, column: int) -> None:
     end = first = extents[START, slot] + extents[LENGTH, slot]
-    for line in range(lines):
+    for line in range(len(tokens)):
         if tokens[line, column] >= 0:
             data[end] = tokens[line, column]
             end += 1
@@ -120,7 +121,7 @@ def launch(
         state[slot, COMPUTED] += counts[row] + steps - 1
         if samples and state[slot, RUNS_AHEAD]:
             state[slot, PENDING] += steps - ended
-        _append(data, extents, slot, tokens, lines, row)
+        _append(data, extents, slot, tokens[:lines], row)
     return 0
 
 
@@ -129,20 +130,22 @@ def take_step(
     slots: Any,
     handles: Any,
     tokens: Any,
+    steps: int,
     finish: Any,
     state: Any,
     data: Any,
     extents: Any,
     noted: Any,
 ) -> int:
-    """Take a step's tokens. List in `noted` the columns that end or have lost their slot."""
+    """Take the last step's tokens. List in `noted` the columns that end or have lost their slot."""
+    tokens = tokens[len(tokens) - len(tokens) // steps :]
     if not _has_room(extents, slots, len(tokens)):
         return NEEDS_ROOM
     count = 0
     for column, slot in enumerate(slots):
         stale = state[slot, HANDLE] != handles[column]
         if not stale and tokens[0, column] != NO_TOKEN:
-            _append(data, extents, slot, tokens, len(tokens), column)
+            _append(data, extents, slot, tokens, column)
             state[slot, PENDING] = max(state[slot, PENDING] - 1, 0)
         if stale or finish[column] or extents[LENGTH, slot] >= state[slot, LIMIT]:
             noted[count] = column

@@ -1,8 +1,8 @@
 """Continuous batching as in vLLM: running rows first, then admissions, preempting by recompute."""
 
-from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -20,13 +20,16 @@ from testbed.scheduler.forks import Forking
 from testbed.scheduler.lifecycle import Lifecycle
 from testbed.scheduler.loads import Loads
 from testbed.scheduler.plan_rows import PlanRows
-from testbed.scheduler.request import RequestState, Status
+from testbed.scheduler.request import FINISHED, RUNNING, RequestState
 from testbed.scheduler.windows import Windows
 
 ROW_FAILED = "the sampler failed its row: NaN, +inf or no token left"
 
+Endings = dict[RequestState, Finished]
 
-class Config(NamedTuple):
+
+@dataclass(frozen=True, slots=True)
+class Config:
     max_num_seqs: int
     max_num_batched_tokens: int
     steps_in_flight: int = 1
@@ -58,17 +61,21 @@ class BuiltinScheduler(SpanScheduler):
         self.num_slots, self.steps_in_flight = config.num_slots(), config.steps_in_flight
         self.widest = min(config.max_num_seqs, config.max_num_batched_tokens)  # group in a step
         self.in_flight = 0  # steps
-        self._buffers = deque(PlanRows(self.num_slots) for _ in range(self.steps_in_flight))
-        self._rows = self._buffers[0]
+        self._budget = config.max_num_batched_tokens
+        self._has_features = bool(drafts or windows or self.steps_in_flight > 1)
+        # Of the next plan, and of the one that may then be in flight.
+        self._rows, self._other_rows = (PlanRows(self.batch, config.max_model_len) for _ in "ab")
+        self._extended = 0  # rows of the latest plan whose tables have room for its first step
         self._no_outputs = EngineOutputs()  # replaced once a plan has used it
         self._usage = np.zeros((LONGEST_SPAN, 3), np.int64)
-        self._zeros, self._noted = np.zeros((2, self.num_slots), np.int32)
+        self._zeros = cache(lambda size: np.zeros(size, np.int32))
+        self._noted = np.zeros(self.num_slots, np.int32)
         self._reserved: Ints | None = None  # the counts of a span whose blocks are not yet taken
 
     # Requests come and go.
 
     def add(self, requests: Sequence[EngineRequest]) -> EngineOutputs | None:
-        states = [RequestState(request) for request in requests]
+        states = [*map(RequestState, requests)]
         if reason := self.refusal(states[0]):
             self.probe.count("never_fits")
             return EngineOutputs(
@@ -89,7 +96,7 @@ class BuiltinScheduler(SpanScheduler):
         self.lifecycle.outputs = outputs = EngineOutputs()
         for handle in handles:
             if state := self.lifecycle.requests.get(handle):
-                if self.in_flight and state.status is Status.RUNNING:
+                if self.in_flight and state.status is RUNNING:
                     self.probe.count("abort_in_flight")
                 self.lifecycle.aborted[state] = True
                 # A synchronous engine hears of it once its step has ended.
@@ -100,56 +107,60 @@ class BuiltinScheduler(SpanScheduler):
     # Planning a step.
 
     def schedule(self, now_ns: int) -> StepPlan | None:
-        batch, queue, lifecycle = self.batch, self.queue, self.lifecycle
+        batch, queue, planned = self.batch, self.queue, self._rows
         if self.in_flight >= self.steps_in_flight or not (batch.order or queue.size):
             return None
-        lifecycle.outputs = outputs = self._no_outputs
-        self._rows = planned = self._buffers[0]
+        self.lifecycle.outputs = outputs = self._no_outputs
         planned.size = planned.extended = 0
-        planned.budget, planned.max_steps = self.config.max_num_batched_tokens, rows.ENDLESS
-        if self.windows and batch.order:
-            self.windows.slide(self.in_flight)
+        planned.budget, planned.max_steps = self._budget, rows.ENDLESS
         blocks_sufficed = self._schedule_running(planned) if batch.order else True
         if queue.size and (blocks_sufficed or not (batch.order or self.in_flight)):
             self._schedule_waiting(planned, now_ns)
-        happened = outputs.preempted or outputs.finished or outputs.transfers
-        if not (planned.size or happened):
-            return None
 
         slots, counts, starts, handles = planned.views(planned.size)
-        plan = StepPlan(slots, starts, counts, self.pool, planned.max_steps, handles=handles)
-        if happened:
+        plan = StepPlan(slots, starts, counts, self.pool, planned.max_steps, handles, ONE_A_STEP)
+        if outputs.preempted or outputs.finished or outputs.transfers:
             plan.outputs, self._no_outputs = outputs, EngineOutputs()
-        if lifecycle.forking or self.loads.behind_step:  # the step in flight will change the batch
+        elif not planned.size:
+            return None
+        plan.running = len(batch.order)
+        if self._has_features or batch.forking or batch.beam_updates:
+            self._plan_features(plan)
+        if batch.new:
+            plan.new, batch.new = batch.new, []
+        plan.waiting, self._extended = queue.size, planned.extended
+        self.in_flight += 1
+        return plan
+
+    def _plan_features(self, plan: StepPlan) -> None:
+        """What forks, beams, drafts, windows and a step in flight add to a plan."""
+        batch = self.batch
+        if self.lifecycle.forking or self.loads.behind_step:  # that step will change the batch
             plan.max_steps = 1
         if batch.forking:
             self.forks.plan(plan)
-        if self.drafts and planned.size:
+            plan.running += len(plan.forks)
+        if self.drafts and len(plan.slots):
             self.drafts.plan(plan)
-        if self.windows and planned.size and plan.max_steps > 1:
+        if self.windows and len(plan.slots) and plan.max_steps > 1:
             self.windows.limit(plan)
-        if batch.new:
-            plan.new, batch.new = batch.new, []
         if batch.beam_updates:
             plan.beam_updates, batch.beam_updates = batch.beam_updates, []
-        plan.running, plan.waiting = len(batch.order) + len(plan.forks), queue.size
-        self.in_flight += 1
-        self._buffers.rotate()
-        return plan
+        self._rows, self._other_rows = self._other_rows, self._rows
 
     def _schedule_running(self, planned: PlanRows) -> bool:
         """Returns whether admissions may follow: nobody was preempted, or lacks a block."""
-        batch, pool = self.batch, self.pool
-        at, first_budget, sufficed = 0, planned.budget, True
+        batch, at, first_budget, sufficed = self.batch, 0, planned.budget, True
+        if self.windows is not None:
+            self.windows.slide(self.in_flight)
         while True:
-            start, free = at, (pool.num_blocks - pool.usage()[0]) // batch.num_groups
-            at, planned.size, planned.budget, steps = rows.fill_batch(
-                batch.order, at, planned.size, planned.budget, first_budget, free, pool.block_size,
-                self.config.max_model_len, batch.state, batch.tokens.lengths,
-                planned.batch, planned.handles,
-            )  # fmt: skip
+            start = at
+            at, planned.size, planned.budget, steps = planned.fill(
+                at, planned.size, planned.budget, first_budget, self.pool.usage()[0]
+            )
             if steps:
-                planned.max_steps = min(planned.max_steps, steps)
+                if steps < planned.max_steps:
+                    planned.max_steps = steps
                 if planned.extended or self.queue.size:  # or else `reserve` does it in one call
                     self._extend(planned)
                 return sufficed
@@ -169,15 +180,15 @@ class BuiltinScheduler(SpanScheduler):
             if victim is needy or self.config.takes_victims_tokens:
                 first_budget = planned.budget
             self.lifecycle.preempt(victim)
-            sufficed &= victim.status is Status.FINISHED
+            sufficed &= victim.status is FINISHED
 
     def _extend(self, planned: PlanRows) -> None:
-        slots, counts, _, _ = planned.views(planned.size)
-        if first := planned.extended:
-            slots, counts = slots[first:], counts[first:]
-        if len(slots):
+        first, planned.extended = planned.extended, planned.size
+        if first < planned.size:
+            slots, counts, _, _ = planned.views(planned.size)
+            if first:
+                slots, counts = slots[first:], counts[first:]
             self.pool.extend(slots, counts)
-        planned.extended = planned.size
 
     def victim(self) -> RequestState:
         running = self.batch.running()
@@ -217,16 +228,16 @@ class BuiltinScheduler(SpanScheduler):
                 break
         if queue.ranks and queue.size and batch.free_slots:  # the next step may rank otherwise
             planned.max_steps = 1
-        planned.extended = planned.size
 
     def admit(self, state: RequestState, width: int, planned: PlanRows) -> None:
         """Start a waiting request or its load, or raise `OutOfBlocks`."""
         tokens, search, spare = state.known_tokens(), state.search, 0
+        may_load = self.connector.tiers or state.request.output is not None
         if search and search.beams[0]:  # first what all beams share; `Beams` does the rest
             trunk = search.beams[0][: search.next_split(0)]
             tokens = np.concatenate([tokens, np.array(trunk, np.int32)])
             spare = self.lifecycle.blocks(state) - self.batch.blocks_needed(len(tokens))
-        elif self.loads.start(state, width, tokens, self.in_flight):
+        elif may_load and self.loads.start(state, width, tokens, self.in_flight):
             return
         slot = self.batch.free_slots[-1]
         hit = self.pool.admit(slot, tokens, state.request.salt, planned.budget, spare)
@@ -235,16 +246,19 @@ class BuiltinScheduler(SpanScheduler):
         if search and search.beams[0]:
             self.probe.count("beam_resumed")
             self.lifecycle.recomputing = state
-        left = len(tokens) - hit
-        goes_on = left <= planned.budget and self.batch.state.item(slot, rows.RUNS_AHEAD)
-        steps = state.prompt_len + state.request.max_tokens - len(tokens) if goes_on else 1
-        planned.max_steps = min(planned.max_steps, steps)
-        planned.add(slot, state.handle, hit, min(left, planned.budget))
+        count, steps = len(tokens) - hit, state.prompt_len + state.request.max_tokens - len(tokens)
+        if count > planned.budget:
+            count, steps = planned.budget, 1
+        if not self.batch.fields[slot, rows.RUNS_AHEAD]:
+            planned.max_steps = 1
+        elif steps < planned.max_steps:
+            planned.max_steps = steps
+        planned.add(slot, state.handle, hit, count)
 
     # The blocks of a span.
 
     def reserve(self, plan: StepPlan, steps: int) -> None:
-        owed = self._zeros[: len(plan.slots)] if self._rows.extended else plan.counts
+        owed = self._zeros(len(plan.slots)) if self._extended else plan.counts
         if steps > 1 and self.batch.may_stop:  # steps that do not run must evict nothing
             plan.max_steps = self.pool.reserve(plan.slots, owed, steps, self._usage, plan.grown)
             self._reserved = owed
@@ -257,87 +271,96 @@ class BuiltinScheduler(SpanScheduler):
             self.pool.extend_span(plan.slots, self._reserved, steps, self._usage, plan.grown)
             self._reserved = None
 
-    def commit(self, plan: StepPlan, output: ModelOutput, ended: int) -> None:
-        slots, store, steps = plan.slots, self.batch.tokens, output.steps
+    def commit(self, plan: StepPlan, output: ModelOutput) -> None:
+        slots, store, steps, pool = plan.slots, self.batch.tokens, output.steps, self.pool
+        if self._reserved is not None:
+            self.allocate(plan, steps)
+        ended = steps - self.steps_in_flight if steps > 1 else 0
         while rows.launch(
             slots, plan.counts, steps, ended, output.tokens,
             self.batch.state, store.data, store.extents,
         ):  # fmt: skip
             store.reserve(slots, len(output.tokens))
         self.in_flight += steps - ended - 1
-        if self.drafts:
+        if self.drafts is not None:
             self.drafts.launched(plan, steps)
-        self._key_blocks(slots, steps, plan.grown)
-        if self.windows:
+        pool.insert_tokens(slots, store.data, store.starts, steps, store.lengths, plan.grown)
+        if self.windows is not None:
             self.windows.launched(plan, steps, self._usage)
-        plan.shared_blocks = self.pool.shared_blocks()
+        plan.shared_blocks = pool.shared_blocks()
 
-    def _key_blocks(self, slots: Ints, steps: int = 1, grown: Ints = ONE_A_STEP) -> None:
+    def _key_blocks(self, slots: Ints) -> None:
         """Only known tokens count, so no draft gets a key before it has been accepted."""
         store = self.batch.tokens
-        self.pool.insert_tokens(slots, store.data, store.starts, steps, store.lengths, grown)
+        self.pool.insert_tokens(slots, store.data, store.starts, 1, store.lengths)
 
     # Taking a step's result.
 
     def update(self, plan: StepPlan, output: ModelOutput) -> EngineOutputs:
+        lifecycle = self.lifecycle
         self.in_flight -= 1
-        self.lifecycle.outputs = outputs = EngineOutputs(
+        lifecycle.outputs = outputs = EngineOutputs(
             (), plan.handles, output.tokens, output.logprobs
         )
-        finished = self._take_tokens(plan, output) if output.steps else {}
+        finished = self._take_tokens(plan, output) if output.steps else None
         if plan.native:
-            self.forks.finish_step(plan, output, finished)
+            self.forks.finish_step(plan, output, finished or {})
         elif finished:
             for state, how in finished.items():
-                self.lifecycle.finish(state, how)
-        if self.lifecycle.aborted:
-            for state in [state for state, due in self.lifecycle.aborted.items() if due]:
-                self.lifecycle.drop(state)
+                lifecycle.finish(state, how)
+        if lifecycle.aborted:
+            for state in [state for state, due in lifecycle.aborted.items() if due]:
+                lifecycle.drop(state)
         if self.loads.behind_step:
             self.loads.send()
         return outputs
 
-    def _take_tokens(self, plan: StepPlan, output: ModelOutput) -> dict[RequestState, Finished]:
-        """Returns the requests that end, in row order, since that orders the pool."""
+    def _take_tokens(self, plan: StepPlan, output: ModelOutput) -> Endings | None:
         batch, store, slots = self.batch, self.batch.tokens, plan.slots
         if plan.forks:
-            slots = np.array([*slots, *(child for child, _ in plan.forks)], np.int32)
+            slots = np.append(slots, np.array(plan.forks, np.int32)[:, 0])
         while (count := rows.take_step(
-            slots, plan.handles, output.tokens, output.finish,
+            slots, plan.handles, output.tokens, output.steps, output.finish,
             batch.state, store.data, store.extents, self._noted,
-        )) == rows.NEEDS_ROOM:  # fmt: skip
+        )) < 0:  # fmt: skip
             store.reserve(slots, len(output.tokens))
         if self.drafts and self.drafts.settle(plan, slots, output, self.lifecycle.outputs):
             self.probe.count("draft_rejected")
-        if self.steps_in_flight > 1 or self.drafts:
+        if self.drafts or self.steps_in_flight > 1:
             self._key_late_tokens()
-        if output.embeddings:
+        if output.embeddings is not None:
             owners = dict(zip(slots.tolist(), plan.handles.tolist(), strict=True))
             self.lifecycle.outputs.embeddings = {
-                owners[s]: each for s, each in output.embeddings.items()
+                owners[slot]: each for slot, each in output.embeddings.items()
             }
-        finished, lifecycle = {}, self.lifecycle
-        for column in self._noted[:count].tolist() if count else ():
-            state = lifecycle.requests.get(plan.handles.item(column))
-            running = state is not None and state.status is Status.RUNNING
-            ends = running or lifecycle.take_stale(state, column, output)
-            if ends and state and not state.search:
-                finished[state] = self._finished(state, output.finish.item(column))
-        return finished
+        return self._endings(plan, output, count) if count else None
 
     def _key_late_tokens(self) -> None:
         """Accepted drafts, and the input of a step planned ahead, were unknown as it started."""
-        batch, store, order = self.batch, self.batch.tokens, self.batch.order
+        batch, store = self.batch, self.batch.tokens
+        order: Sequence[int] = batch.order
         if aborted := self.lifecycle.aborted:  # as in vLLM, which drops their output
             order = [slot for slot in order if not aborted.get(batch.requests[slot])]
         slots = np.array(order, np.int32)
         self.pool.insert_tokens(slots, store.data, store.starts, 1, store.lengths - 1)
 
-    def _finished(self, state: RequestState, finish: int) -> Finished:
-        if finish == FINISHED_ERROR:
-            self.probe.count("row_failed")
-            return Finished(state.handle, "error", ROW_FAILED)
-        return Finished(state.handle, "stop" if finish == FINISHED_STOP else "length")
+    def _endings(self, plan: StepPlan, output: ModelOutput, count: int) -> Endings:
+        """Of the columns that `take_step` has noted, in row order, since that orders the pool."""
+        finished, lifecycle = {}, self.lifecycle
+        for at in range(count):
+            column = self._noted.item(at)
+            state = lifecycle.requests.get(plan.handles.item(column))
+            running = state is not None and state.status is RUNNING
+            ends = running or lifecycle.take_stale(state, column, output)
+            if not ends or state is None or state.search is not None:
+                continue
+            if (finish := output.finish.item(column)) == FINISHED_ERROR:
+                self.probe.count("row_failed")
+                finished[state] = Finished(state.handle, "error", ROW_FAILED)
+            else:
+                outcome = "stop" if finish == FINISHED_STOP else "length"
+                finished[state] = Finished(state.handle, outcome)
+        return finished
 
     # KV that moves.
 

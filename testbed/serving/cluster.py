@@ -1,6 +1,6 @@
 """The engines' side of the wire. It knows handles, and no caller's id."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import NamedTuple, Protocol
@@ -59,7 +59,7 @@ class Cluster:
         self.jobs: dict[int, Job] = {}  # by handle: those that no engine has finished
         self.held: dict[int, HeldKv] = {}  # by handle
         self.drafted = self.accepted = 0
-        self._watched = 0  # jobs with a transcript
+        self.watched = 0  # jobs with a transcript
         self._decoders = [engine for engine in engines if not engine.prefill_only], new_router()
         self._prefillers = [engine for engine in engines if engine.prefill_only], new_router()
 
@@ -73,15 +73,17 @@ class Cluster:
     # From the front end.
 
     def submit(self, jobs: list[Job]) -> None:
-        requests = [job.engine_request for job in jobs]
+        first, requests = jobs[0].engine_request, []
         # A beam search has no first token to hand over, so it runs on one replica throughout.
-        hands_over = self._prefillers[0] and not requests[0].beams
-        engine = self._route(requests[0], *(self._prefillers if hands_over else self._decoders))
+        hands_over = self._prefillers[0] and not first.beams
+        engines, router = self._prefillers if hands_over else self._decoders
+        engine = engines[0] if len(engines) == 1 else self._route(first, engines, router)
         for job in jobs:
-            self.jobs[job.handle] = job
-            self._watched += job.transcript is not None
-            job.replica = engine.replica if engine else -1
-        if engine:
+            self.jobs[job.handle], job.replica = job, -1 if engine is None else engine.replica
+            requests.append(job.engine_request)
+            if job.transcript is not None:
+                self.watched += 1
+        if engine is not None:
             return engine.add(requests)
         for job in jobs:
             self._unrouted(job)
@@ -93,6 +95,12 @@ class Cluster:
         for job in jobs:
             if job.handle in self.jobs:
                 self.engines[job.replica].abort(job.handle)
+
+    def catch_up(self, jobs: Iterable[Job]) -> None:
+        """Bring the output buffer up to date, for jobs that end between two of their steps."""
+        for job in jobs:
+            if job.handle in self.jobs:
+                self.engines[job.replica].catch_up()
 
     def inject(self, job: Job, fault: str) -> None:
         job.faults += (fault,)
@@ -162,30 +170,31 @@ class Cluster:
         self, handles: NDArray[np.int64], tokens: Ints, logprobs: StepLogprobs | None, ends: Times
     ) -> None:
         self.buffer.append(handles, tokens, logprobs, ends)
-        if self._watched:
+        if self.watched:
             self._dispatch(handles, tokens, ends, (), None)
 
     def take(self, engine: Engine, outputs: EngineOutputs, ends_ns: Times) -> None:
-        jobs, handles, tokens, endings = self.jobs, outputs.handles, outputs.tokens, None
+        handles, tokens, endings = outputs.handles, outputs.tokens, None
         if outputs.embeddings or outputs.searched or outputs.preempted or outputs.drafted:
-            self._note(outputs, ends_ns.item())
+            self._note(outputs, ends_ns.item(-1))
         if handles is not None and tokens is not None and tokens.size:
             self.buffer.append(handles, tokens, outputs.logprobs, ends_ns)
-            if self._watched:
+            if self.watched:
                 finished = {each.handle for each in outputs.finished}
                 runner = engine.runner if self.reads_lanes else None
                 endings = self._dispatch(handles, tokens, ends_ns, finished, runner)
         for handle, outcome, reason, beams in outputs.finished:
-            if (job := jobs.get(handle)) is None:
+            if (job := self.jobs.get(handle)) is None:
                 detail = f"replica {engine.replica} finished a request that it did not have"
                 raise InvariantError("completed_once", f"{detail}, as {outcome}")
             job.beams = beams
             self._end(job, (endings and endings.pop(job, None)) or (outcome, reason))
-        for job, ending in endings.items() if endings else ():  # the engine cannot know of these
-            self.callers.complete(job, ending)
-            self._kill_crashed()
-            if job.handle in jobs:
-                engine.abort(job.handle)
+        if endings:  # the engine cannot know of these
+            for job, ending in endings.items():
+                self.callers.complete(job, ending)
+                self._kill_crashed()
+                if job.handle in self.jobs:
+                    engine.abort(job.handle)
 
     def _note(self, outputs: EngineOutputs, now_ns: int) -> None:
         self.drafted += outputs.drafted
@@ -230,7 +239,7 @@ class Cluster:
 
     def _end(self, job: Job, ending: Ending) -> None:
         del self.jobs[job.handle]
-        self._watched -= job.transcript is not None
+        self.watched -= job.transcript is not None
         if self.steering.jobs:
             self.steering.forget(job.handle)
         if job.handle in self.held:

@@ -1,5 +1,6 @@
 """Owns the callers' ids and the life of each call, apart from the generation behind it."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ class FrontEnd:
         self.asked = 0  # sequences
         self.teardown_steps = (self.close_connection, results.report, self.forget)
         self.teardown_errors: list[str] = []  # the first few
-        self._max_length = settings.max_model_len
+        self._max_length = settings.max_model_len or sys.maxsize
         self._handles = 0
 
     # The way in.
@@ -48,15 +49,19 @@ class FrontEnd:
         """Take a batch whole, or reject it whole."""
         calls = []
         for request in requests:
-            call = Call(request, self.settings.of(request.options))
-            self._new_jobs(call, call.settings.jobs)
-            self.asked += call.settings.n
-            calls.append(call)
+            settings = self.settings.of(request.options)
+            calls.append(call := Call(request, settings))
+            self._new_jobs(call, settings.jobs)
+            self.asked += settings.n
         refusal = self.register(calls) if self.accepting else "the server is shutting down"
         if refusal and len(calls) > 1:
             self.probe.count("batch_rejected")
         for call in calls:
-            if reason := refusal or call.settings.refusal or self._too_long(call.request):
+            reason = refusal or call.settings.refusal
+            if reason is None and call.request.prompt_len >= self._max_length:
+                limit = f"max_model_len is {self._max_length}"
+                reason = f"the prompt has {call.request.prompt_len} tokens, and {limit}"
+            if reason is not None:
                 for job in list(call.jobs.values()):
                     self.complete(job, ("rejected", reason))
                 continue
@@ -80,51 +85,43 @@ class FrontEnd:
     def seed_of(self, request: Request, sample: int) -> int:
         return derive_seed(request.seed, sample)
 
-    def _too_long(self, request: Request) -> str | None:
-        if self._max_length and request.prompt_len >= self._max_length:
-            limit = f"max_model_len is {self._max_length}"
-            return f"the prompt has {request.prompt_len} tokens, and {limit}"
-        return None
-
     def _new_jobs(self, call: Call, samples: Iterable[int]) -> None:
-        request, settings, jobs = call.request, call.settings, {}
-        call.group, call.due_ns = self._handles, -1
-        options, max_tokens = settings.options, request.max_tokens
-        if self._max_length:
-            max_tokens = min(max_tokens, self._max_length - request.prompt_len)
-        needs_host = settings.steered or options.guided is not None
+        request, settings = call.request, call.settings
+        call.group, call.due_ns, call.jobs = self._handles, -1, {}
+        max_tokens, room = request.max_tokens, self._max_length - request.prompt_len
         for sample in samples:
             handle, self._handles = self._handles, self._handles + 1
+            seed = self.seed_of(request, sample) if sample else request.seed
             asked = EngineRequest(
-                handle, request, settings.sampling, self.seed_of(request, sample), max_tokens,
-                options.priority, options.cache_salt, options.tenant, sample, settings.beams,
-                needs_host,
+                handle, request, settings.sampling, seed, max_tokens if max_tokens < room else room,
+                settings.priority, settings.salt, settings.tenant, sample, settings.beams,
+                settings.needs_host,
             )  # fmt: skip
-            jobs[sample] = job = Job(asked, call, request, settings, handle, sample, call.group)
+            call.jobs[sample] = job = Job(asked, call, request, settings, handle, sample)
             if settings.watched:
                 job.transcript = Transcript(self.results.outputs.new_stops(job))
-        call.jobs = jobs
 
     def _start_attempt(self, call: Call) -> None:
-        delays, now, attempt = self.delays, self.clock.now, (call, call.group)
+        delays, attempt = self.delays, (call, call.group)
         if self.probe.observers:
             asked = [job.engine_request for job in call.jobs.values()]
             self.probe.emit(events.AttemptStarted(asked, call.attempt))
         if call.settings.timeout_ns is not None:
-            self.clock.at(now + call.settings.timeout_ns, self.expire, attempt)
+            self.clock.at(self.clock.now + call.settings.timeout_ns, self.expire, attempt)
         if wait := delays.tokenize_ns + delays.tokenize_ns_per_token * call.request.prompt_len:
-            self.clock.at(now + wait, self._send, attempt)
+            self.clock.at(self.clock.now + wait, self._send, attempt)
         else:
             self._send(attempt)
 
     def _send(self, attempt: tuple[Call, int]) -> None:
         call, group = attempt
         if call.group == group and call.jobs:
-            call.due_ns = self.clock.now + self.delays.submit_ns
-            if self.delays.submit_ns:
-                self.clock.at(call.due_ns, self.cluster.submit, list(call.jobs.values()))
+            jobs, wait = [*call.jobs.values()], self.delays.submit_ns
+            call.due_ns = self.clock.now + wait
+            if wait:
+                self.clock.at(call.due_ns, self.cluster.submit, jobs)
             else:
-                self.cluster.submit(list(call.jobs.values()))
+                self.cluster.submit(jobs)
 
     # Ways to end early.
 
@@ -190,6 +187,7 @@ class FrontEnd:
         if not 0 <= call.due_ns <= self.clock.now:
             self.probe.count("abort_before_scheduler")
         jobs = self.members(call, sample)
+        self.cluster.catch_up(jobs)
         for job in jobs:
             self.complete(job, ending)
         self.recall(call, jobs)
@@ -209,6 +207,7 @@ class FrontEnd:
             return self.cancel(call, ending)
         self.probe.count("retry")
         samples = list(call.jobs)
+        self.cluster.catch_up(call.jobs.values())
         self.abandon(call)
         call.attempt += 1
         self._new_jobs(call, samples)

@@ -40,7 +40,6 @@ class Job:
     settings: Settings
     handle: int
     sample: int
-    group: int
     closed: bool = False  # the client is no longer listening
     faults: tuple[str, ...] = ()  # injected by the scenario's events, such as nan_logits
     transcript: Transcript | None = None  # of a watched job

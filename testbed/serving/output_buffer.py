@@ -1,5 +1,6 @@
 """The output of every open sequence, and the gaps between its chunks, at no cost in Python."""
 
+from struct import Struct
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,9 @@ from testbed.core.token_store import CAPACITY, LENGTH, START, TokenStore
 
 # The state of a row. A token takes WIDTH words: itself, its logprob, the top tokens and theirs.
 _WIDTH, _INTERVAL, _UNSENT, _FIRST_NS, _LAST_NS = range(5)
+_STATE = Struct("5q")
 _FEWEST_GAPS, _MOST_GAPS = 1 << 8, 1 << 16  # the buffer grows, so that a tiny run stays cheap
 _RESERVED = 4096  # words at most for a new output, which spares most from moving as they grow
-_NO_LOGPROBS = (np.zeros((0, 0), np.int32), *np.zeros((2, 0, 0, 0), np.int32))
 
 
 class Output(NamedTuple):
@@ -33,6 +34,7 @@ class OutputBuffer:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self._row_of = np.full(64, -1, np.int32)  # by handle
+        self._rows = self._row_of.data  # the same, with quicker access to single numbers
         self._free_rows: list[int] = []
         self._state = np.zeros((0, 5), np.int64)
         self._words = TokenStore(0)
@@ -45,12 +47,13 @@ class OutputBuffer:
             self._state = np.resize(self._state, (new, 5))
             self._words.grow(new)
             self._free_rows += range(new - 1, old - 1, -1)
-        if handle >= len(self._row_of):
+        if handle >= len(self._rows):
             self._row_of = np.concatenate([self._row_of, np.full(handle + 1, -1, np.int32)])
-        self._row_of[handle] = row = self._free_rows.pop()
+            self._rows = self._row_of.data
+        self._rows[handle] = row = self._free_rows.pop()
         width = 2 + 2 * sampling.top_logprobs if sampling.logprobs else 1
-        self._state[row] = (width, interval, 0, -1, -1)
-        self._words.clear(row, min(max_tokens * width, _RESERVED))
+        _STATE.pack_into(self._state, row * _STATE.size, width, interval, 0, -1, -1)
+        self._words.clear(row, max_tokens * width if max_tokens * width < _RESERVED else _RESERVED)
 
     def append(
         self,
@@ -61,10 +64,10 @@ class OutputBuffer:
     ) -> None:
         """Take the lines of the steps that end at `ends_ns`. Handles that are not open get none."""
         words = self._words
-        bits = [part.view(np.int32) for part in logprobs] if logprobs else _NO_LOGPROBS
+        bits = logprobs and tuple(part.view(np.int32) for part in logprobs)
         while _append(
             self._row_of, self._state, words.data, words.extents, self._gaps,
-            handles, tokens, ends_ns, *bits,
+            handles, tokens, ends_ns, bits,
         ):  # fmt: skip
             self._make_room(handles, tokens)
 
@@ -84,12 +87,12 @@ class OutputBuffer:
 
     def close(self, handle: int, now_ns: int | None) -> Output:
         """Returns the whole output. The final chunk goes out at `now_ns`, if there is one."""
-        row = self._row_of.item(handle) if handle < len(self._row_of) else -1
+        row = self._rows[handle] if handle < len(self._rows) else -1
         if row < 0:
             return NO_OUTPUT
-        self._row_of[handle] = -1
+        self._rows[handle] = -1
         self._free_rows.append(row)
-        width, _, unsent, first_ns, last_ns = self._state[row].tolist()
+        width, _, unsent, first_ns, last_ns = _STATE.unpack_from(self._state, row * _STATE.size)
         if unsent and last_ns >= 0 and now_ns is not None:
             if self._gaps[0, 0] + 1 == len(self._gaps):
                 self.flush()
@@ -120,6 +123,20 @@ def _count_gap(gaps: Any, gap_ns: int, count: int) -> None:
 
 
 @jit(_nrt=False, nogil=False)
+def _put_logprobs(item: Any, bits: Any, line: int, column: int) -> None:
+    for word in range(1, len(item)):
+        item[word] = -1  # no token, and the bits of a NaN
+    if bits is None:
+        return
+    sampled, top_tokens, top_logprobs = bits
+    if line < len(sampled):
+        item[1], top = sampled[line, column], len(item) // 2 - 1
+        for i in range(min(top, top_tokens.shape[2])):
+            item[2 + i] = top_tokens[line, column, i]
+            item[2 + top + i] = top_logprobs[line, column, i]
+
+
+@jit(_nrt=False, nogil=False)
 def _append(
     row_of: Any,
     state: Any,
@@ -129,9 +146,7 @@ def _append(
     handles: Any,
     tokens: Any,
     ends_ns: Any,
-    logprobs: Any,
-    top_tokens: Any,
-    top_logprobs: Any,
+    bits: Any,  # of the logprobs, or None
 ) -> bool:
     """True, with nothing changed, if it may lack the room."""
     for handle in handles:
@@ -142,7 +157,7 @@ def _append(
     if gaps[0, 0] + tokens.size >= len(gaps):
         return True
     lines = len(tokens) // len(ends_ns)
-    steady = 0  # rows with a chunk in every step, whose later gaps are the steps themselves
+    steady = failed = 0  # rows with a chunk in every step, whose later gaps are the steps
     for column, handle in enumerate(handles):
         row = row_of[handle] if handle < len(row_of) else -1
         if row < 0 or tokens[0, column] < 0:
@@ -155,12 +170,7 @@ def _append(
                     break
                 data[at] = tokens[line, column]
                 if width > 1:
-                    known, top = line < len(logprobs), width // 2 - 1
-                    data[at + 1] = logprobs[line, column] if known else -1  # the bits of a NaN
-                    for i in range(top):
-                        listed = known and i < top_tokens.shape[2]
-                        data[at + 2 + i] = top_tokens[line, column, i] if listed else -1
-                        data[at + 2 + top + i] = top_logprobs[line, column, i] if listed else -1
+                    _put_logprobs(data[at : at + width], bits, line, column)
                 at, unsent = at + width, unsent + 1
             # The first token goes out at once, and then a chunk for each interval.
             if interval and (last < 0 or unsent >= interval):
@@ -168,10 +178,13 @@ def _append(
                     _count_gap(gaps, now - last, 1)
                 unsent, last = 0, now
         steady += interval == 1
+        failed += interval == 1 and tokens[len(tokens) - lines, column] < 0
         extents[LENGTH, row] = at - extents[START, row]
         state[row, _UNSENT], state[row, _LAST_NS] = unsent, last
         if state[row, _FIRST_NS] < 0:
             state[row, _FIRST_NS] = ends_ns[0]
     for step in range(1, len(ends_ns) if steady else 0):
-        _count_gap(gaps, ends_ns[step] - ends_ns[step - 1], steady)
+        count = steady - failed if step == len(ends_ns) - 1 else steady
+        if count:
+            _count_gap(gaps, ends_ns[step] - ends_ns[step - 1], count)
     return False

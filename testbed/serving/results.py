@@ -98,7 +98,8 @@ class Results:
             extra["transferred_tokens"] = job.transferred_tokens
         if self.streamer.tiers:
             extra["cached_tokens_by_tier"] = self.streamer.cached_by_tier(job)
-        extra |= request.labels()
+        if request.session is not None or job.settings.tenant:
+            extra |= request.labels()
         self.last_ns = self.clock.now + delay_ns
         record = SequenceRecord(
             request.id,

@@ -13,12 +13,16 @@ class Settings:
     options: RequestOptions
     sampling: Sampling
     n: int
+    priority: int
+    salt: str | None
+    tenant: str | None
     jobs: range  # a beam search is one job, however many beams it returns
     beams: Beams | None
     timeout_ns: int | None
     interval: int  # tokens to a chunk; 0 sends all in the last
     text: bool  # the output is decoded
     steered: bool  # the host decides by each token how the sequence goes on
+    needs_host: bool  # for that, or for a grammar
     watched: bool  # each token goes through the dispatcher as it comes
     refusal: str | None  # why such a request cannot be served
 
@@ -67,12 +71,16 @@ class SettingsCache:
             options=options,
             sampling=self._sampling(options),
             n=options.n,
+            priority=options.priority,
+            salt=options.cache_salt,
+            tenant=options.tenant,
             jobs=range(1 if beams else options.n),
             beams=beams,
             timeout_ns=None if options.timeout_ms is None else to_ns(options.timeout_ms),
             interval=(options.stream_interval or self.interval) if options.stream else 0,
             text=text,
             steered=steered and not refusal,
+            needs_host=(steered and not refusal) or options.guided is not None,
             watched=not beams and bool(self.watch_all or unknown_stops),
             refusal=refusal,
         )

@@ -66,7 +66,7 @@ class System:
             "speculative": {"drafted": self.cluster.drafted, "accepted": self.cluster.accepted},
             "simulated_ns": max(self.results.last_ns, *(e.busy_until_ns for e in self.engines)),
             "steps": self.steps(),
-            "preemptions": sum(engine.log.preemptions for engine in self.engines),
+            "preemptions": sum(engine.preemptions for engine in self.engines),
             "peak_blocks": max(engine.log.peak_blocks for engine in self.engines),
             "leaked_blocks": self.leaked_blocks(),
             "open_requests": self.open_requests(),

@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from typing import Protocol
 
 import numpy as np
@@ -24,7 +24,8 @@ from testbed.sim.transfers import Source, Transfers
 _MOST_EMPTY_PLANS = 1000
 
 Times = NDArray[np.int64]
-Flight = tuple[Times, StepPlan, ModelOutput]  # a step that has been executed, and when it ends
+# Steps that have been executed: when the last ends, when each does, their plan and their result.
+Flight = tuple[int, Times, StepPlan, ModelOutput]
 
 
 class Steering(Protocol):
@@ -47,11 +48,15 @@ class Listener(Protocol):
     @property
     def steering(self) -> Steering: ...
 
+    @property
+    def watched(self) -> int:
+        """How many requests need each step's tokens before any later event."""
+
     def started(self, plan: StepPlan) -> None:
         """The plan has new requests."""
 
     def take(self, engine: "Engine", outputs: EngineOutputs, ends_ns: Times) -> None:
-        """Any tokens in `outputs` are those of the step that ends at `ends_ns[0]`."""
+        """Any tokens in `outputs` are those of the steps that end at `ends_ns`."""
 
     def take_span(
         self, handles: NDArray[np.int64], tokens: Ints, logprobs: StepLogprobs | None, ends: Times
@@ -99,6 +104,7 @@ class Engine:
         self.replica, self.prefill_only = log.replica, prefill_only
         self.max_span = min(max_span or LONGEST_SPAN, LONGEST_SPAN) if runner.multi_step else 1
         self.load = 0  # requests that have not finished
+        self.preemptions = 0
         self.busy_until_ns = 0  # when the latest step ends
         self._spans = scheduler if isinstance(scheduler, SpanScheduler) else None
         self._most_in_flight = self._spans.steps_in_flight if self._spans else sys.maxsize
@@ -108,18 +114,21 @@ class Engine:
         self._blocked: StepPlan | None = None  # it waits for transfers
         self._awake = False  # the clock is going to call
         self._empty_plans = 0  # in a row
-        self._ends = np.zeros(LONGEST_SPAN, np.int64)
+        # Every plan needs these.
+        self.observers, self._steered = probe.observers, self.steering.jobs
+        self._time_span = cost.time_span
 
     def add(self, requests: Sequence[EngineRequest]) -> None:
         self.load += len(requests)
-        if self.probe.observers:
+        if self.observers:
             self.probe.emit(events.Added(self.replica, requests))
         if requests[0].output is not None:
             self._receives = True
-            self.clock.fence(max(self._next_end_ns(), self.clock.now))
-        if outputs := self.scheduler.add(requests):
+            self.clock.fence(self._flights[0][0] if self._flights else self.clock.now)
+        if (outputs := self.scheduler.add(requests)) is not None:
             self._report(outputs)
-        self.wake()
+        if not self._awake:
+            self.wake()
 
     def abort(self, handle: int) -> None:
         self.probe.emit(events.Aborted(self.replica, [handle]))
@@ -137,31 +146,25 @@ class Engine:
     def wake(self) -> None:
         if not self._awake:
             self._awake = True
-            self._wake_at(self.clock.now, STEP_START)
+            self._wake_at(self.clock.now, STEP_START, self._start_steps)
 
-    def _wake_at(self, time_ns: int, phase: int) -> None:
+    def _wake_at(self, time_ns: int, phase: int, action: Callable[[int], None]) -> None:
         is_event = self._affects_others or (self._receives and self.scheduler.queued_tokens() > 0)
-        action = self._end_step if phase == STEP_END else self._start_steps
         self.clock.wake(time_ns, phase, self.replica, action, is_event)
-
-    def _next_end_ns(self) -> int:
-        return self._flights[0][0].item() if self._flights else 0
 
     # From a plan to steps in flight.
 
     def _start_steps(self, now: int) -> None:
-        flights = self._flights
-        while len(flights) < self._most_in_flight:
-            if plan := self._blocked:
-                self._blocked = None
-            elif (plan := self.scheduler.schedule(now)) is None:
-                break
-            else:
-                if plan.outputs:
+        flights, plan, self._blocked = self._flights, self._blocked, None
+        while True:
+            if plan is None:
+                if (plan := self.scheduler.schedule(now)) is None:
+                    break
+                if plan.outputs is not None:
                     self._report(plan.outputs)
-                if self.probe.observers:
+                if self.observers:
                     self.probe.emit(events.Planned(self.replica, plan))
-            if plan.wait_for and any(t.held or t in self.transfers.open for t in plan.wait_for):
+            if plan.wait_for and any(map(self.transfers.is_pending, plan.wait_for)):
                 self._blocked = plan
                 break
             if plan.new:
@@ -170,24 +173,27 @@ class Engine:
                 self._launch(plan, now)
             else:
                 self._launch_empty(plan, now)
+            if len(flights) >= self._most_in_flight:
+                break
+            plan = None
         if flights:
-            self._wake_at(flights[0][0].item(), STEP_END)
+            self._wake_at(flights[0][0], STEP_END, self._end_step)
         else:
             self._awake = False
 
     def _launch(self, plan: StepPlan, now: int) -> None:
-        spans, flights, ends, steered = self._spans, self._flights, self._ends, self.steering.jobs
+        spans, flights, steered = self._spans, self._flights, self._steered
         start_ns = now if now > self.busy_until_ns else self.busy_until_ns
         if steered:
             self.steering.before_execute(plan)
         steps = plan.max_steps if plan.max_steps < self.max_span else self.max_span
-        if flights and steps > 1 and flights[-1][2].finish.any():
+        if flights and steps > 1 and any(flights[-1][3].finish.tolist()):
             steps = 1  # the scheduler is about to learn that the batch changes
-        steps = self.cost.time_grown_span(
-            plan.grown, plan.computed, plan.counts, len(plan.slots),
-            steps, start_ns, self.clock.horizon(), ends,
-        )  # fmt: skip
-        if spans:
+        ends = np.empty(steps, np.int64)
+        steps = self._time_span(
+            plan.grown, plan.computed, plan.counts, start_ns, self.clock.horizon(), ends
+        )
+        if spans is not None:
             spans.reserve(plan, steps)
         try:
             output = self.runner.execute(plan)
@@ -195,14 +201,20 @@ class Engine:
             raise self._blame(plan, error) from None
         if steered:
             self.steering.after_execute(plan, output)
-        ends = ends[: output.steps].copy()
-        self.busy_until_ns, self._empty_plans = require_in_range(ends.item(-1), start_ns), 0
-        if spans:
-            self._commit(spans, plan, output, ends)
-        else:
-            flights.append((ends, plan, output))
+        steps, self._empty_plans = output.steps, 0
+        ends = ends[:steps]
+        self.busy_until_ns = end_ns = require_in_range(ends.item(-1), start_ns)
+        if spans is not None:
+            if flights and steps > 1:
+                spans.allocate(plan, steps)
+                while flights:
+                    self._update(*flights.popleft()[1:])
+            spans.commit(plan, output)
+        flights.append((end_ns, ends, plan, output))
+        if steps > 1 and (self._most_in_flight > 1 or self.listener.watched):
+            self.catch_up()
         self.log.add(start_ns, ends, plan, output)
-        if self.probe.observers:
+        if self.observers:
             self.probe.emit(events.Scheduled(self.replica, plan, output, ends.tolist()))
 
     def _launch_empty(self, plan: StepPlan, now: int) -> None:
@@ -212,43 +224,42 @@ class Engine:
             raise InvariantError("makes_progress", detail)
         output = self.runner.execute(plan)
         self.probe.emit(events.Scheduled(self.replica, plan, output, ()))
-        self._flights.append((np.array([max(now, self.busy_until_ns)]), plan, output))
+        end_ns = max(now, self.busy_until_ns)
+        self._flights.append((end_ns, np.array([end_ns]), plan, output))
 
     def _blame(self, plan: StepPlan, error: WrongKvError) -> InvariantError:
         handles = plan.handles[: len(plan.slots)][plan.slots == error.slot].tolist()
         request = self.listener.request_id(handles[0]) if handles else None
         return InvariantError("kv_matches_tokens", str(error), request, error.block)
 
-    def _commit(
-        self, spans: SpanScheduler, plan: StepPlan, output: ModelOutput, ends: Times
-    ) -> None:
-        """Let the steps that end before any event take effect now, and put the rest in flight."""
-        steps, flights = output.steps, self._flights
-        spans.allocate(plan, steps)
-        if steps == 1:
-            spans.commit(plan, output, 0)
-            return flights.append((ends, plan, output))
-        while flights:
-            self._update(*flights.popleft())
-        tokens, logprobs = output.tokens, output.logprobs
-        ended, lines = steps - spans.steps_in_flight, len(tokens) // steps
-        spans.commit(plan, output, ended)
+    def catch_up(self) -> None:
+        """Pass on the steps of a span that ended before any event, and leave the rest in flight.
+
+        Until somebody asks, they wait for the span's last step, which saves a call.
+        """
+        flights = self._flights
+        if not flights or flights[-1][3].steps < 2:
+            return
+        end_ns, ends, plan, output = flights.pop()
+        tokens, logprobs, steps = output.tokens, output.logprobs, output.steps
+        ended, lines = steps - self._most_in_flight, len(tokens) // steps
         if ended:
             first = logprobs and logprobs.lines(0, ended * lines)
             self.listener.take_span(plan.handles, tokens[: ended * lines], first, ends[:ended])
         if ended < steps - 1:  # two are in flight, and only the last can end a row
             start, stop = ended * lines, (ended + 1) * lines
             own = logprobs and logprobs.lines(start, stop)
-            step = ModelOutput(1, tokens[start:stop], np.zeros_like(output.finish), own)
-            flights.append((ends[-2:-1], plan, step))
+            step = ModelOutput(1, tokens[start:stop], np.zeros(len(output.finish), np.int32), own)
+            flights.append((ends.item(-2), ends[-2:-1], plan, step))
         own = logprobs and logprobs.lines(-lines, None)
         step = ModelOutput(1, tokens[-lines:], output.finish, own, output.next_drafts)
-        flights.append((ends[-1:], plan, step))
+        flights.append((end_ns, ends[-1:], plan, step))
 
     # From the end of a step to the client.
 
     def _end_step(self, now: int) -> None:
-        self._update(*self._flights.popleft())
+        _, ends_ns, plan, output = self._flights.popleft()
+        self._update(ends_ns, plan, output)
         while self.prefill_only and (handoff := self.scheduler.hand_over()):
             self.load -= 1
             self.probe.emit(events.HandedOver(self.replica, handoff))
@@ -256,15 +267,15 @@ class Engine:
         if self.clock.horizon() > now:  # nothing can come between this step and the next
             self._start_steps(now)
         else:
-            self._wake_at(now, STEP_START)
+            self._wake_at(now, STEP_START, self._start_steps)
 
     def _update(self, ends_ns: Times, plan: StepPlan, output: ModelOutput) -> None:
-        if self.steering.jobs:
+        if self._steered:
             self.steering.before_update(plan, output)
         outputs = self.scheduler.update(plan, output)
         if output.logprobs and outputs.logprobs is None and outputs.handles is not None:
             outputs.logprobs = _logprobs_of(outputs.handles, plan, output.logprobs)
-        if self.probe.observers:
+        if self.observers:
             self.probe.emit(events.Updated(self.replica, plan, outputs))
         self._take(outputs, ends_ns)
 
@@ -277,6 +288,7 @@ class Engine:
         if outputs.copies or outputs.preempted or outputs.transfers:
             for pairs in outputs.copies:
                 self.runner.copy_blocks(pairs)
+            self.preemptions += len(outputs.preempted)
             self.log.preemptions += len(outputs.preempted)
             for transfer in outputs.transfers:
                 self.probe.emit(events.TransferStarted(self.replica, transfer))

@@ -18,9 +18,10 @@ _USED = STEP_COLUMNS.index("used_blocks")
 class StepLog:
     def __init__(self, replica: int, recorder: Recorder) -> None:
         self.replica, self.recorder = replica, recorder
-        self.preemptions = self.peak_blocks = 0
+        self.preemptions = 0  # since the last step
+        self.peak_blocks = 0
         self._rows = np.empty((_BATCH + LONGEST_SPAN, len(STEP_COLUMNS)), np.int64)
-        self._filled = self._flushed = self._logged_preemptions = 0
+        self._filled = self._flushed = 0
 
     @property
     def steps(self) -> int:
@@ -30,14 +31,13 @@ class StepLog:
         self, start_ns: int, ends: NDArray[np.int64], plan: StepPlan, output: ModelOutput
     ) -> None:
         beams, beam_hash = _beam_facts(plan, output) if plan.beams else (0, 0)
-        _write_rows(
-            self._rows, self._filled, output.steps, start_ns, plan.running, plan.waiting,
-            plan.shared_blocks, self.preemptions - self._logged_preemptions, beams, beam_hash,
+        self._filled = filled = _write_rows(
+            self._rows, self._filled, start_ns, plan.running, plan.waiting,
+            plan.shared_blocks, self.preemptions, beams, beam_hash,
             plan.handles, plan.counts, output.tokens, ends, plan.usage,
         )  # fmt: skip
-        self._logged_preemptions = self.preemptions
-        self._filled += output.steps
-        if self._filled >= _BATCH:
+        self.preemptions = 0
+        if filled >= _BATCH:
             self.flush()
 
     def flush(self) -> None:
@@ -58,7 +58,6 @@ def _beam_facts(plan: StepPlan, output: ModelOutput) -> tuple[int, int]:
 def _write_rows(
     log: Any,
     at: int,
-    steps: int,
     start_ns: int,
     running: int,
     waiting: int,
@@ -71,9 +70,9 @@ def _write_rows(
     tokens: Any,
     ends: Any,
     usage: Any,
-) -> None:
-    """A row of `STEP_COLUMNS` for each step."""
-    batch_tokens, lines = 0, len(tokens) // steps
+) -> int:
+    """A row of `STEP_COLUMNS` for each step. Returns where the next goes."""
+    batch_tokens, steps, lines = 0, len(ends), len(tokens) // len(ends)
     for count in counts:
         batch_tokens += count
     for step in range(steps):
@@ -92,3 +91,4 @@ def _write_rows(
         row[5], row[6], row[7], row[8] = usage[step, 0], usage[step, 1], usage[step, 2], shared
         row[9], row[10], row[11] = preemptions, sampled, np.int64(mixed >> np.uint64(1))
         start_ns, batch_tokens, preemptions = ends[step], len(counts) * lines, 0
+    return at + steps

@@ -41,6 +41,9 @@ class Transfers:
             self.runner.spoil_blocks(transfer.blocks)
         link.send(transfer, done)
 
+    def is_pending(self, transfer: Transfer) -> bool:
+        return transfer.held or transfer in self.open
+
     def copy(self, transfer: Transfer, source: Source | None) -> None:
         if not len(transfer.blocks):
             return

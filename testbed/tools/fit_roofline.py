@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from testbed.core.pool import ONE_A_STEP
 from testbed.scenario.cost_schema import Roofline
 from testbed.scenario.deployment import Deployment
 from testbed.sim.cost.curves import Floats
@@ -72,7 +73,7 @@ class Servers:
             kernels = roofline_kernels(tried, self._deployment(section), constants=constants)
             cost = Cost(kernels, section.overhead_ms * 1e6)
             for at, (weight, starts, counts) in steps:
-                cost.time_span(starts, counts, len(starts), 1, 0, 0, end)
+                cost.time_span(ONE_A_STEP, starts, counts, 0, 0, end)
                 times_ns[at] += weight * end.item()
         return times_ns / 1e6 / self.rows["tpot_ms"].to_numpy() - 1
 

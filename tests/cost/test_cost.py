@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from testbed.core.errors import InputError
+from testbed.core.pool import ONE_A_STEP
 from testbed.scenario.read import read_scenario
 from testbed.sim.cost import make_cost
 from tests.support.measured_runs import errors_of_the_means
@@ -22,7 +23,7 @@ def ends_ns(cost, rows, steps=1, now_ns=0, until_ns=NEVER):
     """`rows` holds each sequence's context and its new tokens."""
     starts, counts = np.array(rows, np.int32).T.copy()
     ends = np.zeros(steps, np.int64)
-    return ends[: cost.time_span(starts, counts, len(rows), steps, now_ns, until_ns, ends)].tolist()
+    return ends[: cost.time_span(ONE_A_STEP, starts, counts, now_ns, until_ns, ends)].tolist()
 
 
 def step_us(cost, *rows):

@@ -130,7 +130,7 @@ def test_hits_leave_gaps_that_the_queue_closes(backend):
 
 @pytest.mark.parametrize("eviction", ["lru", RandomVictims])
 def test_a_span_equals_its_single_steps(backend, eviction):
-    rng = np.random.default_rng(1)
+    rng, starts, known = np.random.default_rng(1), np.arange(4) * 200, np.full(4, 200)
     for _ in range(effort(backend, 60, 10, 4, 1)):
         size, rows = int(rng.integers(1, 5)), ints(rng.permutation(4))
         spanned = create_pool(24, size, backend, eviction=eviction)
@@ -139,10 +139,10 @@ def test_a_span_equals_its_single_steps(backend, eviction):
             tokens = ints(rng.random((4, 200)) < 0.05)  # rows often fill the same keys
             counts, usage = ints(rng.integers(0, 4, 4)), np.zeros((12, 3), np.int64)
             done = spanned.extend_span(rows, counts, 12, usage)
-            spanned.insert_span(rows, tokens, done)
+            spanned.insert_tokens(rows, tokens.ravel(), starts, done, known)
             for step in range(done):
                 stepped.extend(rows, np.ones_like(rows) if step else counts)
-                stepped.insert_span(rows, tokens)
+                stepped.insert_tokens(rows, tokens.ravel(), starts, 1, known)
                 assert tuple(usage[step]) == stepped.usage()
             if eviction == "lru" and done < 12:
                 assert "short" in outcome(stepped, "extend", rows, np.ones_like(rows))

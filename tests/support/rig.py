@@ -76,7 +76,9 @@ class Rig:
         return output
 
     def take(self, plan, output):
-        self.history.append_lines(ints(*plan.slots, *(c for c, _ in plan.forks)), output.tokens)
+        slots = [*plan.slots, *(child for child, _ in plan.forks)]
+        for slot, tokens in zip(slots, output.tokens.T, strict=True):
+            self.history.append(slot, tokens[tokens >= 0])
         self.computed[plan.slots] += plan.counts + output.steps - 1
 
     def reparent(self, slots, parents, copy=True):

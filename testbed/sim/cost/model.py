@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernels_numba.cpu.jit import jit
-from testbed.core.pool import ONE_A_STEP
 from testbed.sim.cost.curves import Curve, Floats, Grid
 
 # Slots at the head of the packed array. From `_TOKENS` on, each is a counted list's offset.
@@ -23,6 +22,10 @@ _LONGEST_STEP_NS = 1e14
 NO_WINDOW = 2**40
 
 Ints = NDArray[np.integer]
+# The rows of a span: their contexts, their first counts, and how they grow.
+Rows = tuple[Ints, Ints, Ints]
+
+_priced = jit(_nrt=False, nogil=False)  # reference counts and the GIL would cost more than the work
 
 
 class AttentionLayers(NamedTuple):
@@ -48,9 +51,8 @@ class Kernels(NamedTuple):
 class Cost:
     """Prices steps in whole nanoseconds, at least 1 each.
 
-    `time_grown_span` and `time_span` are this module's `time_span`, with and without `grown`. A
-    row of up to `1 + drafts` tokens is a decode, and a drafter has `drafter_share` of the
-    model's layers.
+    `time_span` is this module's, with these numbers. A row of up to `1 + drafts` tokens is a
+    decode, and a drafter has `drafter_share` of the model's layers.
     """
 
     def __init__(
@@ -73,11 +75,10 @@ class Cost:
         counted = [np.concatenate([[len(values)], values]) for values in lists]
         numbers = [kernels.skew, kernels.chunks_apart, host_ns, host_hides, drafts, drafter_share]
         self.packed = np.concatenate([numbers, offsets, *counted])
-        self.time_grown_span = partial(time_span, self.packed)
-        self.time_span = partial(time_span, self.packed, ONE_A_STEP)
+        self.time_span = partial(time_span, self.packed)
 
 
-@jit
+@_priced
 def _locate(packed: Floats, slot: int, size: float) -> tuple[int, float]:
     """The segment of an axis that is nearest to `size`, and how far along it `size` lies."""
     first = int(packed[slot]) + 1
@@ -92,14 +93,14 @@ def _locate(packed: Floats, slot: int, size: float) -> tuple[int, float]:
     return low, max(0.0, (size - left) / (right - left))
 
 
-@jit
+@_priced
 def _on_curve(packed: Floats, slot: int, size: float) -> float:
     segment, along = _locate(packed, slot, size)
     at = int(packed[slot + 1]) + 1 + segment
     return packed[at] + along * (packed[at + 1] - packed[at])
 
 
-@jit
+@_priced
 def _on_grid(packed: Floats, point: tuple[float, float, float, float]) -> float:
     found = (
         _locate(packed, _AXES, point[0]),
@@ -119,23 +120,27 @@ def _on_grid(packed: Floats, point: tuple[float, float, float, float]) -> float:
     return max(total, 0.0)
 
 
-@jit
-def _row(starts: Ints, counts: Ints, row: int, step: int) -> tuple[Any, Any]:
+@_priced
+def _row(packed: Floats, rows: Rows, row: int, step: int) -> tuple[Any, Any]:
     """A row's context and its new tokens, in that step of a span."""
+    starts, counts, grown = rows
     start, count = np.int64(starts[row]), np.int64(counts[row])
-    return (start, count) if step == 0 else (start + count + step - 1, 1)
+    if step == 0:
+        return start, count
+    if len(grown):
+        width = 1 + np.int64(packed[_DRAFTS])
+        return start + count + grown[step, row] - width, width
+    return start + count + step - 1, 1
 
 
-@jit
-def _add_roofline_attention(
-    total: float, packed: Floats, starts: Ints, counts: Ints, size: int, step: int
-) -> float:
+@_priced
+def _add_roofline_attention(total: float, packed: Floats, rows: Rows, step: int) -> float:
     first = int(packed[_LAYERS]) + 1
     for at in range(first, first + int(packed[first - 1]), 4):
         window, read_ns = int(packed[at]), packed[at + 1]
         decode_reads = decode_pairs = prefill_reads = prefill_pairs = 0
-        for row in range(size):
-            start, count = _row(starts, counts, row, step)
+        for row in range(len(rows[0])):
+            start, count = _row(packed, rows, row, step)
             reads = min(start, window - 1) + count
             growing = max(min(window - start, count), 0)  # queries that still see every token
             pairs = growing * start + growing * (growing + 1) // 2 + (count - growing) * window
@@ -150,11 +155,11 @@ def _add_roofline_attention(
     return total
 
 
-@jit
-def _measured_attention(packed: Floats, starts: Ints, counts: Ints, size: int, step: int) -> float:
+@_priced
+def _measured_attention(packed: Floats, rows: Rows, step: int) -> float:
     decodes = decode_context = longest = tokens = context = pairs = 0
-    for row in range(size):
-        start, count = _row(starts, counts, row, step)
+    for row in range(len(rows[0])):
+        start, count = _row(packed, rows, row, step)
         if count <= 1 + packed[_DRAFTS]:
             decodes += 1
             decode_context += start
@@ -175,20 +180,21 @@ def _measured_attention(packed: Floats, starts: Ints, counts: Ints, size: int, s
     return max(even - saved, 0.0)
 
 
-@jit
-def _step_ns(packed: Floats, starts: Ints, counts: Ints, size: int, step: int) -> int:
-    drafts = packed[_DRAFTS]
+@_priced
+def _step_ns(packed: Floats, rows: Rows, step: int) -> int:
+    drafts, size = packed[_DRAFTS], len(rows[0])
     tokens = logit_rows = size
-    for row in range(size if step == 0 else 0):
-        tokens += counts[row] - 1
-        if counts[row] <= 1 + drafts:
-            logit_rows += counts[row] - 1
+    for row in range(size if step == 0 or len(rows[2]) else 0):
+        count = _row(packed, rows, row, step)[1]
+        tokens += count - 1
+        if count <= 1 + drafts:
+            logit_rows += count - 1
     layers_ns = _on_curve(packed, _TOKENS, float(tokens))
     total = matrices_ns = layers_ns + _on_curve(packed, _SEQUENCES, float(logit_rows))
     if packed[int(packed[_GRID])]:
-        total += _measured_attention(packed, starts, counts, size, step)
+        total += _measured_attention(packed, rows, step)
     else:
-        total = _add_roofline_attention(total, packed, starts, counts, size, step)
+        total = _add_roofline_attention(total, packed, rows, step)
     share, host_ns = packed[_DRAFTER_SHARE], packed[_HOST_NS]
     if share:
         # Its first pass takes all of the step's tokens, and each later one a token a row.
@@ -199,32 +205,26 @@ def _step_ns(packed: Floats, starts: Ints, counts: Ints, size: int, step: int) -
     return int(min(max(total + 0.5, 1.0), _LONGEST_STEP_NS))
 
 
-@jit
+@_priced
 def time_span(
     packed: Floats,
     grown: Ints,
     starts: Ints,
     counts: Ints,
-    size: int,
-    max_steps: int,
     now_ns: int,
     until_ns: int,
     ends_ns: NDArray[np.int64],
 ) -> int:
-    """Price a span over `size` rows, write when each step ends, and return how many there are.
+    """Price a span, write when each step ends, and return how many there are.
 
     In the first step row i computes `counts[i]` tokens after its first `starts[i]`, and in each
     later step one more, or with `grown` one and its drafts. There is always one step, and more up
-    to `max_steps` while the next starts before `until_ns`.
+    to `len(ends_ns)` while the next starts before `until_ns`.
     """
     steps = 0
     while True:
-        if steps and len(grown):
-            width = np.full(size, 1 + packed[_DRAFTS], counts.dtype)
-            now_ns += _step_ns(packed, starts + counts + grown[steps] - width, width, size, 0)
-        else:
-            now_ns += _step_ns(packed, starts, counts, size, steps)
+        now_ns += _step_ns(packed, (starts, counts, grown), steps)
         ends_ns[steps] = now_ns
         steps += 1
-        if steps >= max_steps or now_ns >= until_ns:
+        if steps >= len(ends_ns) or now_ns >= until_ns:
             return steps
