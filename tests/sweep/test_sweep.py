@@ -204,6 +204,28 @@ def test_points_run_again_once_their_plug_in_or_its_helper_is_edited(
     assert counts == [2, 2, 3, 4]
 
 
+@pytest.mark.parametrize("folder", ["checkout", "site-packages"])
+def test_points_run_again_once_their_engine_is_edited(folder, tmp_path, monkeypatch):
+    scheduler = tmp_path / folder / "vllm/v1/scheduler.py"
+    scheduler.parent.mkdir(parents=True)
+    scheduler.touch()
+    (tmp_path / folder / "vllm/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    engines = []
+
+    def run_on_ours(function, tasks, *shared, **_):
+        for task in tasks:
+            engines.append(task.data.pop("engine")["kind"])
+            yield task, attempt(function, task, shared)
+
+    monkeypatch.setattr(grid, "run_tasks", run_on_ours)
+    for source in None, None, "# an edit":
+        if source:
+            scheduler.write_text(source)
+        sweep({"engine.kind": ["builtin", "vllm"]}, out=tmp_path / "out")
+    assert engines == ["builtin", "vllm", "vllm"]
+
+
 def test_a_class_that_no_worker_could_import_travels_to_it():
     class NewestFirst:
         def key(self, request):

@@ -7,36 +7,58 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 _IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
 _OURS = {"testbed", "kernels_numba", "kernels_cupy"}
 
 
-def code_fingerprint(names: Iterable[str]) -> str:
-    """Over their whole packages, and over the user's own modules that those import."""
-    named = {re.split(r"\W", name)[0] for name in names} - {""}
-    seen, pending, files = named | _OURS, list(named - _OURS), {}
-    while pending:
-        package = pending.pop()
-        for path in _sources(package, installed_too=package in named):
-            source = path.read_bytes()
-            files[package, path] = hashlib.sha256(source).digest()
-            imported = b" ".join(map(b" ".join, _IMPORT.findall(source))).decode()
-            found = set(re.findall(r"(?<![\w.])\w+", imported)) - seen - sys.stdlib_module_names
-            seen |= found
-            pending += found
-    return hashlib.sha256(b"".join(files[key] for key in sorted(files))).hexdigest()
+class CodeFingerprints:
+    """Looks at each package once, however many scenarios name it."""
+
+    def __init__(self) -> None:
+        self._package = cache(_read_package)
+
+    def of(self, names: Iterable[str]) -> str:
+        """Over their whole packages, and over the user's own modules that those import."""
+        named = {re.split(r"\W", name)[0] for name in names} - {""} - _OURS
+        seen, pending, digests = named | _OURS, list(named), []
+        while pending:
+            name = pending.pop()
+            digest, imports = self._package(name, name in named)
+            digests.append(digest)
+            pending += imports - seen
+            seen |= imports
+        return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
-def _sources(package: str, installed_too: bool) -> list[Path]:
+def _read_package(name: str, installed_too: bool) -> tuple[bytes, set[str]]:
+    """A digest, and the packages that it imports.
+
+    An installed engine has thousands of files, so sizes and times stand for their contents.
+    """
+    digests, imported = [], []
+    for place in _places(name):
+        installed = bool({"site-packages", "dist-packages"} & set(place.parts))
+        if installed and not installed_too:
+            continue
+        for path in filter(Path.is_file, sorted([place, *place.rglob("*.py")])):
+            if installed:
+                status = path.stat()
+                digests.append(b"%d %d" % (status.st_size, status.st_mtime_ns))
+            else:
+                digests.append(hashlib.sha256(source := path.read_bytes()).digest())
+                imported += map(b" ".join, _IMPORT.findall(source))
+    names = set(re.findall(r"(?<![\w.])\w+", b" ".join(imported).decode()))
+    return b"".join(digests), names - sys.stdlib_module_names
+
+
+def _places(package: str) -> list[Path]:
     """Found without importing it, in the places where a plug-in is looked for."""
     spec = importlib.machinery.PathFinder.find_spec(package, [*sys.path, os.getcwd()])
     if spec is None and package not in sys.modules:
         spec = importlib.util.find_spec(package)  # an editable install has a finder of its own
-    places = [] if spec is None else spec.submodule_search_locations or [spec.origin or ""]
-    files: list[Path] = []
-    for place in map(Path, places):
-        if installed_too or not {"site-packages", "dist-packages"} & set(place.parts):
-            files += [place, *place.rglob("*.py")]
-    return [path for path in files if path.is_file()]
+    if spec is None:
+        return []
+    return [Path(place) for place in spec.submodule_search_locations or [spec.origin] if place]

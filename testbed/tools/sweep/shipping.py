@@ -7,7 +7,6 @@ import pickle
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from testbed.core.plugins import PASSED
 from testbed.scenario.read import named_paths, plain_copy
 from testbed.scenario.schema import Scenario
 from testbed.sim.cost.profile import meta_path
-from testbed.tools.sweep.code import code_fingerprint
+from testbed.tools.sweep.code import CodeFingerprints
 from testbed.traces.tables import frame_to_arrow
 from testbed.traces.text import reading
 
@@ -37,7 +36,7 @@ class SweepInputs:
         self.contents: dict[str, Contents] = {}
         self._remote = remote
         self._fingerprints: dict[str | int, str] = {}
-        self._code_fingerprint = cache(code_fingerprint)
+        self._code = CodeFingerprints()
 
     def code(self, scenario: Scenario) -> str:
         """A fingerprint of what is loaded and never shipped: plug-ins, engine and local models."""
@@ -47,7 +46,7 @@ class SweepInputs:
         local = [getattr(scenario.model, "name", None), trace and trace.tokenizer]
         paths = [path for name in local if name for path in (Path(name), *Path(name).glob("*"))]
         stamps = [(path.name, path.stat().st_mtime_ns) for path in paths if path.is_file()]
-        return self._code_fingerprint(frozenset(names)) + repr(sorted(stamps))
+        return self._code.of(names) + repr(sorted(stamps))
 
     def pack(self, data: dict[str, Any]) -> dict[str, Any]:
         """A copy with fingerprints for paths. In `data` itself, what is shipped gets them too."""
