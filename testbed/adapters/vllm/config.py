@@ -263,6 +263,11 @@ def _transfer_config(replica: Replica, args: Mapping[str, Any]) -> KVTransferCon
     )
     if offloading and not scenario.pool.tiers:
         raise InputError(f"{place}.kv_connector_extra_config needs pool.tiers")
+    if offloading.get("sync_load_budget_bytes") and _loads_can_fail(scenario):
+        raise InputError(
+            f"{place}: vLLM dies by design when a synchronous load fails, so "
+            "sync_load_budget_bytes cannot go with a tier's failure_rate or with fail_transfer"
+        )
     chosen = [connectors.offloading(tier.num_blocks, offloading) for tier in scenario.pool.tiers]
     if scenario.replicas.prefill:
         chosen.insert(0, connectors.handoff(replica.prefill_only))
@@ -275,3 +280,8 @@ def _transfer_config(replica: Replica, args: Mapping[str, Any]) -> KVTransferCon
         **(chosen[0] if len(chosen) == 1 else connectors.several(chosen)),
         kv_load_failure_policy=policy,
     )
+
+
+def _loads_can_fail(scenario: Scenario) -> bool:
+    asked = any(event.action()[0] == "fail_transfer" for event in scenario.events)
+    return asked or any(tier.failure_rate for tier in scenario.pool.tiers)

@@ -58,6 +58,11 @@ def _withdrawn_ranges(seen: Any) -> list[tuple[int, int]]:
     return ranges
 
 
+def _chained_copies(error: InvariantError, scenario: ScenarioData) -> bool:
+    """A new row copies an attention block that another new row of its step has yet to copy."""
+    return bool(error.facts.get("chained_by_admissions"))
+
+
 def _drafts_keep_a_load_out(error: InvariantError, scenario: ScenarioData) -> bool:
     """An empty pool has room for a load, but not for the blocks kept back for drafts as well."""
     facts = error.facts
@@ -171,6 +176,7 @@ KNOWN = [
         ("window_after_whole_load", ["kv_matches_tokens"], _window_after_whole_load),
         ("load_reserves_no_window", ["makes_progress"], _load_reserves_no_window),
         ("withdrawn_victim", _WRONG_KV, _withdrawn_victim),
+        ("chained_copies", ["kv_matches_tokens"], _chained_copies),
         ("drafts_keep_a_load_out", ["makes_progress"], _drafts_keep_a_load_out),
         ("failed_load_blocks_queue", ["makes_progress"], _failed_load_blocks_queue),
         ("partial_hit_never_fits", ["makes_progress"], _partial_hit_never_fits),

@@ -32,17 +32,7 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
         if scenario["model"].get("kind") == "lengths" or "max_thinking_tokens" in request:
             request.get("sampling", {}).pop("min_tokens", None)
     args: dict[str, Any] = {}
-    # vLLM treats a prompt that is under way with special care when it preempts and when it loads.
-    long_prompts = rng.random() < (0.35 if "preemption" in limits or "tiers" in pool else 0.05)
-    if long_prompts := long_prompts and "streams" not in scenario["workload"]:
-        args["long_prefill_token_threshold"] = traffic.overlap_long_prompts(scenario, rng)
-    elif rng.random() < 0.9:
-        traffic.shorten(scenario)
-    if "tiers" in pool and (long_prompts or rng.random() < 0.5):
-        traffic.warm_the_tier(scenario, rng)
-        if scenario["model"].get("kind") != "lengths" and rng.random() < 0.4:
-            window = {"window": rng.randint(2, 2 * pool["block_size"] + 1)}
-            scenario["model"].setdefault("kv_groups", ["full", window])
+    long_prompts = _shape_traffic(scenario, rng, args)
     _choose_groups(scenario, rng, args)
     _choose_drafter(scenario, rng, args)
     _choose_connector_options(scenario, rng, args)
@@ -53,6 +43,30 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
     pool["num_blocks"] = max(pool["num_blocks"], least)
     if args:
         scenario.setdefault("engine", {})["args"] = args
+
+
+def _shape_traffic(scenario: ScenarioData, rng: Random, args: dict[str, Any]) -> bool:
+    """Returns whether long prompts overlap, which needs a pool that just holds one of them."""
+    model, pool = scenario["model"], scenario["pool"]
+    has_tier, has_kv = "tiers" in pool, model.get("kind") != "lengths"
+    explicit = "streams" not in scenario["workload"]
+    # vLLM treats a prompt that is under way with special care when it preempts and when it loads.
+    share = 0.35 if "preemption" in scenario["scheduler"] or has_tier else 0.05
+    if long_prompts := explicit and rng.random() < share:
+        args["long_prefill_token_threshold"] = traffic.overlap_long_prompts(scenario, rng)
+    elif explicit and has_kv and "replicas" not in scenario and rng.random() < 0.1:
+        traffic.revisit_one_prefix(scenario, rng)
+    elif rng.random() < 0.95:
+        traffic.shorten(scenario)
+    if has_tier and (long_prompts or rng.random() < 0.5):
+        traffic.warm_the_tier(scenario, rng)
+        if has_kv and rng.random() < 0.4:
+            window = {"window": rng.randint(2, 2 * pool["block_size"] + 1)}
+            model.setdefault("kv_groups", ["full", window])
+    loads = has_tier or "prefill" in scenario.get("replicas", {})
+    if loads and not long_prompts and rng.random() < 0.15:
+        traffic.abort_after_loads(scenario, rng)
+    return long_prompts
 
 
 def _drafts(scenario: ScenarioData) -> int:
@@ -109,7 +123,8 @@ def _choose_connector_options(scenario: ScenarioData, rng: Random, args: dict[st
             "blocks_per_chunk": [2],
             "eviction_policy": ["arc"],
         }
-        if "failure_rate" not in tiers[0]:  # a synchronous load that fails is fatal by design
+        events = scenario.get("events", ())
+        if "failure_rate" not in tiers[0] and not any("fail_transfer" in each for each in events):
             choices["sync_load_budget_bytes"] = [2**30]
         if extra := _some(choices, rng, 0.2):
             config["kv_connector_extra_config"] = extra

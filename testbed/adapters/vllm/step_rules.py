@@ -32,6 +32,12 @@ class StepRules:
             if (request := self._scheduler.requests.get(name)) is not None:
                 self._check_chunk(request, count, len(scheduled.num_scheduled_tokens))
                 self._check_tables(request)
+        for name, drafts in scheduled.scheduled_spec_decode_tokens.items():
+            if (count := scheduled.num_scheduled_tokens.get(name, 0)) != len(drafts) + 1:
+                detail = f"a row of {count} tokens has {len(drafts)} drafts, so it is no decode"
+                raise InvariantError("row_fits_tokens", detail)
+        if scheduled.kv_cache_block_copies:
+            self._check_copies(scheduled)
         if self._options.policy == "priority":
             self._check_priorities(scheduled)
 
@@ -76,6 +82,25 @@ class StepRules:
                 if not block.is_null:
                     detail = f"a row at position {end} still has this block behind its window"
                     raise InvariantError("no_leaked_blocks", detail, block=block.block_id - 1)
+
+    def _check_copies(self, scheduled: SchedulerOutput) -> None:
+        """The worker makes a step's copies all at once, and on CUDA asserts that it can."""
+        targets = {target for _, target in scheduled.kv_cache_block_copies}
+        for source, target in scheduled.kv_cache_block_copies:
+            if source not in targets:
+                continue
+            admitted = {
+                block.block_id
+                for new in scheduled.scheduled_new_reqs
+                for tables in self._tables
+                for block in tables[new.req_id]
+            }
+            raise InvariantError(
+                "kv_matches_tokens",
+                f"a step copies it to block {target - 1}, before another copy has filled it",
+                block=source - 1,
+                chained_by_admissions={source, target} <= admitted,
+            )
 
     def _check_priorities(self, scheduled: SchedulerOutput) -> None:
         """The order among equals is the scheduler's to choose."""

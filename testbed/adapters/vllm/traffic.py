@@ -69,6 +69,35 @@ def warm_the_tier(scenario: ScenarioData, rng: Random) -> None:
         requests.append({"id": f"warm{number}", "at_ms": 0, "prompt": start, "max_tokens": 1})
 
 
+def revisit_one_prefix(scenario: ScenarioData, rng: Random) -> None:
+    """Prompts leave one stem at different places, so that windows are cached with gaps between."""
+    size, tokens = scenario["pool"]["block_size"], range(scenario["model"]["vocab_size"])
+    stem = rng.choices(tokens, k=8 * size)
+    scenario["workload"]["requests"] = [
+        {
+            "id": name,
+            "at_ms": 30 * place + rng.choice([0, 0, 30]),
+            "prompt": stem[: rng.randint(size, len(stem))] + rng.choices(tokens, k=place % 2),
+            "max_tokens": 1,
+        }
+        for place, name in enumerate("abcdef")
+    ]
+    scenario.pop("events", None)
+    scenario["pool"]["num_blocks"] = rng.randint(20, 50)
+    for key in ("max_num_batched_tokens", "max_model_len"):
+        scenario["scheduler"].pop(key, None)
+    near, far = ({"window": rng.randint(n * size + 1, (n + 1) * size + 1)} for n in (1, 2))
+    groups = [["full", near], ["full", far], [near, "full", far], [near, "full", far], ["full"]]
+    scenario["model"]["kv_groups"] = rng.choice(groups)
+
+
+def abort_after_loads(scenario: ScenarioData, rng: Random) -> None:
+    """With room for one request, the others wait after their loads, and are aborted there."""
+    scenario["scheduler"]["max_num_seqs"] = rng.choice([1, 2])
+    for request in requests_of(scenario)[1:4]:
+        request["abort_after_ms"] = rng.randrange(10, 80, 5)
+
+
 def _keep_requests(scenario: ScenarioData, count: int) -> None:
     requests, events = requests_of(scenario), scenario.get("events", [])
     dropped = {request["id"] for request in requests[count:]}

@@ -14,6 +14,7 @@ CONTROLS = {
     "window_after_whole_load": {"workload.requests.0.prompt_len": 144},
     "load_reserves_no_window": {"pool.num_blocks": 400},
     "withdrawn_victim": {"scheduler.policy": "fcfs", "scheduler.preemption": "last_admitted"},
+    "chained_copies": {"engine.args.prefix_match_unit": 512},
     "drafts_keep_a_load_out": {"pool.num_blocks": 17},
     "failed_load_blocks_queue": {"events": []},
     "mamba_load_overdraws_pool": {"pool.num_blocks": 6},

@@ -22,6 +22,7 @@ BUSY = {
 WINDOW = {"model.kv_groups": ["full", {"window": 24}]}
 DRAFTS = {"speculative": {"draft_tokens": 3, "acceptance": 0.7}}
 TIER = {"name": "host", "num_blocks": 500, "latency_ms": 5}
+SYNC_LOADS = {"engine.args.kv_transfer_config.kv_connector_extra_config.sync_load_budget_bytes": 99}
 
 
 def on_vllm(scenario, overrides=None, **options):
@@ -78,6 +79,15 @@ def test_its_offloading_connector_serves_what_a_reset_dropped():
     assert on_vllm(scenario).summary["cached_tokens_by_tier"] == {"device": 0, "host": 32}
 
 
+@pytest.mark.parametrize(("max_tokens", "outcome"), [(2, "length"), (3, "error")])
+def test_accepted_drafts_come_through_before_a_draw_that_fails(max_tokens, outcome):
+    sampling = {"allowed_tokens": [0, 1], "no_repeat_ngram_size": 1}  # no third token is left
+    request = {"prompt": [9], "max_tokens": max_tokens, "sampling": sampling}
+    scenario = {"speculative": {"draft_tokens": 2, "acceptance": 1}, "checks": "full"}
+    (result,) = on_vllm(scenario | {"workload": {"requests": [request]}}).requests.itertuples()
+    assert (result.outcome, sorted(result.tokens)) == (outcome, [0, 1])
+
+
 def test_args_reach_its_configuration():
     requests = [{"prompt_len": 100, "max_tokens": 1}] * 2
     overrides = {"engine.args.long_prefill_token_threshold": 32}
@@ -100,6 +110,7 @@ def test_args_reach_its_configuration():
         ({"engine.args.max_num_seqs": 4}, "scheduler.max_num_seqs"),
         ({"engine.args.scheduler_cls": "mine.Scheduler"}, "allow.plugins"),
         ({"engine.args.kv_transfer_config.kv_connector": "NixlConnector"}, "kv_connector"),
+        ({"pool.tiers": [TIER | {"failure_rate": 0.1}]} | SYNC_LOADS, "sync_load_budget_bytes"),
     ],
 )
 def test_what_it_cannot_honour_is_named(overrides, named):
