@@ -63,7 +63,7 @@ class PagedHfModel(CpuKv):
         finally:
             config._attn_implementation = usual
         self._hidden = hidden[0, last]
-        return np.full((1, batch.columns), NO_TOKEN, np.int32), None
+        return np.full((batch.lines, batch.columns), NO_TOKEN, np.int32), None
 
     @torch.inference_mode()
     def logits(self, batch: Batch, wanted: Sequence[int]) -> Any:

@@ -1,6 +1,8 @@
 """Guided decoding, on a tiny model with random weights that could never keep to a form unaided."""
 
 import json
+import os
+import random
 import re
 
 import pytest
@@ -20,6 +22,7 @@ SCHEMA = {
     "required": ["size", "tags"],
     "additionalProperties": False,
 }
+PROPOSERS = [{"method": "ngram"}, {"acceptance": 0.6}]
 FORMS = {
     "json": {"json_schema": SCHEMA},
     "regex": {"regex": "(ab|é){6,9}c"},
@@ -75,7 +78,7 @@ def test_each_output_has_its_form_and_then_ends(plain):
     assert rows.loc["choice", "text"] in FORMS["choice"]["choice"]
 
 
-@pytest.mark.parametrize("proposer", [{"method": "ngram"}, {"acceptance": 0.6}])
+@pytest.mark.parametrize("proposer", PROPOSERS)
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
 def test_a_grammar_rolls_back_with_drafts_and_survives_preemption(
     scenario, plain, proposer, steps_in_flight
@@ -87,6 +90,46 @@ def test_a_grammar_rolls_back_with_drafts_and_survives_preemption(
     assert summary["token_digest"] == plain.summary["token_digest"]
     assert 0 < summary["speculative"]["accepted"] < summary["speculative"]["drafted"]
     assert summary["preemptions"] > 0
+
+
+def test_speculation_allows_a_step_in_which_no_row_samples(scenario, plain):
+    overrides = {"speculative": {"draft_tokens": 3, "acceptance": 0.6}}
+    run = testbed.run(scenario, "cpu", overrides | {"scheduler.max_num_batched_tokens": 2})
+    assert run.steps["sampled_tokens"].min() == 0
+    assert run.summary["token_digest"] == plain.summary["token_digest"]
+
+
+def test_full_checks_accept_that_a_guided_beam_search_is_rejected(scenario):
+    overrides = {"checks": "full", "workload.requests.1.beam_width": 2}
+    rows = testbed.run(scenario, "cpu", overrides).requests.set_index("id")
+    assert set(rows.loc[["json"], "reason"]) == {"beam search takes no guided"}
+    assert rows.loc["regex", "outcome"] == "stop"
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TESTBED_GUIDED_SEEDS", "3"))))
+def test_a_grammar_holds_under_drawn_settings(scenario, seed):
+    """The fuzzer has no model with a tokenizer, so this stands in for it."""
+    draw, pattern = random.Random(seed).choice, FORMS["regex"]["regex"]
+    requests = [
+        {"prompt": "ab true," * draw([1, 3]), "max_tokens": 30, "guided": FORMS["regex"]}
+        | {"at_ms": draw([0, 20, 90]), "n": draw([1, 1, 2])}
+        | draw([{}, {}, {"abort_after_ms": 40}, {"timeout_ms": 150, "retries": 1}])
+        for _ in range(3)
+    ]
+    overrides = {
+        "checks": "full",
+        "seed": seed,
+        "workload.requests": requests,
+        "pool.num_blocks": draw([28, 100]),
+        "pool.tiers": draw([[], [{"name": "host", "num_blocks": 50, "latency_ms": 3}]]),
+        "replicas.prefill": draw([0, 0, 1]),
+        "scheduler.steps_in_flight": draw([1, 2]),
+        "scheduler.max_num_batched_tokens": draw([5, 64]),
+        "speculative": draw([None, *({"draft_tokens": 3, **each} for each in PROPOSERS)]),
+    }
+    rows = testbed.run(scenario, "cpu", overrides).requests
+    assert set(rows["outcome"]) <= {"stop", "aborted", "timeout"}
+    assert all(re.fullmatch(pattern, text) for text in rows.query("outcome == 'stop'")["text"])
 
 
 @pytest.mark.parametrize(
