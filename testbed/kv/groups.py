@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,14 @@ class KVGroups:
     ) -> None:
         self.pool, self.windows = pool, [group.window for group in groups]
         self.num_blocks, self.block_size, self.count = pool.num_blocks, pool.block_size, len(groups)
-        self.usage, self.shared_blocks = pool.usage, pool.shared_blocks
+        # What names no sequence is the pool's own.
+        self.usage, self.shared_blocks, self.snapshot = (
+            pool.usage,
+            pool.shared_blocks,
+            pool.snapshot,
+        )
+        self.hold, self.release_blocks = pool.hold, pool.release_blocks
+        self.device = getattr(pool, "device", None)
         # While a prompt is computed, a window holds the tokens in flight too, and may begin
         # anywhere in a block.
         self._most_blocks = [
@@ -35,10 +41,16 @@ class KVGroups:
         ]
         self._tokens_in_flight, self._spare_seq = tokens_in_flight, slots * self.count
         self._seqs_of = np.arange(slots * self.count, dtype=np.int32).reshape(slots, -1)
+        self._slot_of = np.arange(slots).repeat(self.count)  # `take` is quicker than `repeat`
+        self._by_window = sorted(enumerate(self.windows), key=lambda group: group[1])
 
-    def __getattr__(self, name: str) -> Any:
-        """What names no sequence, such as the tables and holds, is the pool's own."""
-        return getattr(self.pool, name)
+    @property
+    def tables(self) -> Int32s:
+        return self.pool.tables
+
+    @property
+    def starts(self) -> Int64s:
+        return self.pool.starts
 
     def blocks_needed(self, tokens: int) -> int:
         """The most that a sequence holds at once while it computes so many tokens."""
@@ -47,10 +59,9 @@ class KVGroups:
     def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
         """The longest prefix for which every group has what the next token reads."""
         hit, before = len(tokens), -1
-        by_window = sorted(enumerate(self.windows), key=lambda group: group[1])
         while hit and hit != before:  # a shorter prefix has another window, which may be missing
             before = hit
-            for group, window in by_window:
+            for group, window in self._by_window:
                 arguments = tokens[: hit + 1], _salt(salt, group)
                 hit = (
                     self.pool.lookup_window(*arguments, window)
@@ -115,7 +126,7 @@ class KVGroups:
         limits: Int64s,
         grown: Int32s = ONE_A_STEP,
     ) -> None:
-        starts, limits = starts.repeat(self.count), limits.repeat(self.count)
+        starts, limits = starts.take(self._slot_of), limits.take(self._slot_of)
         self.pool.insert_tokens(self._seqs(slots), tokens, starts, steps, limits)
 
     def truncate(self, slots: Int32s, lengths: Int32s) -> None:

@@ -70,10 +70,8 @@ class NgramProposer(SeededProposer):
         self._proposals = np.full(shape, layout.WRONG_DRAFT, np.int32)
 
     def stage(self, batch: StagedBatch) -> None:
-        rows, places = batch.rows, np.arange(self.places)[:, None]
-        batch.lines, batch.drafts = self.places, np.empty((self.places, len(rows)), np.int32)
-        batch.drafts[:-1] = self._proposals[rows["slot"]].T
-        batch.drafts[places >= rows["drafts"]] = layout.NO_DRAFT
+        batch.lines, batch.drafts = self.places, np.empty((self.places, len(batch.rows)), np.int32)
+        _fill_proposed_drafts(batch.rows, self._proposals, batch.drafts)
 
     def propose(self, slots: Ints) -> Ints:
         history, counts = self._states.history, np.empty(len(slots), np.int32)
@@ -82,3 +80,11 @@ class NgramProposer(SeededProposer):
 
     def forget(self, slot: int) -> None:
         self._proposals[slot] = layout.WRONG_DRAFT
+
+
+@jit(_nrt=False, nogil=False)
+def _fill_proposed_drafts(rows: Any, proposals: Any, drafts: Any) -> None:
+    for i in range(len(rows)):
+        for place in range(len(drafts)):
+            scheduled = place < rows[i].drafts
+            drafts[place, i] = proposals[rows[i].slot, place] if scheduled else layout.NO_DRAFT

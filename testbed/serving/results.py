@@ -133,7 +133,7 @@ def _logprob_columns(output: Output) -> dict[str, object]:
     drawn = output.logprobs[:count]
     columns: dict[str, object] = {
         "logprobs": drawn.tolist(),
-        "cumulative_logprob": float(np.cumsum(drawn, dtype=np.float32)[-1]),
+        "cumulative_logprob": np.add.accumulate(drawn).item(-1),
     }
     if output.top_tokens.size and any(listed := (output.top_tokens[:count] >= 0).sum(1).tolist()):
         for name, rows in ("top_tokens", output.top_tokens), ("top_logprobs", output.top_logprobs):
