@@ -32,8 +32,8 @@ class Load:
 class KVConnector:
     """A tier is indexed by a pool of its own, so it evicts as the device does.
 
-    A finished sequence is stored in every tier that lacks its blocks. With KV groups, one block
-    of a tier's pool stands for one in each group, which lie side by side in the tier.
+    A sequence that leaves the batch is stored in every tier that lacks its blocks. With KV groups,
+    one block of a tier's pool stands for one in each group, which lie side by side in the tier.
     """
 
     def __init__(self, pool: SpanPool, tiers: Mapping[str, SpanPool], probe: Probe) -> None:
@@ -78,7 +78,7 @@ class KVConnector:
         return load
 
     def store(self, handle: int, slot: int, tokens: Ints, salt: str | None) -> list[Transfer]:
-        """Send down the full blocks of a finished sequence. Its last token has no KV."""
+        """Send down the full blocks of a sequence, whose last token has no KV."""
         size, groups, transfers = self.pool.block_size, self._groups, []
         tables = groups.whole_tables(slot, tokens, salt) if groups else [self.pool.table(slot)]
         whole = min((len(tokens) - 1) // size, *map(len, tables))
@@ -153,6 +153,9 @@ class KVConnector:
     ) -> Transfer:
         """Of the blocks for these positions that are not null. `seq` is the tier's table."""
         size, first = self.pool.block_size, start // self.pool.block_size
+        if tier != PREFILL and not self._groups:  # the usual case, and quick
+            blocks, places = tables[0][first : end // size], self.tiers[tier].table(seq)[first:]
+            return Transfer(handle, direction, tier, blocks, places[: len(blocks)], start, end)
         blocks = np.stack([table[first : blocks_for(end, size)] for table in tables])
         groups, places = (part.astype(np.int32) for part in np.nonzero(blocks != NULL_BLOCK))
         blocks, places = blocks[groups, places], places + first

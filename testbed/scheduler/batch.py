@@ -18,8 +18,9 @@ _STATE = Struct(f"{rows.FIELDS - 1}qQ")  # the last field is the seed
 
 
 class RunningBatch:
-    def __init__(self, pool: SpanPool, num_slots: int, runs_ahead: bool) -> None:
+    def __init__(self, pool: SpanPool, num_slots: int, runs_ahead: bool, overlaps: bool) -> None:
         self.pool, self.runs_ahead = pool, runs_ahead
+        self.overlaps = overlaps  # a request may leave while a step of its own is in flight
         self.groups = pool if isinstance(pool, KVGroups) else None
         self.num_groups = self.groups.count if self.groups else 1
         self.free_slots = list(range(num_slots - 1, -1, -1))
@@ -72,7 +73,7 @@ class RunningBatch:
         )  # fmt: skip
         self.tokens.set(slot, tokens)
         self.requests[slot] = state
-        state.status = RUNNING
+        state.status, state.admitted_len = RUNNING, len(tokens)
         if not sampling.plain:
             self.may_stop.add(state)
         self.new.append(
@@ -117,6 +118,14 @@ class RunningBatch:
 
     def computed(self, state: RequestState) -> int:
         return self.fields[state.slots[0], rows.COMPUTED]
+
+    def written(self, state: RequestState) -> int:
+        """How many of its tokens but the last have KV from steps that have ended."""
+        known = len(self.known(state))
+        if self.overlaps and known == state.admitted_len:  # any of them may be in flight
+            return 0
+        # A search's beams are of no use to another request.
+        return min(self.computed(state), (state.prompt_len if state.search else known) - 1)
 
     def free(self, state: RequestState) -> None:
         """Give back a request's blocks and slots."""

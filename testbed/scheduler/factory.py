@@ -62,7 +62,9 @@ def _scheduler(parts: Parts, replica: Replica) -> Scheduler:
         tiers[tier.name] = parts["tier"](blocks, sizes.block_size, hash_bits=sizes.hash_bits)
     policy = policy_factory(*name_and_args(limits.policy), QUEUE_POLICIES, "key", "rank")
     victims = policy_factory(*name_and_args(limits.preemption), PREEMPTION_POLICIES, "victim")
-    batch = RunningBatch(pool, config.num_slots(), runs_ahead=not replica.prefill_only)
+    batch = RunningBatch(
+        pool, config.num_slots(), not replica.prefill_only, overlaps=config.steps_in_flight > 1
+    )
     connector = parts["connector"](pool, tiers, replica.probe)
     queue = parts["queue"](policy(), pool)
     lifecycle = parts["lifecycle"](replica.number, batch, queue, connector, replica.probe)

@@ -66,6 +66,8 @@ class Lifecycle:
             state.tokens = self.batch.known(state).copy()
         if self._outgrew(state):
             return
+        if self.connector.tiers:
+            self.store(state)
         self.free(state)
         self.probe.count("preemption")
         if in_prefill:
@@ -114,12 +116,16 @@ class Lifecycle:
     def finish(self, state: RequestState, finished: Finished) -> None:
         outputs = self.outputs
         outputs.finished = [*outputs.finished, finished]
-        if self.connector.tiers and state.rows and finished.outcome in ("length", "stop"):
-            # A search's beams are of no use to another request.
-            tokens = self.batch.known(state)[: state.prompt_len if state.search else None]
-            stores = self.connector.store(state.handle, state.slots[0], tokens, state.request.salt)
-            outputs.transfers = [*outputs.transfers, *stores]
+        if self.connector.tiers:
+            self.store(state)
         self.forget(state)
+
+    def store(self, state: RequestState) -> None:
+        """Send a request's KV to the tiers as it leaves the batch, before it can be evicted."""
+        if state.status is RUNNING and state.rows and (written := self.batch.written(state)):
+            tokens = self.batch.known(state)[: written + 1]
+            stores = self.connector.store(state.handle, state.slots[0], tokens, state.request.salt)
+            self.outputs.transfers = [*self.outputs.transfers, *stores]
 
     def forget(self, state: RequestState) -> None:
         self.free(state)

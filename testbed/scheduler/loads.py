@@ -1,5 +1,7 @@
 """Requests whose KV comes from a tier or a prefill replica. They wait without stalling others."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from testbed.core.outputs import Handoff, Transfer
@@ -44,8 +46,14 @@ class Loads:
         return True
 
     def send(self) -> None:
-        outputs = self.lifecycle.outputs
-        outputs.transfers, self.behind_step = [*outputs.transfers, *self.behind_step], []
+        """Start the loads that are queued, but not for a request that has ended meanwhile."""
+        lifecycle, queued, self.behind_step = self.lifecycle, self.behind_step, []
+        for transfer in queued:
+            if transfer.handle in lifecycle.requests:
+                lifecycle.outputs.transfers = [*lifecycle.outputs.transfers, transfer]
+            else:
+                self.probe.count("load_cancelled")
+                self.connector.transfer_done(transfer, ok=False)
 
     def transfer_done(self, transfer: Transfer, ok: bool) -> None:
         lifecycle = self.lifecycle
@@ -65,14 +73,18 @@ class Loads:
                 state.cached = ()  # its hits are those of the next admission
             lifecycle.queue.push(state, first=True)
 
-    def hand_over(self) -> Handoff | None:
-        """One that has a token, the KV of all before it, and room in a decode replica's pool."""
+    def prefilled(self) -> Iterator[RequestState]:
+        """Those that have a token, the KV of all before it, and room in a decode replica's pool."""
         for state in self.batch.running():
-            tokens = self.batch.known(state)
-            fits = self.batch.blocks_needed(len(tokens)) <= self.decode_blocks
-            if fits and state.prompt_len <= self.batch.computed(state) == len(tokens) - 1:
-                tables = self.connector.hold_for_handoff(state.handle, state.slots[0])
-                handoff = Handoff(state.handle, tokens[state.prompt_len :].copy(), tables)
-                self.lifecycle.forget(state)
-                return handoff
-        return None
+            known = len(self.batch.known(state))
+            fits = self.batch.blocks_needed(known) <= self.decode_blocks
+            if fits and state.prompt_len <= self.batch.computed(state) == known - 1:
+                yield state
+
+    def hand_over(self) -> Handoff | None:
+        if (state := next(self.prefilled(), None)) is None:
+            return None
+        tables = self.connector.hold_for_handoff(state.handle, state.slots[0])
+        handoff = Handoff(state.handle, self.batch.known(state)[state.prompt_len :].copy(), tables)
+        self.lifecycle.forget(state)
+        return handoff

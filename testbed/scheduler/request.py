@@ -22,7 +22,7 @@ WAITING, WAITING_FOR_FORK, WAITING_FOR_KV, RUNNING, FINISHED = Status  # `Status
 class RequestState:
     __slots__ = (
         *("request", "handle", "prompt_len", "status", "slots", "rows", "tokens", "cached"),
-        *("search", "leader", "siblings", "load_failed"),
+        *("search", "leader", "siblings", "load_failed", "admitted_len"),
     )
 
     def __init__(self, request: EngineRequest) -> None:
@@ -35,6 +35,7 @@ class RequestState:
         self.cached: tuple[int, ...] = ()  # its hits at the first admission, by tier
         self.leader: RequestState | None = None  # the sample that computes the prompt
         self.siblings: Sequence[RequestState] = ()  # those for which it does so
+        self.admitted_len = 0  # its tokens at the latest admission
         self.load_failed = False  # then it loads no more
         self.search: BeamSearch | None = None
         if beams := request.beams:

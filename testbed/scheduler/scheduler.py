@@ -62,6 +62,7 @@ class BuiltinScheduler(SpanScheduler):
         self.widest = min(config.max_num_seqs, config.max_num_batched_tokens)  # group in a step
         self.in_flight = 0  # steps
         self._budget = config.max_num_batched_tokens
+        self._stores_handoffs = bool(self.connector.tiers) and not self.batch.runs_ahead
         self._has_features = bool(drafts or windows or self.steps_in_flight > 1)
         # Of the next plan, and of the one that may then be in flight.
         self._rows, self._other_rows = (PlanRows(self.batch, config.max_model_len) for _ in "ab")
@@ -313,6 +314,9 @@ class BuiltinScheduler(SpanScheduler):
                 lifecycle.drop(state)
         if self.loads.behind_step:
             self.loads.send()
+        if self._stores_handoffs:
+            for state in self.loads.prefilled():
+                lifecycle.store(state)
         return outputs
 
     def _take_tokens(self, plan: StepPlan, output: ModelOutput) -> Endings | None:

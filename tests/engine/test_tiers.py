@@ -58,6 +58,37 @@ def test_an_aborted_load_keeps_its_blocks_until_it_ends():
     assert column(run, "admitted_ms")["c"] == 250
 
 
+def test_a_load_that_waits_for_a_step_never_starts_after_its_abort():
+    steady, aborted = request("steady", 4, 8, at_ms=195), TURNS[2] | {"abort_after_ms": 8}
+    sections = {"blocks": 6, "scheduler": {"steps_in_flight": 2}}
+    counters = tiered(*TURNS[:2], steady, aborted, **sections).summary["counters"]
+    assert counters["load_behind_step"] == counters["load_cancelled"] == 1
+    assert counters["transfer"] == counters["tier_store"]
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize("first", [{"abort_after_ms": 25}, {"timeout_ms": 25}])
+def test_the_kv_of_a_request_that_does_not_complete_goes_down(first, in_flight):
+    cut_short = TURNS[0] | {"max_tokens": 9} | first
+    run = tiered(cut_short, *TURNS[1:3], scheduler={"steps_in_flight": in_flight})
+    assert run.summary["cached_tokens_by_tier"] == {"device": 0, "host": 64}
+
+
+@pytest.mark.parametrize(("in_flight", "saved"), [(1, 32), (2, 16)])  # its last step is in flight
+def test_a_preempted_request_loads_what_the_device_has_evicted(in_flight, saved):
+    requests, scheduler = [request(name, 30, 45) for name in "ab"], {"steps_in_flight": in_flight}
+    run = tiered(*requests, scheduler=scheduler)
+    alone = simulate(*requests, pool={"num_blocks": 5}, scheduler=scheduler)
+    assert run.summary["preemptions"] == run.summary["counters"]["tier_load"] == 1
+    assert run.steps["batch_tokens"].sum() == alone.steps["batch_tokens"].sum() - saved
+    assert digests(run)[1] == digests(alone)[1]
+
+
+def test_a_prefill_replica_stores_what_it_hands_over():
+    run = tiered(*TURNS, replicas={"prefill": 1})
+    assert run.summary["cached_tokens_by_tier"] == {"device": 0, "host": 128}
+
+
 def test_a_small_device_over_a_host_tier_hits_as_one_large_pool(data):
     scenario = {
         "model": {"kind": "lengths"},
