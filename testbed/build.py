@@ -41,7 +41,7 @@ from testbed.serving.stops import Stops
 from testbed.serving.streamer import Streamer
 from testbed.serving.system import System
 from testbed.sim.clock import Clock
-from testbed.sim.cost import make_cost
+from testbed.sim.cost import Cost, make_cost
 from testbed.sim.engine import Engine, Listener
 from testbed.sim.kinds import (
     EngineKind,
@@ -178,8 +178,10 @@ class _Assembly:
         engines: list[Engine] = []
         replicas = self.scenario.replicas
         for prefill_only, count in (False, replicas.count), (True, replicas.prefill):
+            if not count:
+                continue
             scenario = self.scenario.on_prefill_side() if prefill_only else self.scenario
-            cost = make_cost(scenario) if count else None
+            cost = make_cost(scenario)
             # The lengths model has no KV, so a device would have nothing to do.
             backend = "cpu" if scenario.model.kind == "lengths" else self.backend
             for number in range(len(engines), len(engines) + count):
@@ -191,7 +193,7 @@ class _Assembly:
                 engines.append(self.engine(replica, cost, listener))
         return engines
 
-    def engine(self, replica: Replica, cost: object, listener: Listener) -> Engine:
+    def engine(self, replica: Replica, cost: Cost, listener: Listener) -> Engine:
         scenario = replica.scenario
         scheduler = _engine_kind(scenario, self.parts).scheduler(replica)
         runner = self.runner(replica, scheduler.num_slots)
@@ -200,7 +202,9 @@ class _Assembly:
 
             watch(self.probe, replica.number, scheduler)
         can_crash = scenario.streaming.crash_after is not None
-        one_by_one = self.full or scenario.dispatch.workers or can_crash
+        # A span is cut to fit before the next event while its n-gram drafts are still unknown.
+        may_overrun = scenario.speculative and scenario.speculative.method and not cost.monotonic
+        one_by_one = self.full or scenario.dispatch.workers or can_crash or may_overrun
         return self.parts["engine"](
             scheduler,
             runner,

@@ -12,6 +12,7 @@ from kernels_numba.cpu.lanes import store as store_lanes
 from kernels_numba.cpu.logprobs import unfiltered, write_logprobs
 from kernels_numba.cpu.model import fill_row, prefill, read_context, store, token_hash, write_token
 from kernels_numba.cpu.philox import uniform_bits
+from kernels_numba.cpu.proposers import look_up
 from kernels_numba.cpu.sampling import Filters, draw, filter_row
 from kernels_numba.cpu.scanning import lay_out
 from kernels_numba.cpu.stops import finish_reason, is_accepted
@@ -94,12 +95,28 @@ def _write_rejected(cache: Any, row: Any, drafts: Any) -> None:
             store(cache, row.slot, row.computed + place, prefix)
 
 
+@helper
+def _draft_again(
+    rows: Any, history: Any, extents: Any, block_size: int, drafts: Any, missing: Any
+) -> bool:
+    """Look up a step's drafts. False if a row then needs other blocks than all drafts would."""
+    most = len(drafts) - 1
+    for i in range(len(missing)):
+        tokens, drafts[most, i] = history[extents[at.START, rows[i].slot] :], at.NO_DRAFT
+        found = look_up(tokens[: rows[i].length], drafts[:most, i], np.int64(at.NO_DRAFT))
+        missing[i] = most - found
+        if missing[i] > (rows[i].length + most - 1) % block_size:
+            return False
+    return True
+
+
 @jit(_nrt=False)
 def run_steps(
     cache: Any,
     rows: Any,
     chunks: Any,
     drafts: Any,
+    missing: Any,
     places: int,
     stores: tuple[Any, ...],
     marks: Any,
@@ -112,7 +129,8 @@ def run_steps(
     """Fill `out[line, row]` up to the first step that ends a row, and return the lines done.
 
     `logits` is room for two rows, which like those of `marks` are padded to whole vectors.
-    Padding rows lie past the columns of `out`.
+    Padding rows lie past the columns of `out`. If `missing` has a row for each step, the drafts of
+    the later ones are looked up here, and it stops too after a step that accepts any.
     """
     states, history, extents, lists, list_extents = stores
     sampled_logprobs, top_tokens, top_logprobs = logprobs
@@ -123,6 +141,10 @@ def run_steps(
         place = line % places
         if ended and place == 0:
             return line
+        if line and place == 0 and len(missing):
+            own = drafts[line : line + places], missing[line // places]
+            if not _draft_again(rows, history, extents, cache[3], *own):
+                return line
         for i in range(len(rows) if line else 0):  # all rows write before any reads
             rows[i].active |= place == 0
             if rows[i].active and rows[i].slot >= 0:
@@ -154,6 +176,7 @@ def run_steps(
             finished = token < 0 or finish_reason(row, words, tokens, row.length) != at.RUNNING
             ended |= finished
             row.active = places > 1 and not finished and is_accepted(drafts[line, i], token)
+            ended |= row.active and len(missing) > 0
             if places > 1 and not row.active:
                 _write_rejected(cache, row, drafts[line : line - place + places, i])
     return len(out)

@@ -34,15 +34,20 @@ def _after_longest_match(tokens: Any) -> int:
 
 
 @loop
-def propose_ngrams(slots: Any, history: Any, extents: Any, proposals: Any, counts: Any) -> None:
+def look_up(tokens: Any, drafts: Any, blank: int) -> int:
     """Draft what followed the first occurrence of the longest tail that occurs earlier.
 
-    `proposals[slot]` is padded with wrong drafts, for a scheduler that asks before it knows.
+    Returns how many drafts there are. The other places get `blank`.
     """
+    found = tokens[_after_longest_match(tokens) :][: len(drafts)]
+    for place in range(len(drafts)):
+        drafts[place] = found[place] if place < len(found) else blank
+    return len(found)
+
+
+@loop
+def propose_ngrams(slots: Any, history: Any, extents: Any, proposals: Any, counts: Any) -> None:
+    """Fill `proposals[slot]`, and `counts` by column."""
     for column, slot in enumerate(slots):
         tokens = history[extents[at.START, slot] :][: extents[at.LENGTH, slot]]
-        after = _after_longest_match(tokens)
-        counts[column] = min(proposals.shape[1], len(tokens) - after)
-        for place in range(proposals.shape[1]):
-            found = place < counts[column]
-            proposals[slot, place] = tokens[after + place] if found else at.WRONG_DRAFT
+        counts[column] = look_up(tokens, proposals[slot], np.int64(at.WRONG_DRAFT))

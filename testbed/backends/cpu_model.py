@@ -98,8 +98,8 @@ class CpuModel(CpuKv):
             self._cover_marks(batch)
         self.read_chunk_windows(batch)
         lines = run_steps(
-            self.cache(batch.tables), batch.rows, batch.chunks, batch.drafts, batch.places,
-            batch.stores, self._marks, self._shape, self._two_rows, self._scratch,
+            self.cache(batch.tables), batch.rows, batch.chunks, batch.drafts, batch.missing_drafts,
+            batch.places, batch.stores, self._marks, self._shape, self._two_rows, self._scratch,
             out, self._no_logprobs if logprobs is None else tuple(logprobs),
         )  # fmt: skip
         return out[:lines], logprobs

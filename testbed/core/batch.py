@@ -33,6 +33,7 @@ class Batch(Protocol):
     padded: bool  # a decode batch of one of the fixed sizes
     chunks: Ints  # empty if every row computes one token
     drafts: Ints  # [lines, rows], if a step has several places
+    missing_drafts: Ints  # [steps, columns], for a model that looks up n-grams between steps
     places: int
     lines: int
     flags: int

@@ -88,6 +88,7 @@ class StepPlan:
     max_steps: int = 1
     handles: NDArray[np.int64] = field(default_factory=lambda: NO_HANDLES)  # rows, then forks
     # In later steps every row has all its drafts, and row i has `grown[s, i]` more slots by step s.
+    # N-gram drafts are taken to be rejected, and the runner ends the span where one is not.
     grown: Ints = field(default_factory=lambda: ONE_A_STEP)
     drafts: Ints | None = None  # how many of `counts` are drafts
     # Applied before the step, in this order.
@@ -126,6 +127,7 @@ class ModelOutput:
     next_drafts: Ints | None = None  # by column: how many drafts the proposer has for its next step
     embeddings: dict[int, Floats] | None = None  # by slot
     candidates: Sequence[Candidates] = ()  # by beam group; one is empty if a beam failed
+    missing_drafts: Ints | None = None  # [steps, rows]: those of a span that n-gram lookup lacked
 
 
 class ModelRunner(Protocol):

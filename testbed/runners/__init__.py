@@ -75,11 +75,12 @@ def create_runner(
             from testbed.backends.gpu_beams import GpuBeams
 
             rank_beams = GpuBeams(backend).rank
-    proposer = None
-    if speculation:
-        proposer = (SeededProposer if speculation.acceptance else NgramProposer)(
-            states, speculation
-        )
+    proposer, multi_step = None, fused or not with_kv
+    if speculation and speculation.acceptance:
+        proposer = SeededProposer(states, speculation)
+    elif speculation:
+        proposer = NgramProposer(states, speculation)
+        multi_step = fused and with_kv and backend == "cpu"  # no other loop looks up n-grams
     mode = spans.WITH_KV * with_kv | spans.OWN_POSITIONS * bool(speculation)
     return (Runner if with_kv else LengthsRunner)(
         model,
@@ -89,7 +90,7 @@ def create_runner(
         BeamRanker(states, built_in, rank_beams, edits=with_kv),
         grammars,
         proposer,
-        multi_step=fused or not with_kv,
+        multi_step=multi_step,
         permute_logits=permute_logits and with_kv,
     )
 

@@ -70,7 +70,8 @@ class NgramProposer(SeededProposer):
         self._proposals = np.full(shape, layout.WRONG_DRAFT, np.int32)
 
     def stage(self, batch: StagedBatch) -> None:
-        batch.lines, batch.drafts = self.places, np.empty((self.places, len(batch.rows)), np.int32)
+        batch.drafts = np.empty((batch.lines, len(batch.rows)), np.int32)
+        batch.missing_drafts = np.zeros((batch.lines // self.places, batch.live), np.int32)
         _fill_proposed_drafts(batch.rows, self._proposals, batch.drafts)
 
     def propose(self, slots: Ints) -> Ints:
@@ -84,7 +85,8 @@ class NgramProposer(SeededProposer):
 
 @jit(_nrt=False, nogil=False)
 def _fill_proposed_drafts(rows: Any, proposals: Any, drafts: Any) -> None:
+    """Those of the first step. The model's loop looks up the others."""
     for i in range(len(rows)):
-        for place in range(len(drafts)):
+        for place in range(proposals.shape[1] + 1):
             scheduled = place < rows[i].drafts
             drafts[place, i] = proposals[rows[i].slot, place] if scheduled else layout.NO_DRAFT

@@ -108,6 +108,8 @@ class Runner:
         self._commit(plan, slots, output)
         if proposer:
             output.next_drafts = proposer.propose(slots)
+            if output.steps > 1 and len(batch.missing_drafts):
+                output.missing_drafts = batch.missing_drafts[: output.steps]
         self.last_tokens = output.tokens
         return output
 

@@ -17,6 +17,7 @@ from testbed.core.step import BlockTables, StepPlan
 from testbed.runners.states import RequestStates
 
 _NOTHING: Ints = np.zeros(0, np.int32)
+_NO_LINES = _NOTHING.reshape(0, 0)
 _MOST_TOP_LOGPROBS = 1 << 22  # in a span's output, which is cut short to bound its memory
 _ONE_STEP = layout.HOST_SAMPLING | layout.PREFILLING
 _PADDING = np.zeros(1, layout.ROW)
@@ -29,6 +30,7 @@ class StagedBatch:
 
     tables: BlockTables
     stores: tuple[Any, ...]
+    missing_drafts: Ints
 
     def __init__(self, states: RequestStates, mode: int, graph_sizes: Collection[int] = ()) -> None:
         if any(size < 1 for size in graph_sizes):
@@ -39,7 +41,7 @@ class StagedBatch:
         self._first_rows = cache(lambda size: buffer[:size])
         self._words = self.buffer.view(np.int32).reshape(len(self.buffer), -1)
         self._chunks = np.empty(2048, np.int32)
-        self.rows, self.chunks, self.drafts = self.buffer[:0], _NOTHING, _NOTHING.reshape(0, 0)
+        self.rows, self.chunks, self.drafts = self.buffer[:0], _NOTHING, _NO_LINES
         self.live = self.columns = self.flags = self.top_logprobs = 0
         self.places = self.lines = 1
         self.padded = False
@@ -58,6 +60,7 @@ class StagedBatch:
         self.stores = states.records, history.data, history.extents, lists.data, lists.extents
         self.tables, self.flags, self.places = plan.tables, flags, places
         self.lines = places if flags & _ONE_STEP else lines
+        self.missing_drafts = _NO_LINES
         if self.top_logprobs:
             steps = _MOST_TOP_LOGPROBS // (self.top_logprobs * size * places)
             self.lines = min(self.lines, max(steps, 1) * places)

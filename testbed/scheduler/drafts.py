@@ -37,9 +37,11 @@ class Drafts:
     ) -> None:
         self.batch, self.budget, self.max_model_len = batch, budget, max_model_len
         self.most, self.placeholders = speculation.draft_tokens, steps_in_flight > 1
-        self._acceptance = np.array(speculation.acceptance or (), np.float64)
-        # Only the seeded proposer's acceptance is known ahead, which a span's blocks depend on.
-        self._in_spans = bool(speculation.acceptance) and not (self.placeholders or batch.groups)
+        # A span's blocks depend on what is accepted. That is known ahead for the seeded proposer.
+        # For n-grams it is taken to be nothing, and the runner ends the span if that is wrong.
+        self.ends_spans = not speculation.acceptance
+        self._acceptance = np.array(speculation.acceptance or [0] * self.most, np.float64)
+        self._in_spans = not (self.placeholders or batch.groups)
         self._drafted = self._accepted = 0  # in steps of a span that get no update
 
     def plan(self, plan: StepPlan) -> None:
@@ -55,17 +57,12 @@ class Drafts:
         if plan.max_steps > 1:
             plan.grown = grown
 
-    def launched(self, plan: StepPlan, steps: int) -> None:
+    def launched(self, plan: StepPlan, output: ModelOutput) -> None:
         """Follows `rows.launch`, which has counted one token a step."""
         drafted, accepted = _launched(
-            plan.slots,
-            plan.drafts,
-            plan.grown,
-            steps,
-            self.most,
-            self.placeholders,
-            self.batch.state,
-        )
+            plan.slots, plan.drafts, plan.grown, output.steps, output.missing_drafts,
+            self.most, self.placeholders, self.batch.state,
+        )  # fmt: skip
         self._drafted += drafted
         self._accepted += accepted
 
@@ -118,10 +115,20 @@ def _plan(
 
 @loop
 def _launched(
-    slots: Any, drafts: Any, grown: Any, steps: int, most: int, placeholders: bool, state: Any
+    slots: Any,
+    drafts: Any,
+    grown: Any,
+    steps: int,
+    missing: Any,
+    most: int,
+    placeholders: bool,
+    state: Any,
 ) -> tuple[int, int]:
-    """Leaves the last step's `drafts`. Returns those drafted and accepted in the steps before."""
-    drafted = accepted = 0
+    """Leaves the last step's `drafts`. Returns those drafted and accepted in the steps before.
+
+    A draft that was missing had its slot all the same, and gives it back like a rejected one.
+    """
+    drafted, accepted = 0 if missing is None else -missing.sum(), 0
     for row, slot in enumerate(slots):
         if steps > 1:
             state[slot, COMPUTED] += grown[steps - 1, row] - (steps - 1)

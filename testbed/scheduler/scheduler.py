@@ -63,6 +63,7 @@ class BuiltinScheduler(SpanScheduler):
         self.in_flight = 0  # steps
         self._budget = config.max_num_batched_tokens
         self._stores_handoffs = bool(self.connector.tiers) and not self.batch.runs_ahead
+        self._drafts_end_spans = bool(drafts and drafts.ends_spans)
         self._has_features = bool(drafts or windows or self.steps_in_flight > 1)
         # Of the next plan, and of the one that may then be in flight.
         self._rows, self._other_rows = (PlanRows(self.batch, config.max_model_len) for _ in "ab")
@@ -260,7 +261,8 @@ class BuiltinScheduler(SpanScheduler):
 
     def reserve(self, plan: StepPlan, steps: int) -> None:
         owed = self._zeros(len(plan.slots)) if self._extended else plan.counts
-        if steps > 1 and self.batch.may_stop:  # steps that do not run must evict nothing
+        if steps > 1 and (self.batch.may_stop or self._drafts_end_spans):
+            # Steps that do not run must evict nothing.
             plan.max_steps = self.pool.reserve(plan.slots, owed, steps, self._usage, plan.grown)
             self._reserved = owed
         else:
@@ -284,7 +286,7 @@ class BuiltinScheduler(SpanScheduler):
             store.reserve(slots, len(output.tokens))
         self.in_flight += steps - ended - 1
         if self.drafts is not None:
-            self.drafts.launched(plan, steps)
+            self.drafts.launched(plan, output)
         pool.insert_tokens(slots, store.data, store.starts, steps, store.lengths, plan.grown)
         if self.windows is not None:
             self.windows.launched(plan, steps, self._usage)

@@ -203,6 +203,9 @@ class Engine:
             self.steering.after_execute(plan, output)
         steps, self._empty_plans = output.steps, 0
         ends = ends[:steps]
+        if output.missing_drafts is not None:
+            rows = plan.computed, plan.counts, plan.grown, output.missing_drafts
+            self.cost.retime_span(*rows, ends)
         self.busy_until_ns = end_ns = require_in_range(ends.item(-1), start_ns)
         if spans is not None:
             if flights and steps > 1:

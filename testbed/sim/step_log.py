@@ -12,7 +12,7 @@ from testbed.core.scheduler import LONGEST_SPAN
 from testbed.core.step import ModelOutput, StepPlan
 
 _BATCH = 4096
-_USED = STEP_COLUMNS.index("used_blocks")
+_TOKENS, _USED = map(STEP_COLUMNS.index, ("batch_tokens", "used_blocks"))
 
 
 class StepLog:
@@ -36,6 +36,8 @@ class StepLog:
             plan.shared_blocks, self.preemptions, beams, beam_hash,
             plan.handles, plan.counts, output.tokens, ends, plan.usage,
         )  # fmt: skip
+        if output.missing_drafts is not None:
+            self._rows[filled - len(ends) : filled, _TOKENS] -= output.missing_drafts.sum(1)
         self.preemptions = 0
         if filled >= _BATCH:
             self.flush()

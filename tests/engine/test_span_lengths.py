@@ -26,6 +26,7 @@ BUSY = {
         ]
     },
 }
+NGRAM = {"speculative": {"draft_tokens": 3, "method": "ngram"}}
 
 
 @pytest.mark.parametrize(
@@ -35,14 +36,17 @@ BUSY = {
         {"model.kind": "lengths", "pool.eviction": "lfu", "scheduler.policy": "sjf"},
         {"replicas": {"count": 3, "router": "prefix_aware"}},
         {"replicas": {"count": 2, "prefill": 1, "transfer": {"latency_ms": 7}}},
+        NGRAM | {"model.vocab_size": 30},
+        NGRAM | {"model.vocab_size": 90, "pool.block_size": 16, "pool.num_blocks": 30},
     ],
-    ids=["one", "policies", "replicas", "handoff"],
+    ids=["one", "policies", "replicas", "handoff", "ngrams", "missing ngrams"],
 )
 def test_every_span_length_gives_the_same_run(changes):
     spans = [{}, {"scheduler.max_span": 3}, {"scheduler.max_span": 1}, {"dispatch.workers": 1}]
     first, *others = (testbed.run(BUSY, "cpu", changes | span) for span in spans)
     for run in others:
         assert digests(run) == digests(first)
+        assert run.summary.get("speculative") == first.summary.get("speculative")
         pd.testing.assert_frame_equal(run.requests.astype(str), first.requests.astype(str))
 
 
@@ -79,6 +83,14 @@ def test_python_pays_for_events_and_not_for_steps(monkeypatch, keys, in_flight):
     )
     assert run.summary["steps"] > 800
     assert len(turns) <= 3 * in_flight * len(requests)
+
+
+def test_ngram_drafts_run_in_spans_while_they_are_rejected(monkeypatch):
+    turns, launch = [], Engine._launch
+    monkeypatch.setattr(Engine, "_launch", lambda *a: turns.append(launch(*a)))
+    run = simulate(request("a", 300, 500), checks="cheap", pool={"num_blocks": 99}, **NGRAM)
+    assert 0 < run.summary["speculative"]["drafted"] < 3 * (run.summary["steps"] - 1)
+    assert len(turns) < run.summary["steps"] / 10
 
 
 def test_the_order_within_an_instant():

@@ -22,8 +22,8 @@ _LONGEST_STEP_NS = 1e14
 NO_WINDOW = 2**40
 
 Ints = NDArray[np.integer]
-# The rows of a span: their contexts, their first counts, and how they grow.
-Rows = tuple[Ints, Ints, Ints]
+# The rows of a span: their contexts, their first counts, how they grow, and the drafts they lack.
+Rows = tuple[Ints, Ints, Ints, Ints]
 
 _priced = jit(_nrt=False, nogil=False)  # reference counts and the GIL would cost more than the work
 
@@ -51,8 +51,8 @@ class Kernels(NamedTuple):
 class Cost:
     """Prices steps in whole nanoseconds, at least 1 each.
 
-    `time_span` is this module's, with these numbers. A row of up to `1 + drafts` tokens is a
-    decode, and a drafter has `drafter_share` of the model's layers.
+    `time_span` and `retime_span` are this module's, with these numbers. A row of up to `1 + drafts`
+    tokens is a decode, and a drafter has `drafter_share` of the model's layers.
     """
 
     def __init__(
@@ -76,6 +76,10 @@ class Cost:
         numbers = [kernels.skew, kernels.chunks_apart, host_ns, host_hides, drafts, drafter_share]
         self.packed = np.concatenate([numbers, offsets, *counted])
         self.time_span = partial(time_span, self.packed)
+        self.retime_span = partial(retime_span, self.packed)
+        # Fewer drafts never take longer. Measured times need not be so.
+        curves = kernels.by_tokens.times_ns, kernels.by_sequences.times_ns
+        self.monotonic = not grid and all((np.diff(times) >= 0).all() for times in curves)
 
 
 @_priced
@@ -123,13 +127,14 @@ def _on_grid(packed: Floats, point: tuple[float, float, float, float]) -> float:
 @_priced
 def _row(packed: Floats, rows: Rows, row: int, step: int) -> tuple[Any, Any]:
     """A row's context and its new tokens, in that step of a span."""
-    starts, counts, grown = rows
+    starts, counts, grown, missing = rows
     start, count = np.int64(starts[row]), np.int64(counts[row])
     if step == 0:
         return start, count
     if len(grown):
         width = 1 + np.int64(packed[_DRAFTS])
-        return start + count + grown[step, row] - width, width
+        start += count + grown[step, row] - width
+        return start, width - missing[step, row] if len(missing) else width
     return start + count + step - 1, 1
 
 
@@ -223,8 +228,17 @@ def time_span(
     """
     steps = 0
     while True:
-        now_ns += _step_ns(packed, (starts, counts, grown), steps)
+        now_ns += _step_ns(packed, (starts, counts, grown, grown[:0]), steps)
         ends_ns[steps] = now_ns
         steps += 1
         if steps >= len(ends_ns) or now_ns >= until_ns:
             return steps
+
+
+@_priced
+def retime_span(
+    packed: Floats, starts: Ints, counts: Ints, grown: Ints, missing: Ints, ends_ns: Ints
+) -> None:
+    """Price the later steps again, in which row i turned out to lack `missing[step, i]` drafts."""
+    for step in range(1, len(ends_ns)):
+        ends_ns[step] = ends_ns[step - 1] + _step_ns(packed, (starts, counts, grown, missing), step)
