@@ -1,9 +1,11 @@
 """A testbed for the decode loop of LLM servers."""
 
 import importlib
+import sys
 from typing import Any
 
 from testbed.core.lazy import submodule
+from testbed.core.moved import MovedModules
 
 __version__ = "0.1.0"
 
@@ -27,6 +29,7 @@ _HOMES = {
     "verify": "testbed.sampling",
 }
 __all__ = list(_HOMES)
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from testbed.core.arguments import nearest
 from testbed.core.errors import InputError
 from testbed.scenario.shapes.config import Config, read_json
+from testbed.scenario.shapes.version1 import UniformShape, read_uniform_shape
 
 
 class Gpu(NamedTuple):
@@ -96,11 +97,18 @@ def model_config(name: str) -> Config:
     if not names_file(name):
         raise InputError(f"no model preset {name!r}{nearest(name, MODELS)}")
     path = Path(name) / "config.json" if Path(name).is_dir() else Path(name)
+    if not path.exists() and path.suffix != ".json":
+        raise InputError(f"{path}: no such folder; of a model on the hub, download the config.json")
     data = read_json(path)
     beside = path.with_name("hf_quant_config.json")  # where NVIDIA's checkpoints say it
     if path.name == "config.json" and not data.get("quantization_config") and beside.is_file():
         data["quantization_config"] = read_json(beside).get("quantization")
     return Config(data, str(path))
+
+
+def model_shape(name: str) -> UniformShape:
+    """As `version: 1` reads it, which is wrong for many newer models."""
+    return read_uniform_shape(model_config(name))
 
 
 def model_name(name: str) -> str:

@@ -26,10 +26,9 @@ from testbed.scenario.fields import (
     default_kind,
     named_part,
 )
-from testbed.scenario.presets import model_config
+from testbed.scenario.presets import model_shape
 from testbed.scenario.request_schema import Sampling
 from testbed.scenario.serving_schema import ServingSections
-from testbed.scenario.shapes.version1 import read_uniform_shape
 from testbed.scenario.workload_schema import WorkloadSection
 
 DEFAULT_BLOCKS = 28_000
@@ -222,8 +221,7 @@ class Scenario(ServingSections):
     def kv_bytes_per_token(self) -> int:
         """What a token takes in a block of that model, for sizes and links that are in bytes."""
         if self.version == 1:
-            config = model_config(self.pool.model or self._roofline().model)
-            return read_uniform_shape(config).kv_bytes_per_token
+            return model_shape(self.pool.model or self._roofline().model).kv_bytes_per_token
         sizes, groups = self.deployment().kv_bytes_by_window(), self.model.kv_groups
         if groups != ["full"]:
             return sum(sizes.values()) // len(groups)

@@ -10,7 +10,6 @@ from testbed.scenario.cost_schema import Roofline
 from testbed.scenario.deployment import Deployment
 from testbed.scenario.fields import Place
 from testbed.scenario.schema import AUTO_BLOCKS, Scenario
-from testbed.scenario.shapes.version1 import read_uniform_shape
 
 
 class SizeError(Exception):
@@ -27,7 +26,7 @@ def deployment_problems(scenario: Scenario) -> Iterator[tuple[Place, str]]:
 
     def read_model(name: str, weights: Any) -> object:
         if scenario.version == 1:
-            return read_uniform_shape(presets.model_config(name))
+            return presets.model_shape(name)
         return Deployment.of(Roofline(model=name, weights=weights))
 
     lookups: dict[Place, Callable[[], object]] = {}

@@ -52,6 +52,7 @@ def test_a_tier_is_sized_by_its_memory():
     ("overrides", "message"),
     [
         (["cost={gpu: l4, model: llama-3.1-70b}"], "llama-3.1-70b does not fit on 1 l4"),
+        (["cost.model=Qwen/Qwen3-32B"], "on the hub, download the config.json"),
         (["cost={kind: constant}"], "`auto` needs the GPU"),
         (["version=1", "cost.kv=fp8"], "cost.kv: needs `version: 2`"),
     ],

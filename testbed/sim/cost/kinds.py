@@ -3,9 +3,8 @@
 from testbed.scenario.cost_schema import Constant, Tables
 from testbed.scenario.deployment import Deployment
 from testbed.scenario.engine_schema import Window
-from testbed.scenario.presets import model_config
+from testbed.scenario.presets import model_shape
 from testbed.scenario.schema import Scenario
-from testbed.scenario.shapes.version1 import read_uniform_shape
 from testbed.sim.cost.curves import Curve, add_curves, line
 from testbed.sim.cost.measured import read_sampler_times, read_tables
 from testbed.sim.cost.model import Cost, Kernels
@@ -24,7 +23,7 @@ def make_cost(scenario: Scenario) -> Cost:
     else:
         if scenario.version == 1:
             kernels = version_1_kernels(section)
-            layers = read_uniform_shape(model_config(section.model)).layers
+            layers = model_shape(section.model).layers
         else:
             deployment = Deployment.of(section)
             kernels = roofline_kernels(section, deployment, borrowed_windows(scenario, deployment))

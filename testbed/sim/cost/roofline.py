@@ -8,10 +8,9 @@ import numpy as np
 
 from testbed.scenario.cost_schema import GpuLink, Roofline
 from testbed.scenario.deployment import Deployment
-from testbed.scenario.presets import gpu_preset, model_config
+from testbed.scenario.presets import gpu_preset, model_shape
 from testbed.scenario.shapes.quantisation import KV_BYTES, WEIGHT_BYTES
 from testbed.scenario.shapes.shape import Experts
-from testbed.scenario.shapes.version1 import read_uniform_shape
 from testbed.sim.cost.curves import Curve, Floats, add_curves, line
 from testbed.sim.cost.model import NO_WINDOW, AttentionLayers, Kernels
 
@@ -126,7 +125,7 @@ def _attention(
 
 def version_1_kernels(section: Roofline) -> Kernels:
     """All experts are read in every step, and GPUs share it evenly and at no cost."""
-    model = read_uniform_shape(model_config(section.model))
+    model = model_shape(section.model)
     flops_per_ns, bytes_per_ns = (rate * section.tensor_parallel for rate in _rates(section))
 
     def multiply(stored: int, used: int) -> Curve:
@@ -134,9 +133,10 @@ def version_1_kernels(section: Roofline) -> Kernels:
         ridge = read_ns / (2 * used / flops_per_ns)
         return Curve([0, ridge, 2 * ridge], [read_ns, read_ns, 2 * read_ns])
 
-    pair_ns = model.pair_flops / flops_per_ns
+    pair_ns = 4 * model.layers * model.heads * model.head_size / flops_per_ns
+    head_weights = model.hidden * model.vocab_size
     return Kernels(
-        multiply(model.layer_weights, model.active_layer_weights),
-        multiply(model.head_weights, model.head_weights),
+        multiply(model.layer_weights(model.experts), model.layer_weights(model.active_experts)),
+        multiply(head_weights, head_weights),
         [AttentionLayers(NO_WINDOW, model.kv_bytes_per_token / bytes_per_ns, pair_ns, pair_ns)],
     )
