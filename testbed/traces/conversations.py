@@ -15,7 +15,7 @@ from testbed.traces.rows import TraceRows, Turn
 from testbed.traces.tables import Batch
 
 _ANSWERING = {"gpt", "assistant", "chatgpt", "bing", "bard", "model", "function_call"}
-_ASKING = {"human", "user", "system", "developer", "tool", "observation"}
+_ASKING = {"human", "user", "system", "developer", "tool", "function", "observation"}
 
 
 def read_conversations(spec: Trace, batches: Iterable[Batch], tokenizer: str | None) -> TraceRows:

@@ -98,7 +98,7 @@ def _read_lengths(spec: Trace, table: Table, first: Batch, batches: Iterable[Bat
     usable = np.flatnonzero((prompt_len > 0) & ((output_len > 0) | spec.embedding))
     if not len(usable):
         raise InputError(f"{table.label}: no row has both prompt and output tokens")
-    if elapsed[0] > elapsed[-1] and (np.diff(elapsed) <= 0).all():
+    if elapsed[0] > elapsed[-1] and (np.diff(elapsed) <= 0).all() and not sessions.untimed:
         usable = usable[::-1]  # a log with the newest row first, also among rows of one time
     kept = usable[np.argsort(elapsed[usable], kind="stable")][: spec.limit]
     held = np.maximum(hash_count, 0)

@@ -22,6 +22,8 @@ def read_hashes(batch: Batch, lengths: Integers, block_size: int) -> tuple[Integ
         if is_null(cell):
             continue
         listed = cell if isinstance(cell, list) else re.findall(r"[^\s,;|\[\]()'\"]+", str(cell))
+        if not listed:
+            continue
         length = int(lengths[row])
         if length and len(listed) != blocks_for(length, block_size):
             batch.fail(row, "hash_ids", _misfit(len(listed), length, block_size))

@@ -226,22 +226,21 @@ class Table:
         rows = min(max(_BATCH_VALUES * metadata.num_rows // max(values, 1), 1), _BATCH_ROWS)
         size = Path(self.source).stat().st_size
         most = max(_MOST_VALUES, _MOST_VALUES_A_BYTE * size)
-        refusal = InputError(
-            f"{self.label}: its lists unpack to over {most:,} values, which is the limit for a "
-            f"file of {size:,} bytes; keep only the rows that you need"
-        )
-        if values > most:
-            raise refusal
         flat = {each.path_in_schema for each in chunks}.intersection(names)
         file = pq.ParquetFile(self.source, read_dictionary=list(flat))
-        for batch in file.iter_batches(rows, columns=names):
+        texts = [
+            name for name in flat if pa.types.is_dictionary(file.schema_arrow.field(name).type)
+        ]
+        for batch in file.iter_batches(rows, columns=texts) if texts and values <= most else ():
             for column in batch.columns:  # a long text may be a list too
-                if pa.types.is_dictionary(column.type) and column.type.value_type == pa.string():
-                    lengths = pc.binary_length(column.dictionary).take(column.indices)
-                    values += pc.sum(pc.divide(lengths, 256), min_count=0).as_py() * 128
-            if values > most:
-                raise refusal
-            yield batch
+                lengths = pc.binary_length(column.dictionary).take(column.indices)
+                values += pc.sum(pc.divide(lengths, 256), min_count=0).as_py() * 128
+        if values > most:
+            raise InputError(
+                f"{self.label}: its lists unpack to over {most:,} values, which is the limit for a "
+                f"file of {size:,} bytes; keep only the rows that you need"
+            )
+        return file.iter_batches(rows, columns=names)
 
 
 def frame_to_arrow(frame: Any) -> Any:

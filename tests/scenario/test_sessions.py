@@ -138,6 +138,17 @@ def test_when_a_traces_turn_arrives(replay, last, keys, arrival_ms, cached):
     assert (rows.arrival_ms.iloc[-1], rows.cached_tokens.iloc[-1]) == (arrival_ms, cached)
 
 
+def test_turns_without_a_time_follow_their_first_even_if_sessions_run_newest_first(replay):
+    rows = [
+        {"session_id": name, "input_length": length, "output_length": 1, "hash_ids": []} | when
+        for name, start in [("late", 900.0), ("early", 0.0)]
+        for length, when in [(40, {"timestamp": start, "group_id": 3}), (7, {"delay": 12.5})]
+    ]
+    found = replay(rows, turn_input="new").requests
+    assert list(found.prompt_tokens) == [40, 48, 40, 48]
+    assert list(found.arrival_ms) == [0, 22.5, 900, 922.5]
+
+
 def test_bailians_turns_wait_for_their_parents_and_may_branch(replay):
     rows = [
         {"chat_id": chat, "parent_chat_id": parent, "timestamp": chat / 1000}
