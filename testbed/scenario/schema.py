@@ -203,7 +203,7 @@ class Scenario(ServingSections):
     faults: list[Name] = []
     """Planted faults, by their names in `testbed faults`."""
     checks: Literal["cheap", "full"] = "cheap"
-    """`full` checks every invariant after every step, then runs again in spans and compares."""
+    """`full` checks every invariant after every step. It is slow in a large pool."""
     expect: Expect | None = None
     """What the run must show."""
 

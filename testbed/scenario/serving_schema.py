@@ -149,16 +149,16 @@ class Streaming(Section):
     save_chunks: bool = False
     """Save the chunks with the run."""
     crash_after: Count | None = None
-    """For testing: the replica that sends this many-th chunk of the run crashes."""
+    """For testing: a replica crashes as it sends the chunk with this number in the run."""
 
 
 class Thinking(Section):
     """The tokens around a thinking span, for `max_thinking_tokens`."""
 
     start_token: TokenId | None = None
-    """Opens the span. By default the output begins inside it."""
+    """Opens a thinking span. By default the output begins inside one."""
     end_tokens: Tokens | None = None
-    """Close it. By default `</think>` for an `hf` model, and else the vocabulary's last token."""
+    """Close a span. By default `</think>` for an `hf` model, or else the highest token id."""
 
     def tokens(self, model: Any, has_tokenizer: bool) -> tuple[int | None, list[int]]:
         """The start token and the end tokens for this model."""

@@ -108,7 +108,7 @@ class Stream(ManyRequests):
     prefix: SharedPrefix | None = None
     """Shared prompt prefixes."""
     turns: Annotated[int, Field(ge=1, le=limits.TURNS), NOT_BOOL] = 1
-    """Requests in a session. A later one has the last prompt and output before its `prompt_len`."""
+    """Requests in a session. Each adds `prompt_len` tokens to the previous prompt and output."""
 
     @model_validator(mode="after")
     def _ends(self) -> Self:
@@ -173,7 +173,7 @@ class Trace(ManyRequests):
     decimal: Literal[".", ","] | None = None
     """The decimal mark, where a number such as 1,234 could be read both ways."""
     sessions: Literal["recorded", "wait"] = "recorded"
-    """With `wait`, a turn arrives at its recorded time or after the one before has ended."""
+    """With `wait`, a turn also waits for the end of the one before."""
     turn_input: Literal["whole", "new"] = "whole"
     """Whether a later turn's length counts its whole prompt, or only its new tokens."""
     tokenizer: PathText | None = None
