@@ -11,6 +11,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from testbed import __version__
 from testbed.cli.terminal import complain
 from testbed.core.errors import BackendError, InputError, InvariantError
 
@@ -73,9 +74,7 @@ def _application(wanted: str) -> typer.Typer:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"decode-testbed {version('decode-testbed')}")
+        print(f"decode-testbed {__version__}")
         raise typer.Exit
 
 

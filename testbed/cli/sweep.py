@@ -9,10 +9,10 @@ from typer import Option
 from testbed.cli import options
 from testbed.cli.terminal import aligned, complain, progress_bar, say
 from testbed.results.display import estimate
+from testbed.results.summary import SEARCHED
 
-_SEARCHED = ("max_rate", "min_blocks", "min_replicas")
 _SHOWN = (
-    *_SEARCHED,
+    *SEARCHED.values(),
     "completed_share",
     "ttft_ms.p99",
     "tpot_ms.mean",
@@ -98,5 +98,5 @@ def command(
 
 
 def _estimate(row: dict[Any, Any], name: str) -> str:
-    bound = "*" if name in _SEARCHED and row["at_bound"] else ""
+    bound = "*" if name in SEARCHED.values() and row["at_bound"] else ""
     return estimate(row[name], row[f"{name}_ci_high"], "+-") + bound

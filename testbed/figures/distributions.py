@@ -11,7 +11,7 @@ from testbed.figures import style
 from testbed.figures.intervals import Floats
 from testbed.results.run import Run
 from testbed.results.sources import Runs, as_runs
-from testbed.results.summary import COMPLETED, latencies
+from testbed.results.summary import completed_latencies
 
 _POINTS = 300
 
@@ -63,10 +63,8 @@ def latency(runs: Runs) -> Figure:
 
 
 def _sorted_latencies(run: Run) -> dict[str, Floats]:
-    done = run.requests[run.requests["outcome"].isin(COMPLETED)]
-    columns = ("arrival_ms", "first_token_ms", "finish_ms", "output_tokens")
-    times = latencies(*(done[name].to_numpy() for name in columns))
-    return {key: np.sort(values[~np.isnan(values)]) for key, values in times.items()}
+    done = completed_latencies(run.requests)
+    return {key: np.sort(done[key].dropna()) for key in style.LATENCY_TITLES}
 
 
 def _draw(whole: Axes, tail: Axes, values: Floats, line: dict[str, Any]) -> None:
@@ -74,9 +72,8 @@ def _draw(whole: Axes, tail: Axes, values: Floats, line: dict[str, Any]) -> None
     if not (count := len(values)):
         return
     evenly = np.linspace(0, count - 1, _POINTS)
-    ranks = np.unique(np.append(evenly, count - np.geomspace(1, count, _POINTS)).round()).astype(
-        int
-    )
+    toward_the_tail = count - np.geomspace(1, count, _POINTS)
+    ranks = np.unique(np.append(evenly, toward_the_tail).round()).astype(int)
     shown = values[ranks]
     whole.step([shown[0], *shown], [0, *(ranks + 1) / count], where="post", **line)
     tail.step(shown, 1 - ranks / count, where="pre", marker="o", markevery=[-1], ms=3, **line)

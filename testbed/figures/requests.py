@@ -82,7 +82,7 @@ def _bars(panel: Axes, chosen: pd.DataFrame) -> Entries:
     arrival, first_token, finish = times.T / scale
     first_token = np.where(np.isnan(first_token), finish, first_token)
     rows = np.arange(len(chosen))
-    recorded = "admitted_ms" in chosen and chosen["admitted_ms"].notna().any()
+    recorded = chosen["admitted_ms"].notna().any()
     first = "prefill, until the first token" if recorded else "until the first token"
     phases = {
         first: (arrival, first_token, style.ORANGE),

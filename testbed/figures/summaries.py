@@ -14,7 +14,7 @@ from testbed.core.errors import InputError
 from testbed.figures import style
 from testbed.results.display import figure
 from testbed.results.sources import Runs, Sweep, as_runs, as_sweep
-from testbed.results.summary import STATISTICS, flatten
+from testbed.results.summary import SEARCHED, STATISTICS, flatten
 
 # A summary's keys, with a title and a unit for each.
 METRICS = {
@@ -33,9 +33,8 @@ METRICS = {
     "preemptions": ("Preemptions", "count"),
     "peak_blocks": ("Peak in use", "blocks"),
 }
-SEARCHED = ("max_rate", "min_blocks", "min_replicas")
 HEADLINE = (
-    *SEARCHED,
+    *SEARCHED.values(),
     *("ttft_ms.p50", "ttft_ms.p99", "tpot_ms.mean", "e2e_ms.p99"),
     *("output_tokens_per_s", "completed_share", "goodput.share", "cache_hit_share", "preemptions"),
 )

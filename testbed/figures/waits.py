@@ -11,16 +11,16 @@ from matplotlib.lines import Line2D
 from testbed.figures import style
 from testbed.results.run import Run
 from testbed.results.sources import OneRun, as_run
-from testbed.results.summary import COMPLETED
+from testbed.results.summary import completed_latencies
 
 _BANDS = {"fastest half": 0.5, "p50 to p90": 0.9, "p90 to p99": 0.99, "slowest 1%": 1.0}
 
 
 def waits(run: Run) -> pd.DataFrame:
     """By completed sequence. Runs from before `admitted_ms` have no `queueing` and `prefill`."""
-    done = run.requests[run.requests["outcome"].isin(COMPLETED)].dropna(subset="first_token_ms")
-    table = done[["prompt_tokens"]].assign(ttft=done["first_token_ms"] - done["arrival_ms"])
-    if "admitted_ms" in done and done["admitted_ms"].notna().any():
+    done = completed_latencies(run.requests).dropna(subset="ttft_ms")
+    table = done[["prompt_tokens"]].assign(ttft=done["ttft_ms"])
+    if done["admitted_ms"].notna().any():
         table["queueing"] = np.fmin(done["admitted_ms"] - done["arrival_ms"], table["ttft"])
         table["prefill"] = table["ttft"] - table["queueing"]
     return table

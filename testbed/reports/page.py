@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from testbed import figures
 from testbed.core.overwriting import Made, checked_target
 from testbed.figures import style
-from testbed.figures.summaries import HEADLINE, METRICS, SEARCHED
+from testbed.figures.summaries import HEADLINE, METRICS
 from testbed.figures.waits import waits
 from testbed.results import sources
 from testbed.results.atomic import write_file
@@ -20,7 +20,7 @@ from testbed.results.diff import settings
 from testbed.results.display import estimate, figure, sequence_name, setup, shortened
 from testbed.results.markup import Html, preformatted, table, tag
 from testbed.results.run import Run
-from testbed.results.summary import COMPLETED, statistics
+from testbed.results.summary import COMPLETED, SEARCHED, completed_latencies, statistics
 from testbed.results.summary_html import differences_html, setups_html, summaries_html, summary_html
 from testbed.scenario.yaml_io import dump_yaml
 
@@ -176,7 +176,7 @@ def _sweep(points: pd.DataFrame, varied: list[str], source: sources.Sweep) -> It
 def _estimate(row: Mapping[Any, Any], key: str) -> str:
     scale = 100.0 if "%" in METRICS[key][1] else 1.0
     shown = estimate(scale * row[key], scale * row.get(f"{key}_ci_high", row[key]), "±")
-    at_bound = key in SEARCHED and row.get("at_bound")
+    at_bound = key in SEARCHED.values() and row.get("at_bound")
     return f"{shown}*" if at_bound else shown
 
 
@@ -201,15 +201,10 @@ def _replicas(run: Run) -> Iterator[Html]:
 
 def _notable_requests(requests: pd.DataFrame) -> Iterator[Html]:
     done = requests["outcome"].isin(COMPLETED)
-    completed = requests[done]
-    times = {
-        name: completed[column] - completed["arrival_ms"]
-        for name, column in (("ttft", "first_token_ms"), ("e2e", "finish_ms"))
-    }
     columns = {
         "arrival_ms": "arrival (ms)",
-        "ttft": "TTFT (ms)",
-        "e2e": "end to end (ms)",
+        "ttft_ms": "TTFT (ms)",
+        "e2e_ms": "end to end (ms)",
         "prompt_tokens": "prompt tokens",
         "cached_tokens": "cached",
         "output_tokens": "output tokens",
@@ -217,7 +212,7 @@ def _notable_requests(requests: pd.DataFrame) -> Iterator[Html]:
     }
     rows = [
         [shortened(sequence_name(row), 100), *(figure(getattr(row, key)) for key in columns)]
-        for row in completed.assign(**times).nlargest(10, "e2e").itertuples()
+        for row in completed_latencies(requests).nlargest(10, "e2e_ms").itertuples()
     ]
     if rows:
         yield tag("h3", "The slowest completed sequences")

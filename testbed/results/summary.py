@@ -19,6 +19,7 @@ LATENCY_NAMES = {
     "e2e_ms": "end to end",
 }
 STATISTICS = ("mean", "p50", "p90", "p99")
+SEARCHED = {"rate": "max_rate", "pool": "min_blocks", "replicas": "min_replicas"}  # added by sweeps
 
 Floats = NDArray[np.float64]
 
@@ -28,6 +29,13 @@ def latencies(arrival: Any, first_token: Any, finish: Any, output_tokens: Any) -
     gaps = np.where(output_tokens > 1, output_tokens - 1, np.nan)
     times = (first_token - arrival, (finish - first_token) / gaps, finish - arrival)
     return dict(zip(LATENCIES, times, strict=True))
+
+
+def completed_latencies(requests: Any) -> Any:
+    """The rows of a table of requests that completed, with a column for each of `LATENCIES`."""
+    done = requests[requests["outcome"].isin(COMPLETED)]
+    columns = ("arrival_ms", "first_token_ms", "finish_ms", "output_tokens")
+    return done.assign(**latencies(*(done[name] for name in columns)))
 
 
 def statistics(values: Floats) -> dict[str, float | None]:

@@ -6,11 +6,11 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from importlib import metadata
 from typing import Any
 
 import pandas as pd
 
+from testbed import __version__
 from testbed.core.errors import InputError
 from testbed.results.summary import flatten
 from testbed.scenario import limits as bounds
@@ -122,17 +122,7 @@ class Sweep:
 def _key(data: dict[str, Any], inputs: SweepInputs, search: Search | None, code: str) -> str:
     """Files count by their contents. The back end does not count, as all give the same result."""
     by_contents = inputs.pack(data)
-    return hashlib.sha256(repr((_VERSION, by_contents, search, code)).encode()).hexdigest()[:24]
-
-
-def _version() -> str:
-    try:
-        return metadata.version("decode-testbed")
-    except metadata.PackageNotFoundError:
-        return "checkout"
-
-
-_VERSION = _version()
+    return hashlib.sha256(repr((__version__, by_contents, search, code)).encode()).hexdigest()[:24]
 
 
 def _axes(vary: Vary | None) -> dict[str, list[Any]]:

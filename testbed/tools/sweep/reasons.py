@@ -7,7 +7,7 @@ import numpy as np
 
 from testbed.results.display import figure
 from testbed.results.run import Run
-from testbed.results.summary import COMPLETED, LATENCIES, latencies
+from testbed.results.summary import LATENCIES, completed_latencies
 
 Simulate = Callable[[dict[str, Any]], Run]  # takes overrides
 
@@ -49,9 +49,8 @@ def why_missed(miss: Miss, run: Run, simulate: Simulate) -> str:
 
 def _alone(run: Run, latency: str, near: float, simulate: Simulate) -> tuple[float, str]:
     """Runs by itself the sequence whose latency is nearest above `near`, or else the slowest."""
-    done = run.requests[run.requests["outcome"].isin(COMPLETED)]
-    columns = ("arrival_ms", "first_token_ms", "finish_ms", "output_tokens")
-    times = latencies(*(done[name] for name in columns))[latency].dropna().sort_values()
+    done = completed_latencies(run.requests)
+    times = done[latency].dropna().sort_values()
     if times.empty:
         return 0.0, ""
     row = done.loc[times.index[min(int(times.searchsorted(near)), len(times) - 1)]]

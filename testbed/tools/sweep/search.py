@@ -10,13 +10,11 @@ from testbed.core.errors import InputError
 from testbed.results.display import figure
 from testbed.results.expect import unmet_in_summary
 from testbed.results.run import Run
-from testbed.results.summary import flatten
+from testbed.results.summary import SEARCHED, flatten
 from testbed.scenario import limits as bounds
 from testbed.scenario.schema import Scenario
 from testbed.tools.sweep.reasons import Miss, Simulate, why_missed
 from testbed.traces.formats import read_trace
-
-RESULT_NAMES = {"rate": "max_rate", "pool": "min_blocks", "replicas": "min_replicas"}
 
 _RATE_PRECISION = 1.01
 _RATE_REACH = 1024  # times the scenario's own rate, either way
@@ -43,7 +41,7 @@ class Search:
     ) -> "Search | None":
         if kind is None and not limits and not between:
             return None
-        if kind not in RESULT_NAMES or not limits:
+        if kind not in SEARCHED or not limits:
             raise InputError(
                 "a search needs `search` to be rate, pool or replicas, "
                 "and a limit such as ttft_ms.p99=200"
@@ -73,7 +71,7 @@ class Search:
             else:
                 value = self._toward(value, hardest if passed else easiest)
         assert passed is not None
-        return {RESULT_NAMES[self.kind]: passed[0], "at_bound": failed is None, **passed[1]}
+        return {SEARCHED[self.kind]: passed[0], "at_bound": failed is None, **passed[1]}
 
     def _range(self, scenario: Scenario) -> tuple[float, float, float, Overrides]:
         """The scenario's own value, the easiest and the hardest, and how to set a value."""

@@ -8,12 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from testbed.results.summary import LATENCIES, STATISTICS
+from testbed.results.summary import LATENCIES, SEARCHED, STATISTICS
 
 METRICS = (
-    "max_rate",
-    "min_blocks",
-    "min_replicas",
+    *SEARCHED.values(),
     "completed_share",
     *(f"{latency}.{statistic}" for latency in LATENCIES for statistic in STATISTICS),
     "output_tokens_per_s",
