@@ -102,9 +102,8 @@ class CpuPool:
         """Returns the sequences that freed any blocks, in turn, and how many each has behind it."""
         if len(seqs) * steps > self._slid.shape[1]:
             self._slid = np.empty((2, 2 * len(seqs) * steps), np.int32)
-        return self._slid[
-            :, : self._call(pool_trim.slide, seqs, positions, steps, usage, self._slid)
-        ]
+        count = self._call(pool_trim.slide, seqs, positions, steps, usage, self._slid)
+        return self._slid[:, :count]
 
     def steps_while_shared(self, seqs: Int32s, positions: Int32s, steps: int) -> int:
         return pool_trim.steps_while_shared(self._handle, seqs, positions, steps)

@@ -47,7 +47,7 @@ COUNTERS = {
     "tier_store": "the KV of a request that left the batch went to a tier",
     "waited_for_store": "a running request waited for blocks that a store held",
     "load_behind_step": "a load waited for a step in flight that could touch its blocks",
-    "load_cancelled": "a request was aborted while its load waited so, which then never started",
+    "load_cancelled": "a load that waited for a step never started, as its request was aborted",
     "transfer": "KV was copied to a decode replica, or to or from a tier",
     "transfer_failed": "a transfer failed",
     "prefill_died_in_transfer": "a prefill replica died after the decode side reserved blocks",

@@ -26,13 +26,9 @@ class KVGroups:
         self.pool, self.windows = pool, [group.window for group in groups]
         self.num_blocks, self.block_size, self.count = pool.num_blocks, pool.block_size, len(groups)
         # What names no sequence is the pool's own.
-        self.usage, self.shared_blocks, self.snapshot = (
-            pool.usage,
-            pool.shared_blocks,
-            pool.snapshot,
-        )
+        self.usage, self.shared_blocks = pool.usage, pool.shared_blocks
         self.hold, self.release_blocks = pool.hold, pool.release_blocks
-        self.device = getattr(pool, "device", None)
+        self.snapshot, self.device = pool.snapshot, getattr(pool, "device", None)
         # While a prompt is computed, a window holds the tokens in flight too, and may begin
         # anywhere in a block.
         self._most_blocks = [

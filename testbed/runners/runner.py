@@ -221,10 +221,7 @@ class Runner:
         if lines < len(tokens):
             output.tokens = tokens[:lines]
         if output.logprobs and lines < len(output.logprobs.sampled):
-            sampled, top_tokens, top_logprobs = output.logprobs
-            output.logprobs = StepLogprobs(
-                sampled[:lines], top_tokens[:lines], top_logprobs[:lines]
-            )
+            output.logprobs = output.logprobs.lines(0, lines)
         if output.embeddings:
             output.finish[np.isin(slots, list(output.embeddings))] = FINISHED_STOP
         if (ended or batch.flags & layout.VERIFICATION) and (wrong := self.paged.check(batch)):

@@ -129,9 +129,8 @@ class HostSampler:
             arguments = self._arguments(slots, settings, 0)
             rows = [(sources[slot] + sources[slot][-1:] * places)[:places] for slot in slots]
             if "allowed_bitmask" in arguments:
-                arguments["allowed_bitmask"] = masks = arguments["allowed_bitmask"][:, None].repeat(
-                    places, 1
-                )
+                masks = arguments["allowed_bitmask"][:, None].repeat(places, 1)
+                arguments["allowed_bitmask"] = masks
                 for i, slot in enumerate(slots):
                     for place in range(1, len(sources[slot])):
                         masks[i, place] = self._mask(slot, settings[i], place)

@@ -144,9 +144,8 @@ class Lifecycle:
     def blocks(self, state: RequestState) -> int:
         """The blocks that a request that does not run needs for its next step."""
         if state.search:
-            return self.batch.num_groups * state.search.blocks(
-                state.prompt_len, self.pool.block_size
-            )
+            in_each_group = state.search.blocks(state.prompt_len, self.pool.block_size)
+            return self.batch.num_groups * in_each_group
         return self.batch.blocks_needed(state.length())
 
     def snapshot(self) -> SchedulerSnapshot:

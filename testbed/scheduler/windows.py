@@ -13,9 +13,7 @@ class Windows:
     def __init__(self, batch: RunningBatch, steps_in_flight: int) -> None:
         self.batch, self.pool, self.lag = batch, batch.pool, steps_in_flight - 1
         self._computed = batch.state[:, rows.COMPUTED]
-        self._in_flight = np.zeros(
-            len(batch.state), np.int64
-        )  # by slot: its tokens in the last step
+        self._in_flight = np.zeros_like(self._computed)  # by slot: its tokens in the last step
 
     def slide(self, steps_in_flight: int) -> None:
         """Before a step is planned. As in vLLM, a row whose last step is in flight is left."""
