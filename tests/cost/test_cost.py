@@ -74,12 +74,37 @@ def test_tables_count_each_layer_as_often_as_it_runs(tables):
     assert step_us(cost, (300, 128)) == 128 * a_token + 107 + 10 * (128 + 30)  # past the tables
 
 
+def test_tables_by_prefill_key_and_decode_q_len(tables):
+    """As LLMServingSim has them now: each size of chunk has keys of its own, some fractional."""
+    prefills = [(0, 0.0), (16, 8.0), (16, 200.0), (64, 10.667), (64, 32.0), (64, 150.5)]
+    attention = [
+        f"attention,{chunk},{keys},{decodes},{context},{q},"
+        f"{chunk + keys / 10 + q * decodes * context / 100}"
+        for chunk, keys in prefills
+        for decodes, context in [(0, 0), (1, 10), (1, 1000), (4, 10), (4, 1000)]
+        for q in (1, 4)
+        if decodes or (chunk and q == 1)
+    ]
+    header = "layer,prefill_chunk,prefill_key,n_decode,kv_decode,decode_q_len,time_us"
+    (tables["path"] / "attention.csv").write_text("\n".join([header, *attention]))
+    cost, a_token = cost_of(**tables), 1 + 2 + 10 * (2 * 4 + 8)
+    assert step_us(cost, (50, 32), (500, 1)) == 33 * a_token + 117 + 10 * (32 + 6.6 + 5)
+    keys = (16 * (100 + 8) + 48 * 24) / 64
+    assert step_us(cost, (100, 16), (0, 48)) == 64 * a_token + 117 + 10 * (64 + keys / 10)
+
+    drafting = cost_of("speculative={draft_tokens: 2, method: ngram}", **tables)
+    assert step_us(drafting, (200, 3)) == 3 * a_token + 127 + 10 * 4 * 2
+    assert step_us(drafting, (50, 32)) == step_us(cost, (50, 32))
+
+
 @pytest.mark.parametrize(
     ("name", "line", "message"),
     [
         ("dense.csv", "\nall,81,999", "'all' has one row"),
         ("attention.csv", "\n1,1,1,1,-5", r"attention.csv:\d+: time_us"),
         ("moe.csv", "tokens,activated_experts,time_us", "moe.csv"),
+        ("linear_attention.csv", "layer,prefill_tokens,n_decode,time_us", "linear-attention"),
+        ("dense.csv", "\no_proj,1,5\no_proj,16,80", "has no MLP"),
     ],
 )
 def test_tables_that_would_be_misread_are_refused(tables, name, line, message):

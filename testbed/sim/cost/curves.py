@@ -25,6 +25,7 @@ class Grid(NamedTuple):
 
     axes: Sequence[ArrayLike]
     times_ns: Floats
+    by_keys: bool = False  # the second axis is the mean number of keys that a prefill token sees
 
 
 def line(fixed_ns: float, each_ns: float = 0.0) -> Curve:

@@ -19,7 +19,7 @@ def make_cost(scenario: Scenario) -> Cost:
     if isinstance(section, Constant):
         return Cost(Kernels(line(section.step_ms * 1e6), sampler or line(0)), drafts=drafts)
     if isinstance(section, Tables):
-        kernels, layers = _tables(section, sampler, scenario.version), section.layers
+        kernels, layers = _tables(section, sampler, drafts, scenario.version), section.layers
     else:
         if scenario.version == 1:
             kernels = version_1_kernels(section)
@@ -49,9 +49,11 @@ def borrowed_windows(scenario: Scenario, deployment: Deployment) -> list[int | N
     return windows if any(windows) and not own else []
 
 
-def _tables(section: Tables, sampler: Curve | None, version: int) -> Kernels:
+def _tables(section: Tables, sampler: Curve | None, drafts: int, version: int) -> Kernels:
     profile = Profile.of(section)
-    by_tokens, by_sequences, attention = read_tables(profile.folder, section.layers, sampler)
+    by_tokens, by_sequences, attention = read_tables(
+        profile.folder, section.layers, sampler, 1 + drafts, version
+    )
     if section.link and section.hidden_size:
         communication = all_reduces(
             section.link, profile.gpus, section.hidden_size, 2 * section.layers

@@ -15,9 +15,9 @@ from kernels_numba.cpu.jit import jit
 from testbed.sim.cost.curves import Curve, Floats, Grid
 
 # Slots at the head of the packed array. From `_TOKENS` on, each is a counted list's offset.
-_SKEW, _CHUNKS_APART, _HOST_NS, _HOST_HIDES, _DRAFTS, _DRAFTER_SHARE = range(6)
-_TOKENS, _SEQUENCES, _LAYERS, _AXES, _GRID = 6, 8, 10, 11, 15
-_HEAD = 16
+_SKEW, _CHUNKS_APART, _BY_KEYS, _HOST_NS, _HOST_HIDES, _DRAFTS, _DRAFTER_SHARE = range(7)
+_TOKENS, _SEQUENCES, _LAYERS, _AXES, _GRID = 7, 9, 11, 12, 16
+_HEAD = 17
 _LONGEST_STEP_NS = 1e14
 NO_WINDOW = 2**40
 
@@ -73,7 +73,8 @@ class Cost:
         lists = [np.ravel(np.asarray(part, np.float64)) for part in parts]
         offsets = _HEAD + np.cumsum([0] + [len(values) + 1 for values in lists[:-1]])
         counted = [np.concatenate([[len(values)], values]) for values in lists]
-        numbers = [kernels.skew, kernels.chunks_apart, host_ns, host_hides, drafts, drafter_share]
+        numbers = [kernels.skew, kernels.chunks_apart, bool(grid and grid.by_keys)]
+        numbers += [host_ns, host_hides, drafts, drafter_share]
         self.packed = np.concatenate([numbers, offsets, *counted])
         self.time_span = partial(time_span, self.packed)
         self.retime_span = partial(retime_span, self.packed)
@@ -174,7 +175,9 @@ def _measured_attention(packed: Floats, rows: Rows, step: int) -> float:
             context += start
             pairs += count * (2 * start + count)  # of a query and a key, doubled
     chunk, before, saved = float(tokens), float(context), 0.0
-    if tokens and packed[_CHUNKS_APART]:
+    if tokens and packed[_BY_KEYS]:
+        before = pairs / chunk / 2
+    elif tokens and packed[_CHUNKS_APART]:
         # The grid has one chunk a step, but the chunks of several prompts do not see each other.
         before = max((pairs / chunk - chunk) / 2, 0.0)
         saved = max(1 - pairs / (chunk * chunk), 0.0) * _on_grid(packed, (chunk, 0.0, 0.0, 0.0))

@@ -102,6 +102,14 @@ def _of_tables(
         most = measured.get(key) if isinstance(measured, dict) else None
         if isinstance(most, int) and getattr(scenario.scheduler, key) > most:
             yield f"the tables end at a {key} of {most:,}, and larger steps are extrapolated"
+    if scenario.speculative:
+        grid, tokens = meta.get("attention_grid"), 1 + scenario.speculative.draft_tokens
+        lengths = grid.get("decode_q_lens") if isinstance(grid, dict) else None
+        if not isinstance(lengths, list) or tokens not in lengths:
+            yield (
+                f"no meta.yaml lists {tokens} among its decode_q_lens, so the attention of "
+                "verifying drafts is priced at the nearest length in the tables"
+            )
     if _has_windows(scenario):
         yield "the tables do not price the sliding windows of model.kv_groups"
 

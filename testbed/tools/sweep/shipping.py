@@ -22,8 +22,8 @@ from testbed.traces.tables import frame_to_arrow
 from testbed.traces.text import reading
 
 _READ_FROM_FOLDERS = (
-    *("dense.csv", "per_sequence.csv", "attention.csv", "moe.csv", "skew_fit.csv", "meta.yaml"),
-    *("config.json", "hf_quant_config.json"),
+    *("dense.csv", "per_sequence.csv", "attention.csv", "moe.csv", "linear_attention.csv"),
+    *("skew_fit.csv", "meta.yaml", "config.json", "hf_quant_config.json"),
 )
 
 Contents = dict[str, bytes]  # a file's bytes under "", or a folder's by name
