@@ -12,6 +12,12 @@ DEVICE T load(i64 address) {
   return *in_global<T>(address);
 }
 
+DEVICE void prefetch(i64 address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#endif
+}
+
 DEVICE float from_float16(u32 bits) {
 #ifdef __CUDA_ARCH__
   float x;
@@ -77,6 +83,9 @@ struct Matrix {
   Column first;
   i64 item_stride, width;
 
+  DEVICE i64 address_of(i64 request, i64 i) const {
+    return first.address_of(request) + i * item_stride;
+  }
   DEVICE i64 integer_at(i64 request, i64 i) const {
     return first.integer_at(request, i * item_stride);
   }

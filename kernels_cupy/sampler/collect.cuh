@@ -49,13 +49,16 @@ DEVICE void send_to_first_block(void* at, int bytes) {
 DEVICE void receive(int) { cluster_publish(); }
 #endif
 
-// A kernel that may collect starts with this. If it then does not, it must `cluster_reclaim`.
+// A kernel that may collect starts with this, and then a barrier. If it does not collect after
+// all, it must `cluster_reclaim`.
 DEVICE void open_workspace() {
   clear_levels(), clear_census();
   Workspace& w = workspace();
-  if (threadIdx.x == 0) w.called = w.has_top = w.raw_total = 0;
-  if (threadIdx.x == 0 && cluster_size() > 1) open_inbox();
-  __syncthreads();
+  if (threadIdx.x == 0)
+    w.called = w.has_top = w.row_best_key = w.raw_row_best_key = w.raw_total = 0;
+  // Also without a cluster. If this asked what the next line asks, ptxas would merge the two
+  // branches and let the first thread arrive apart from its warp.
+  if (threadIdx.x == 0 && RESIDENT == 1) open_inbox();
   cluster_release();
 }
 

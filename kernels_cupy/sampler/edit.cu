@@ -12,7 +12,7 @@ struct Edits {
 struct EditLayout {
   i64 marks_at;
   i64 chunk;  // tokens
-  i64 marks;  // more than so many go to `marks_at`
+  i64 marks;  // those past so many go to `marks_at`
 };
 
 // What the lists say of a token.
@@ -85,8 +85,15 @@ struct Editor {
 struct Chunk {
   u32 start, end;
   u32 *named, *first_slot;  // of each group
-  Mark* marks;              // of each slot
+  Mark *near, *far;         // of each slot: in shared memory, and from `near_slots` on in global
+  u32 near_slots;
   float* values;
+
+  // Each branch knows where its accesses go, which makes them much quicker.
+  template <class Use>
+  DEVICE auto with_mark(u32 slot, Use use) const {
+    return near_slots == ~0u || slot < near_slots ? use(near[slot]) : use(far[slot]);
+  }
 
   template <class T>
   DEVICE bool holds(T token) const {
@@ -101,9 +108,10 @@ struct Chunk {
   }
   // Returns the flags that it had.
   DEVICE u32 mark(u32 token, u32 flag, bool generated) const {
-    Mark& mark = marks[slot_of(token)];
-    if (generated) atomicAdd(&mark.times, 1);
-    return atomicOr(&mark.token, token | flag);
+    return with_mark(slot_of(token), [&](Mark& mark) {
+      if (generated) atomicAdd(&mark.times, 1);
+      return atomicOr(&mark.token, token | flag);
+    });
   }
 };
 
@@ -177,7 +185,7 @@ DEVICE void write_values(const Editor& editor, const Row& row, const Chunk& chun
     float logits[SLOTS_AT_ONCE];
 #pragma unroll
     for (int j = 0; j < SLOTS_AT_ONCE; j++)
-      marks[j] = chunk.marks[min(first + j * THREADS, slots - 1)];
+      marks[j] = chunk.with_mark(min(first + j * THREADS, slots - 1), [](Mark& m) { return m; });
 #pragma unroll
     for (int j = 0; j < SLOTS_AT_ONCE; j++) logits[j] = row.raw_logit(marks[j].token & LAST_TOKEN);
 #pragma unroll
@@ -242,19 +250,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
     __syncthreads();
 
     u32 slots = write_nodes(chunk, patches, used);
-    // Each branch has its own copy, so that it knows where its atomics go.
-    auto mark_and_write = [&](Mark* marks) {
-      chunk.marks = marks;
-      FOR_EACH_IN_BLOCK (i, slots) marks[i] = {};
+    auto mark_and_write = [&](u32 near_slots) {
+      chunk.near = (Mark*)(memory + 2 * groups), chunk.near_slots = near_slots;
+      chunk.far = in_global<Mark>(patches + layout.marks_at);
+      FOR_EACH_IN_BLOCK (i, slots) chunk.with_mark(i, [](Mark& mark) { mark = {}; });
       __syncthreads();
       pass_over_history<MARK>(editor, row, chunk), pass_over_lists(MARK, editor, row, chunk);
       __syncthreads();
       write_values(editor, row, chunk, slots);
     };
     if (slots <= layout.marks)
-      mark_and_write((Mark*)(memory + 2 * groups));
+      mark_and_write(~0u);  // a copy with no branches for `far`
     else
-      mark_and_write(in_global<Mark>(patches + layout.marks_at));
+      mark_and_write(layout.marks);
     editor.bad = __syncthreads_or(editor.bad);
   }
 

@@ -183,13 +183,14 @@ struct Row {
                      u32 start) const {
 #pragma unroll
     for (int i = 0; i < PACK; i++) x[i] = stored[i];
-#pragma unroll 1
-    for (u32 left = (edits.patched.children & ~edits.banned) >> start % GROUP & 0xff; left;
-         left &= left - 1) {
-      int place = __ffs(left) - 1;
-      float value = in_patches<float>(edits.patched.offset_of(start % GROUP + place, 4));
+    u32 patched = edits.patched.children >> start % GROUP,
+        shown = patched & ~(edits.banned >> start % GROUP) & 0xff;
+    if (!shown) return;
+    u32 at = edits.patched.offset_of(start % GROUP, 4);
 #pragma unroll
-      for (int i = 0; i < PACK; i++) x[i] = i == place ? value : x[i];
+    for (int i = 0; i < PACK; i++) {
+      if (shown >> i & 1) x[i] = in_patches<float>(at);
+      if (patched >> i & 1) at += 4;
     }
   }
 

@@ -15,7 +15,7 @@ __device__ __noinline__ Draw sweep_and_draw() {
   const Workspace& w = workspace();
   Row row = w.row;
   Summaries s(row.vocab);
-  Scale scale = Scale::at(w.settings.temperature).beside(value_of(w.row_best_key));
+  Scale scale = w.scale.beside(value_of(w.row_best_key));
   Cut cut = cut_row(row, s, scale, w.settings, w.limits);
   return block_in_cluster() ? Draw{} : draw_from_cut(row, s, scale, cut);
 }
@@ -49,8 +49,7 @@ DEVICE void write_top_from_few(const Logprobs& out, float best) {
 #pragma unroll 1
   for (int place = THREADS - 1 - threadIdx.x; place < out.top; place += THREADS) {
     u64 rank = w.few_ranks[place];
-    out.write_top(cluster_index(), place, token_at(rank),
-                  logprob(value_at(rank), best, 1, w.raw_total));
+    out.write_top(w.output, place, token_at(rank), logprob(value_at(rank), best, 1, w.raw_total));
   }
 }
 
@@ -96,12 +95,11 @@ DEVICE void weigh_raw_row(const Summaries& s, const Finding* found) {
 #pragma unroll 1
   for (int first = THREADS - WARP - s.first_tile * WARP; first < s.tiles; first += THREADS) {
     int tile = min(first + lane_id(), s.tiles - 1);
-    u32 best = best_key_of(s, found);
+    u32 best = w.raw_row_best_key;
     u64 mass =
         Scale::raw().beside(value_of(best)).tile_mass(found[tile].mass, value_of(found[tile].best));
     mass = warp_sum(tile == first + lane_id() ? mass : 0);
     if (lane_id() == 0) atomic_add_wide(&w.raw_total, mass);
-    if (first + lane_id() == 0) w.raw_row_best_key = best;
   }
 }
 
@@ -121,9 +119,10 @@ struct Results {
 
   DEVICE bool are_mine() const { return threadIdx.x == 0 && block_in_cluster() == 0; }
   DEVICE void write(int token, const Kept& found) const {
-    if (tokens) tokens[cluster_index()] = token;
-    if (ok) ok[cluster_index()] = token >= 0;
-    if (kept) kept[cluster_index()] = found;
+    int index = workspace().output;
+    if (tokens) tokens[index] = token;
+    if (ok) ok[index] = token >= 0;
+    if (kept) kept[index] = found;
   }
 };
 
@@ -133,26 +132,42 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
            Logprobs logprobs, i64 wave, Patches edits) {
   Output at = logits.output(cluster_index());
   Summaries s(logits.vocab);
-  Column column = Settings::column_of_lane(parameters);
-  open_workspace();
+  Workspace& w = workspace();
   wait_for_previous_kernel();
   if (RESIDENT > 1) stagger(at.index, wave);
-  Column::Fetched word = column.fetch(at.request);  // first, as the longest chain hangs on it
+
+  // One warp works out the settings for all, while the first tiles are on their way.
+  bool is_last_warp = warp_ballot(threadIdx.x == THREADS - 1);
+  Column column = {};
+  Column::Fetched word = {};
+  if (is_last_warp) column = Settings::column_of_lane(parameters), word = column.fetch(at.request);
   Row row = Row::open(logits, edits, at);
   Fetched first_tile;
-  if (RESIDENT == 1 && row.address) first_tile = fetch_own_tile(row, s, s.first_tile);
-  // The shuffle keeps the compiler from waiting for the word before the tile's loads are out.
-  int size = warp_broadcast(int(column.format & Column::SIZE), lane_id());
-  Settings f =
-      Settings::from_words(parameters, column, Column::value(word, size), at.place, row.vocab);
-  if (warp_ballot(!row.address || (f.greedy && !results.tokens))) {
+  if (FETCHES_EARLY && row.address) first_tile = fetch_own_tile(row, s, s.first_tile);
+  open_workspace();
+  if (is_last_warp) {
+    // The shuffle keeps the compiler from waiting for the word before the tile's loads are out.
+    int size = warp_broadcast(int(column.format & Column::SIZE), lane_id());
+    Settings read =
+        Settings::from_words(parameters, column, Column::value(word, size), at.place, row.vocab);
+    if (lane_id() == 0) w.settings = read, w.scale = Scale::at(read.temperature);
+    if (lane_id() == 0) w.row = row, w.output = at.index;
+  }
+  Row nearby = with_patches_nearby(row);
+  __syncthreads();
+
+  const Settings& f = w.settings;
+  Scale scale = w.scale;
+  bool greedy = warp_ballot(f.greedy), filtered = warp_ballot(f.filtered),
+       needs_row_mass = warp_ballot(f.needs_row_mass),
+       is_unscaled = warp_ballot(f.temperature == 1);
+  if (warp_ballot(!row.address) || (greedy && !results.tokens)) {
     if (results.are_mine()) results.write(-1, {});
     if (results.are_mine() && logprobs.drawn) logprobs.write(at.index, masked());
     return cluster_reclaim();
   }
-  Row nearby = with_patches_nearby(row);
-  if (f.greedy && !logprobs.drawn && !logprobs.raw && !logprobs.top) {
-    if (RESIDENT > 1) first_tile = fetch_own_tile(row, s, s.first_tile);  // or it would spill
+  if (greedy && !logprobs.drawn && !logprobs.raw && !logprobs.top) {
+    if (!FETCHES_EARLY) first_tile = fetch_own_tile(row, s, s.first_tile);
     u64 rank = find_best_rank(nearby, s, first_tile), best = rank >> TOKEN_BITS;
     bool sound = f.valid && is_finite_key(best);
     if (results.are_mine())
@@ -160,31 +175,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     return cluster_reclaim();
   }
 
-  // What is needed only after the scan waits in shared memory, and leaves it the registers.
-  Workspace& w = workspace();
-  if (threadIdx.x == THREADS - 1) {
-    w.settings = f, w.row = row;
-    w.uniform = f.greedy ? 0 : f.uniform(parameters, at.request, parameters.round);
-  }
-  Scale scale = Scale::at(f.temperature);
-  if (RESIDENT > 1) first_tile = fetch_own_tile(row, s, s.first_tile);
+  if (threadIdx.x == THREADS - 1 && block_in_cluster() == 0)
+    w.uniform = greedy ? 0 : f.uniform(parameters, at.request, parameters.round);
+  if (!FETCHES_EARLY) first_tile = fetch_own_tile(row, s, s.first_tile);
   // At temperature 1, an unedited row's sums are its raw sums.
-  bool same_sums = !EDITED && f.needs_row_mass && f.temperature == 1;
-  scan(nearby, s, scale, {f.needs_row_mass, logprobs.raw && !same_sums, f.filtered}, first_tile);
+  bool same_sums = !EDITED && needs_row_mass && is_unscaled;
+  scan(nearby, s, scale, {needs_row_mass, logprobs.raw && !same_sums, filtered}, first_tile);
   const Finding* listed = logprobs.raw && !same_sums ? s.raw_found : s.found;
   if (block_in_cluster()) {
     if (wait_for_a_call()) sweep_and_draw(), cluster_reclaim();
     return;
   }
 
-  if (logprobs.raw) weigh_raw_row(s, listed);
+  if (logprobs.raw) raise_to_best(w.raw_row_best_key, s, listed);
   FOR_EACH_IN_BLOCK (tile, logprobs.tile_bests ? s.tiles : 0)
-    logprobs.tile_bests[i64(cluster_index()) * s.tiles + tile] = listed[tile].best;
-  u32 best = finish_scan(s, f.filtered);
-  if (threadIdx.x == 0) w.row_best_key = best;
+    logprobs.tile_bests[i64(w.output) * s.tiles + tile] = listed[tile].best;
+  u32 best = finish_scan(s, filtered);
+  if (logprobs.raw) weigh_raw_row(s, listed);
   Draw drawn = {-1};
-  if (warp_ballot(w.settings.valid) && is_finite_key(best))
-    drawn = choose(row, s, scale.beside(value_of(best)), f.filtered, f.needs_row_mass, logprobs,
+  if (warp_ballot(f.valid) && is_finite_key(best))
+    drawn = choose(row, s, scale.beside(value_of(best)), filtered, needs_row_mass, logprobs,
                    results.tokens);
   else
     cluster_release();
@@ -196,9 +206,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     results.write(drawn.token, kept);
     if (logprobs.drawn) {
       float temperature = w.settings.temperature;
-      logprobs.write(
-          cluster_index(),
-          drawn.total ? logprob_of(w.row, drawn.token, kept, logprobs.raw, temperature) : masked());
+      logprobs.write(w.output, drawn.total
+                                   ? logprob_of(w.row, drawn.token, kept, logprobs.raw, temperature)
+                                   : masked());
     }
   }
   cluster_reclaim();

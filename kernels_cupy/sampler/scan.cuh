@@ -36,17 +36,17 @@ DEVICE Fetched fetch_own_tile(const Row& row, const Summaries& s, int tile) {
 }
 
 // A scan follows the tree of patches for every tile, so it reads a copy in shared memory if that
-// fits. The copy lasts until candidates are listed.
+// fits. The copy lasts until candidates are listed. The last warp is left free for the settings,
+// and a barrier must follow.
 DEVICE Row with_patches_nearby(Row row) {
 #if EDITED
-  if (!row.patches) return row;
+  if (!row.patches || !row.address) return row;
   u32 bytes = warp_broadcast(load<u32>(row.patches), 0);
   if (bytes > sizeof(Workspace::candidates)) return row;
   uint4* copy = (uint4*)workspace().candidates;
 #pragma unroll 4
-  for (int i = threadIdx.x; 16 * i < bytes; i += THREADS)
+  for (int i = threadIdx.x; 16 * i < bytes && threadIdx.x < THREADS - WARP; i += THREADS - WARP)
     copy[i] = load<uint4>(row.patches + 16 * i);
-  __syncthreads();
   row.patches = i64(copy);
 #endif
   return row;
@@ -68,6 +68,7 @@ constexpr bool FETCHES_EARLY = RESIDENT == 1 || (ITEM_BYTES == 2 && !FROM_PROBS)
 
 // The best logit of the lane's group. Patched logits are banned with the others, and counted apart.
 DEVICE float edit_and_find_best(const Row& row, Fetched& tile) {
+  constexpr int AT_ONCE = RESIDENT == 1 ? 4 : 1;
   const GroupEdits& edits = tile.edits;
   if (EDITED && warp_ballot(edits.hidden())) {
 #pragma unroll
@@ -81,10 +82,16 @@ DEVICE float edit_and_find_best(const Row& row, Fetched& tile) {
   float best = trade(trade(tile.packs[0].max(), tile.packs[1].max(), 1),
                      trade(tile.packs[2].max(), tile.packs[3].max(), 1), 2);
 #pragma unroll 1
-  for (u32 left = EDITED ? edits.patched.children : 0, at = edits.patched.first; left;
-       left &= left - 1, at += 4) {
-    float x = row.in_patches<float>(at);
-    best = max_or_nan(best, left & -left & edits.banned ? x + masked() : x);
+  for (u32 left = EDITED ? edits.patched.children : 0, at = edits.patched.first; left;) {
+    // Common tokens have neighbouring ids, so some groups are full. Their loads overlap.
+    float x[AT_ONCE];
+#pragma unroll
+    for (int j = 0; j < AT_ONCE; j++, left &= left - 1, at += 4) {
+      x[j] = left ? row.in_patches<float>(at) : masked();
+      if (left & -left & edits.banned) x[j] += masked();
+    }
+#pragma unroll
+    for (int j = 0; j < AT_ONCE; j++) best = max_or_nan(best, x[j]);
   }
   return best;
 }
@@ -146,12 +153,13 @@ DEVICE void scan(const Row& row, const Summaries& s, const Scale& scale, const W
           {s.group_best, wanted.groups && !LARGE ? 4 * WARP : 0});
 }
 
-// Each warp works it out for itself, which needs no barrier.
-DEVICE u32 best_key_of(const Summaries& s, const Finding* found) {
+// A barrier must follow.
+DEVICE void raise_to_best(u32& key, const Summaries& s, const Finding* found) {
+  if (!warp_ballot(threadIdx.x * TILES_A_THREAD < s.tiles)) return;
   u32 best = 0;
-#pragma unroll 4
-  for (int tile = lane_id(); tile < s.tiles; tile += WARP) best = max(best, found[tile].best);
-  return warp_max(best);
+  FOR_EACH_TILE (tile, s) best = max(best, found[tile].best);
+  best = warp_max(best);
+  if (lane_id() == 0) atomicMax(&key, best);
 }
 
 DEVICE void take_finding(const Summaries& s, int tile, const Finding& found) {
@@ -170,8 +178,10 @@ DEVICE void take_tiles_as_groups(const Summaries& s) {
 // Lays out the scan's findings in the first block, and returns the row's best key.
 DEVICE u32 finish_scan(const Summaries& s, bool with_groups) {
   FOR_EACH_TILE (tile, s) take_finding(s, tile, s.found[tile]);
-  if (with_groups && LARGE) take_tiles_as_groups(s), __syncthreads();
-  return best_key_of(s, s.found);
+  raise_to_best(workspace().row_best_key, s, s.found);
+  if (with_groups && LARGE) take_tiles_as_groups(s);
+  __syncthreads();
+  return warp_max(workspace().row_best_key);  // which shows the compiler that all lanes agree
 }
 
 // Turns the scan's tile sums into masses. Returns this thread's share of their total.

@@ -45,6 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   Output at = logits.output(blockIdx.x);
   Summaries s(logits.vocab);
   open_workspace();
+  __syncthreads();
   wait_for_previous_kernel();
   Kept kept = all_kept[at.index];
   if (kept.has_top) return;

@@ -18,12 +18,6 @@ struct Verified {
 
 constexpr u32 ACCEPTANCE_ROUND = 1u << 31;
 
-DEVICE void prefetch_into_l2(i64 address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
-}
-
 // A token's probability times 2^60, under the target and under the drafter, at one place.
 struct Distributions {
   Row row;
@@ -89,18 +83,14 @@ struct Distributions {
     for (int i = 0; i < PACK; i++) x[i] = sum += fmaxf(p(x[i]) - q(drafted[i]), 0);
     return u64(sum);
   }
-  DEVICE u64 weigh_residual_at(float (&x)[1][PACK], int first) const {
-    row.read(x, [&](int) { return first; });
-    return weigh_residual(x[0], first);
-  }
 };
 
 // The token, in the first block; -1 if the residual has no mass.
-DEVICE int draw_from_residual(const Distributions& d, u64 u) {
+DEVICE int draw_from_residual(const Distributions& d) {
   Summaries s(d.row.vocab);
   FOR_EACH_OWN_TILE (tile, s) {
     int ahead = tile * TILE + lane_id() * GROUP;
-    if (!d.cutoff && ahead < d.row.vocab) prefetch_into_l2(d.draft.address_of(ahead));
+    if (!d.cutoff && ahead < d.row.vocab) prefetch(d.draft.address_of(ahead));
     Packs x;
     d.row.read(x, InTile{tile});
     u64 mass = 0;
@@ -114,18 +104,23 @@ DEVICE int draw_from_residual(const Distributions& d, u64 u) {
   int token = -1;
   if (block_in_cluster() == 0) {
     RunningSum<u64, MAX_TILES> tiles([&](int i) { return i < s.tiles ? s.found[i].mass : 0; });
-    u64 target = __umul64hi(u, tiles.total);
+    u64 target = __umul64hi(workspace().uniform, tiles.total);
     if (tiles.total) {
       Crossing tile = tiles.exceeds(target);
-      float x[1][PACK];
-      auto mass_of = [&](int pack) {
-        return d.weigh_residual_at(x, tile.index * TILE + pack * PACK);
-      };
-      Crossing pack = RunningSum<u64, TILE / PACK>(mass_of).exceeds(target -= tile.before);
-      mass_of(pack.index);
-      token = tile.index * TILE + pack.index * PACK;
+      float* sums = (float*)workspace().candidates;  // running, within each pack
+      RunningSum<u64, TILE / PACK> packs([&](int pack) {
+        int first = tile.index * TILE + pack * PACK;
+        if (first < d.row.vocab) prefetch(d.draft.address_of(first));
+        float x[1][PACK];
+        d.row.read(x, [&](int) { return first; });
+        u64 mass = d.weigh_residual(x[0], first);
 #pragma unroll
-      for (int i = 0; i < PACK; i++) token += u64(x[0][i]) <= target - pack.before;
+        for (int i = 0; i < PACK; i++) sums[pack * PACK + i] = x[0][i];
+        return mass;
+      });
+      Crossing pack = packs.exceeds(target -= tile.before);
+      bool passed = u64(sums[pack.index * PACK + lane_id() % PACK]) <= target - pack.before;
+      token = tile.index * TILE + pack.index * PACK + __popc(warp_ballot(passed) & 0xff);
     }
   }
   cluster_reclaim();
@@ -151,6 +146,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   auto draft_at = [&](int place) { return drafts.tokens.integer_at(request, place); };
   if (drafts.logits.address) open_workspace();
   wait_for_previous_kernel();
+  // The judge would otherwise wait for each of these in turn.
+  if (threadIdx.x <= k) {
+    int place = threadIdx.x, index = at(place).index;
+    prefetch(i64(&all_kept[index].total)), prefetch(i64(drawn + index));
+    if (place < k) prefetch(drafts.tokens.address_of(request, place));
+    if (place < k && drafts.kept) prefetch(i64(&drafts.kept[request * k + place].total));
+  }
   Settings f = Settings::read(parameters, at(0), logits.vocab);
   Scale scale = Scale::at(f.temperature);
   bool weighs = drafts.logits.address && !f.greedy;
@@ -191,11 +193,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     __syncthreads();
     rejected = workspace().chosen;
   }
-  if (rejected >= 0)
-    residual_token =
-        draw_from_residual(distributions(rejected), uniform(rejected, parameters.round));
-  else
+  if (rejected >= 0) {
+    if (threadIdx.x == THREADS - 1) workspace().uniform = uniform(rejected, parameters.round);
+    residual_token = draw_from_residual(distributions(rejected));
+  } else {
     cluster_reclaim();
+  }
   if (warp_id() || block_in_cluster()) return;
 
   if (lane_id() == 0) out.count[request] = last + 1, out.ok[request] = last >= 0;

@@ -44,9 +44,11 @@ struct Workspace {
   Census census;
   Crossing crossing;
   Settings settings;
+  Scale scale;
   Row row;
   Limits limits;  // for a sweep
   u64 uniform, chosen, raw_total, inbox;
+  int output;  // quicker to read than to work out again
   u32 live_count, finalists, has_top;
   u32 row_best_key, raw_row_best_key;
   u32 called;  // by the first block, for a sweep

@@ -16,6 +16,9 @@ from kernels_numba.gpu.instructions import (
 )
 from kernels_numba.gpu.runtime import target
 
+# The cluster's barrier counts warps. One whose lanes have parted would arrive twice.
+_JOIN_LANES = "bar.warp.sync 0xffffffff;"
+
 
 def _cluster_register(name: str, without_clusters: str, mask: int) -> tuple[Any, Any]:
     """The mask tells the compiler that the upper half of the result needs no register."""
@@ -39,11 +42,6 @@ def cluster_block(typing: Any) -> Any:
 
 
 @intrinsic
-def cluster_id(typing: Any) -> Any:
-    return _cluster_register("%clusterid.x", "%ctaid.x", 2**31 - 1)
-
-
-@intrinsic
 def cluster_view(typing: Any, offset: Any, dtype: Any, block: Any) -> Any:
     def locate(builder: Any, arguments: Any) -> Any:
         own = shared_bytes(builder, "dynamic_shared", 0, arguments[0])
@@ -61,14 +59,14 @@ def cluster_arrive(typing: Any, shows: Any) -> Any:
     text = (
         "{ .reg .pred own, all; setp.eq.u32 own, $0, 1; setp.eq.u32 all, $0, 2;"
         " @own fence.release.sync_restrict::shared::cta.cluster; @all fence.acq_rel.cluster;"
-        " barrier.cluster.arrive.relaxed; }"
+        f" {_JOIN_LANES} barrier.cluster.arrive.relaxed; }}"
     )
     return on_hopper(text, types.uint32)
 
 
 @intrinsic
 def cluster_wait(typing: Any) -> Any:
-    return on_hopper("barrier.cluster.wait;")
+    return on_hopper(f"{_JOIN_LANES} barrier.cluster.wait;")
 
 
 def _on_shared(text: str, result: Any, *are_offsets: bool) -> tuple[Any, Any]:

@@ -327,7 +327,7 @@ def wait_for_previous_kernel(typing: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
-    return on_hopper("prefetch.global.L2 [$0];", types.int64)
+    return on_hopper("prefetch.global.L1 [$0];", types.int64)
 
 
 @intrinsic

@@ -27,7 +27,7 @@ warp_slots = _impl.warp_slots
 load_16_bytes = _impl.load_16_bytes  # four uint32 from an aligned address
 stream_16_bytes = _impl.stream_16_bytes  # the same, passing L1 by
 store_16_bytes = _impl.store_16_bytes  # (address, four uint32)
-prefetch = _impl.prefetch  # into L2
+prefetch = _impl.prefetch
 
 # Arithmetic
 float_bits = _impl.float_bits  # float32 -> uint32, float64 -> uint64
@@ -57,7 +57,6 @@ warp_inclusive_sum = _impl.warp_inclusive_sum
 # Clusters. Without them, a block is a cluster of one.
 cluster_size = _clusters.cluster_size
 cluster_block = _clusters.cluster_block  # the number of this block in its cluster
-cluster_id = _clusters.cluster_id
 cluster_view = _clusters.cluster_view  # (offset, dtype, block): `shared_view` in another block
 cluster_arrive = _clusters.cluster_arrive  # (0; 1 to show own shared memory; 2 to show all writes)
 cluster_wait = _clusters.cluster_wait

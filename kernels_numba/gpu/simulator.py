@@ -240,16 +240,16 @@ def pause(nanoseconds: int) -> None:
     pass
 
 
+def open_inbox(offset: int) -> None:
+    pass
+
+
 def cluster_size() -> Any:
     return np.int64(1)
 
 
 def cluster_block() -> Any:
     return np.int64(0)
-
-
-def cluster_id() -> Any:
-    return np.int64(threading.current_thread().blockIdx.x)  # type: ignore[attr-defined]
 
 
 def cluster_view(offset: int, dtype: Any, block: int) -> np.ndarray:
@@ -260,5 +260,5 @@ def _absent(*arguments: Any) -> Any:
     raise RuntimeError("the simulator has no clusters, and no instructions for pairs of halves")
 
 
-cluster_arrive = cluster_wait = open_inbox = show_to_copy_engine = _absent
+cluster_arrive = cluster_wait = show_to_copy_engine = _absent
 send_to_first_block = expect_bytes = has_received = max_pair = add_pair = _absent

@@ -194,10 +194,6 @@ inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vot
 
 inline unsigned __clusterRelativeBlockRank() { return emulator::me->rank; }
 inline unsigned __clusterSizeInBlocks() { return emulator::blocks.size(); }
-inline auto __clusterIdx() {
-  auto index = blockIdx;
-  return index.x /= __clusterSizeInBlocks(), index;
-}
 inline void __cluster_barrier_arrive() {
   emulator::misused_cluster |= std::exchange(emulator::me->owes_wait, true);
   emulator::me->cluster_generation = emulator::arrive(emulator::cluster);

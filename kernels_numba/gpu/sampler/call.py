@@ -3,7 +3,7 @@
 kernels_cupy/sampler/call.cuh says what each field means.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,14 +18,14 @@ from kernels_numba.gpu.primitives import (
 )
 from kernels_numba.gpu.runtime import Real, device, f32, i64, u32, u64
 
-from .exact import ZERO, flush, philox_uniform
+from .exact import WORD, ZERO, flush, philox_uniform
 
 SIZE, BFLOAT = 15, 16
 _JOINT, _MIN_P_FIRST = 1, 2
 _SHARED_SEED, _UNIFORMS = 1, 2
 NO_TARGET = (1 << 63) - 1
 NODE_BYTES = TILE_NODES_AT = 8
-_KEPT_BYTES = 56
+KEPT_BYTES = 56
 
 
 class Column(NamedTuple):
@@ -132,6 +132,23 @@ def integer_at(column: Column, request: int, offset: int) -> int:
 
 
 @device
+def fetch(column: Column, request: int) -> Any:
+    """The first half of `integer_at`, which does not wait for its loads."""
+    at, size = address_in(column, request), column.format & SIZE
+    low = view(at, np.uint32)[0] if size >= 4 else u32(column.word & WORD)
+    high = view(at, np.uint32)[1] if size == 8 else u32(column.word >> 32 & WORD)
+    return low, high, view(at, np.uint16)[0] if size == 2 else np.uint16(0)
+
+
+@device
+def fetched_value(fetched: Any, size: int) -> int:
+    low, high, half = fetched
+    return (
+        i64(half) if size == 2 else i64(np.int32(low)) if size == 4 else i64(high) << 32 | i64(low)
+    )
+
+
+@device
 def as_real(column: Column, bits: int) -> Real:
     size, wide = column.format & SIZE, f32(float64_from_bits(bits))
     half = float32_from_bits(bits << 16) if column.format & BFLOAT else float32_from_half_bits(bits)
@@ -172,17 +189,26 @@ def address_of(logits: Logits, at: Output) -> int:
 
 
 @device
-def read_settings(p: Parameters, at: Output, vocab: int) -> Settings:
+def column_of_lane(p: Parameters) -> Column:
     """A lane reads each column, so that all of them cost the time of one load."""
     lane = lane_id()
     mine = p.position if lane == 1 else p.temperature if lane == 2 else p.seed
-    mine = p.top_k if lane == 3 else p.top_p if lane == 4 else p.min_p if lane == 5 else mine
-    word = integer_at(mine, at.request, i64(0))
+    return p.top_k if lane == 3 else p.top_p if lane == 4 else p.min_p if lane == 5 else mine
+
+
+@device
+def read_settings(p: Parameters, at: Output, vocab: int) -> Settings:
+    mine = column_of_lane(p)
+    return settings_from(p, mine, integer_at(mine, at.request, i64(0)), at.place, vocab)
+
+
+@device
+def settings_from(p: Parameters, mine: Column, word: int, place: int, vocab: int) -> Settings:
     real = as_real(mine, word)
     t, top_p, min_p = real_of_lane(real, 2), real_of_lane(real, 4), flush(real_of_lane(real, 5))
     seed, first, k = warp_broadcast(word, 0), warp_broadcast(word, 1), warp_broadcast(word, 3)
 
-    position, u = i64(u64(first) + u64(at.place)), float64_from_bits(seed)
+    position, u = i64(u64(first) + u64(place)), float64_from_bits(seed)
     valid = ZERO <= t <= f32(1e6) and ZERO <= top_p <= f32(1) and ZERO <= min_p <= f32(1)
     valid = valid and k >= -1 and first | position >= 0
     valid = valid and (p.randomness != _UNIFORMS or 0.0 <= u < 1.0)
@@ -207,13 +233,13 @@ def uniform(f: Settings, p: Parameters, request: int, ahead: int, round_number: 
 
 @device
 def read_kept(address: int, number: int) -> Kept:
-    words = view(address + _KEPT_BYTES * number, np.int64)
+    words = view(address + KEPT_BYTES * number, np.int64)
     return Kept(words[0], words[1], words[2], words[3], words[4], words[5], words[6])
 
 
 @device
 def write_kept(address: int, number: int, kept: Kept) -> None:
-    words = view(address + _KEPT_BYTES * number, np.int64)
+    words = view(address + KEPT_BYTES * number, np.int64)
     words[0], words[1], words[2], words[3], words[4], words[5], words[6] = kept
 
 

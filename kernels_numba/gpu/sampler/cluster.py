@@ -18,7 +18,10 @@ def cluster_size() -> int:
 
 @device
 def cluster_index() -> int:
-    return primitives.cluster_id() if RESIDENT == 1 else i64(cuda.blockIdx.x)
+    """Reading %clusterid compiles to a whole integer division."""
+    if cluster_size() == 1:
+        return i64(cuda.blockIdx.x)
+    return i64(u32((f32(cuda.blockIdx.x) + f32(0.5)) * about_one_over(f32(u32(cluster_size())))))
 
 
 @device

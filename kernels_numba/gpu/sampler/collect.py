@@ -17,19 +17,24 @@ from kernels_numba.gpu.runtime import device
 
 from . import workspace as w
 from .cluster import block_in_cluster, cluster_reclaim, cluster_release, cluster_size
+from .variant import RESIDENT
 
 
 @device
 def open_workspace() -> None:
-    """A kernel that may collect starts with this. If it then does not, it must reclaim."""
+    """A kernel that may collect starts with this, and then a barrier.
+
+    If it does not collect after all, it must reclaim.
+    """
     w.clear_levels()
     w.clear_census()
     if w.thread_id() == 0:
         notes = shared_view(w.NOTES, np.int64)
-        notes[w.CALLED] = notes[w.RAW_TOTAL] = 0
-        if cluster_size() > 1:
+        notes[w.RAW_TOTAL] = notes[w.RAW_BEST] = notes[w.CALLED] = notes[w.ROW_BEST] = 0
+        # Also without a cluster. If this asked what `cluster_release` asks, ptxas would merge the
+        # two branches and let the first thread arrive apart from its warp.
+        if RESIDENT == 1:
             open_inbox(w.INBOX)
-    w.barrier()
     cluster_release()
 
 

@@ -96,6 +96,15 @@ class _Chunk(NamedTuple):
     values: int
 
 
+class _Marks(NamedTuple):
+    """Those of the first slots are in shared memory, and the others in global."""
+
+    near: Any
+    far: Any
+    near_slots: int
+    all_near: bool
+
+
 @device
 def _read_editor(e: Edits, row: Row, at: Output) -> _Editor:
     lane = lane_id()  # each reads a column, so that one load reads all
@@ -165,7 +174,28 @@ def _slot_of(chunk: _Chunk, token: int) -> int:
 
 
 @device
-def _visit(chunk: _Chunk, marks: Any, marking: bool, token: int, flag: int, generated: bool) -> int:
+def _is_near(marks: _Marks, slot: int) -> bool:
+    """Callers branch on it, since an access is much quicker if it knows where it goes."""
+    return marks.all_near or slot < marks.near_slots
+
+
+@device
+def _mark_word(marks: _Marks, slot: int, word: int) -> int:
+    at = 2 * slot + word
+    return i64(marks.near[at]) if _is_near(marks, slot) else i64(marks.far[at])
+
+
+@device
+def _mark(words: Any, slot: int, flagged: int, generated: bool) -> int:
+    if generated:
+        cuda.atomic.add(words, 2 * slot + 1, u32(1))
+    return i64(cuda.atomic.or_(words, 2 * slot, u32(flagged)))
+
+
+@device
+def _visit(
+    chunk: _Chunk, marks: _Marks, marking: bool, token: int, flag: int, generated: bool
+) -> int:
     """Name a token, or mark it. Returns the flags that it had."""
     if not marking:
         cuda.atomic.or_(
@@ -173,13 +203,13 @@ def _visit(chunk: _Chunk, marks: Any, marking: bool, token: int, flag: int, gene
         )
         return i64(0)
     slot = _slot_of(chunk, token)
-    if generated:
-        cuda.atomic.add(marks, 2 * slot + 1, u32(1))
-    return i64(cuda.atomic.or_(marks, 2 * slot, u32(token | flag)))
+    if _is_near(marks, slot):
+        return _mark(marks.near, slot, token | flag, generated)
+    return _mark(marks.far, slot, token | flag, generated)
 
 
 @device
-def _pass_over_lists(editor: _Editor, chunk: _Chunk, marks: Any, marking: bool) -> bool:
+def _pass_over_lists(editor: _Editor, chunk: _Chunk, marks: _Marks, marking: bool) -> bool:
     """Bias, bans and drafts. A bias waits where its logit will go. True if an entry is bad."""
     e, bad = editor.e, False
     ends_at = e.bias_tokens.width
@@ -222,7 +252,7 @@ def _four_words(editor: _Editor, first: int, offset: int) -> Any:
 
 
 @device
-def _pass_over_history(editor: _Editor, chunk: _Chunk, marks: Any, marking: bool) -> bool:
+def _pass_over_history(editor: _Editor, chunk: _Chunk, marks: _Marks, marking: bool) -> bool:
     """A thread takes eight entries at a time, so that their loads overlap. True if one is bad."""
     bad, end = False, editor.given if editor.uses_history or not marking else 0
     for first in strided(cuda.threadIdx.x, end, 8 * THREADS):
@@ -240,8 +270,8 @@ def _pass_over_history(editor: _Editor, chunk: _Chunk, marks: Any, marking: bool
 
 
 @device
-def _write_value(editor: _Editor, chunk: _Chunk, marks: Any, slot: int, x: Real) -> None:
-    x, flags, times = flush(x), i64(marks[2 * slot]), marks[2 * slot + 1]
+def _write_value(editor: _Editor, chunk: _Chunk, marks: _Marks, slot: int, x: Real) -> None:
+    x, flags, times = flush(x), _mark_word(marks, slot, 0), u32(_mark_word(marks, slot, 1))
     values = view(chunk.values, np.float32)
     if flags & BIASED:
         x = flush(x + flush(values[slot]))
@@ -253,14 +283,17 @@ def _write_value(editor: _Editor, chunk: _Chunk, marks: Any, slot: int, x: Real)
 
 
 @device
-def _logit_in(row: Row, marks: Any, slot: int, slots: int) -> Real:
-    return raw_logit(row, i64(marks[2 * min(slot, slots - 1)]) & LAST_TOKEN)
+def _logit_in(row: Row, marks: _Marks, slot: int, slots: int) -> Real:
+    return raw_logit(row, _mark_word(marks, min(slot, slots - 1), 0) & LAST_TOKEN)
 
 
 @device
-def _mark_and_write(editor: _Editor, chunk: _Chunk, marks: Any, slots: int) -> bool:
+def _mark_and_write(editor: _Editor, chunk: _Chunk, marks: _Marks, slots: int) -> bool:
     for i in strided(cuda.threadIdx.x, 2 * slots, THREADS):
-        marks[i] = 0
+        if _is_near(marks, i >> 1):
+            marks.near[i] = 0
+        else:
+            marks.far[i] = 0
     cuda.syncthreads()
     _pass_over_history(editor, chunk, marks, np.bool_(True))
     bad, row = _pass_over_lists(editor, chunk, marks, np.bool_(True)), editor.row
@@ -314,7 +347,8 @@ def edit(logits: Logits, e: Edits, out: Patches, layout: EditLayout) -> None:
         return
     editor, patches = _read_editor(e, row, at), out.address + at.number * out.stride
     used, bad = TILE_NODES_AT + NODE_BYTES * ((row.vocab + TILE - 1) // TILE), editor.bad
-    nearby = shared_view(8 * groups, np.uint32)
+    near, far = shared_view(8 * groups, np.uint32), view(patches + layout.marks_at, np.uint32)
+    nearby = _Marks(near, far, layout.marks, np.bool_(True))
 
     for start in strided(0, row.vocab, layout.chunk):
         chunk = _Chunk(start, min(start + layout.chunk, row.vocab), 4 * groups, i64(0))
@@ -328,12 +362,11 @@ def edit(logits: Logits, e: Edits, out: Patches, layout: EditLayout) -> None:
         slots, values_at = _write_nodes(chunk, patches, used)
         chunk = _Chunk(start, chunk.end, chunk.first_slots, patches + values_at)
         used = values_at + 4 * (slots + (slots & 1))
-        # Each branch has its own copy, so that it knows where its atomics go.
-        if slots <= layout.marks:
+        if slots <= layout.marks:  # a copy with no branches for `far`
             bad = _mark_and_write(editor, chunk, nearby, slots) or bad
         else:
-            afar = view(patches + layout.marks_at, np.uint32)
-            bad = _mark_and_write(editor, chunk, afar, slots) or bad
+            split = _Marks(near, far, layout.marks, np.bool_(False))
+            bad = _mark_and_write(editor, chunk, split, slots) or bad
         bad = block_sum(bad) > 0
 
     if cuda.threadIdx.x == 0:

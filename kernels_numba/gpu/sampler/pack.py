@@ -101,16 +101,6 @@ def ban(s: Stored, bits: int) -> Stored:
 
 
 @device
-def with_value(x: Pack, place: int, v: Real) -> Pack:
-    return (
-        v if place == 0 else x[0], v if place == 1 else x[1],
-        v if place == 2 else x[2], v if place == 3 else x[3],
-        v if place == 4 else x[4], v if place == 5 else x[5],
-        v if place == 6 else x[6], v if place == 7 else x[7],
-    )  # fmt: skip
-
-
-@device
 def pack_reaching(x: Pack, floor: Real) -> int:
     bits = 0
     for i in range(PACK):

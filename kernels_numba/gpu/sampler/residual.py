@@ -6,6 +6,7 @@ import numpy as np
 
 from kernels_numba.gpu.block import lane_id
 from kernels_numba.gpu.primitives import (
+    count_bits,
     divide,
     float32_from_bits,
     float32_from_half_bits,
@@ -15,6 +16,7 @@ from kernels_numba.gpu.primitives import (
     prefetch,
     shared_view,
     strided,
+    warp_ballot,
 )
 from kernels_numba.gpu.runtime import Real, device, f32, f64, i64
 
@@ -22,7 +24,18 @@ from . import workspace as w
 from .call import BFLOAT, SIZE, Column, Kept, address_in, real_at
 from .cluster import block_in_cluster, cluster_reclaim, cluster_release
 from .collect import collect
-from .exact import TOKEN_BITS, ZERO, Scale, beside, key_of, rank_of, real_weight, scale_at, value_of
+from .exact import (
+    MASKED,
+    TOKEN_BITS,
+    ZERO,
+    Scale,
+    beside,
+    key_of,
+    rank_of,
+    real_weight,
+    scale_at,
+    value_of,
+)
 from .pack import PACK, Pack, as_logit, pack_max, warp_total
 from .row import GROUP, TILE, Row, load_pack, load_packs, starts_in_tile
 from .scan import finish_scan
@@ -60,11 +73,15 @@ def distributions_of(
 
 
 @device
-def p_of(d: Distributions, x: Real, token: int) -> Real:
+def if_kept(d: Distributions, x: Real, token: int) -> Real:
+    return x if rank_of(x, token) >= d.cutoff else MASKED
+
+
+@device
+def p_of(d: Distributions, kept_logit: Real) -> Real:
     """A probability times 2^60."""
-    weight = real_weight(d.scale, x)
-    kept = d.cutoff == 0 or rank_of(x, token) >= d.cutoff
-    return multiply(weight, d.share) if weight >= f32(1) and kept else ZERO
+    weight = real_weight(d.scale, kept_logit)
+    return multiply(weight, d.share) if weight >= f32(1) else ZERO
 
 
 @device
@@ -106,19 +123,44 @@ def _read_drafted(d: Distributions, at: int) -> Pack:
 
 
 @device
-def _weigh_residual(d: Distributions, x: Pack, at: int, target: int) -> tuple[int, int]:
-    """The mass of the pack at `at`, and how many of its tokens do not take it past `target`."""
-    total, passed = ZERO, i64(0)
-    if at < d.row.vocab and (d.cutoff == 0 or key_of(pack_max(x)) >= d.cutoff >> TOKEN_BITS):
-        drafted = _read_drafted(d, at)
-        for i in range(PACK):
-            total += max(p_of(d, x[i], at + i) - q_of(d, drafted[i]), ZERO)
-            passed += i64(total) <= target
-    return i64(total), passed
+def _weigh_residual(d: Distributions, x: Pack, at: int, sums_at: int) -> int:
+    """The mass of the pack at `at`. Its running sum goes to that offset, if that is not 0."""
+    if at >= d.row.vocab:
+        return i64(0)
+    if d.cutoff:
+        if key_of(pack_max(x)) < d.cutoff >> TOKEN_BITS:
+            return i64(0)
+        x = (
+            if_kept(d, x[0], at), if_kept(d, x[1], at + 1),
+            if_kept(d, x[2], at + 2), if_kept(d, x[3], at + 3),
+            if_kept(d, x[4], at + 4), if_kept(d, x[5], at + 5),
+            if_kept(d, x[6], at + 6), if_kept(d, x[7], at + 7),
+        )  # fmt: skip
+    total, drafted = ZERO, _read_drafted(d, at)
+    for i in range(PACK):
+        total += max(p_of(d, x[i]) - q_of(d, drafted[i]), ZERO)
+        if sums_at:
+            shared_view(sums_at, np.float32)[i] = total
+    return i64(total)
 
 
 @device
-def draw_from_residual(d: Distributions, u: int) -> int:
+def _draw_in_tile(d: Distributions, tile: int, target: int) -> int:
+    packs = shared_view(w.LEVEL_COUNTS, np.int64)
+    for i in strided(w.thread_id(), _PACKS, THREADS):
+        first = tile * TILE + i * PACK
+        if first < d.row.vocab:
+            prefetch(address_in(d.draft, first))
+        packs[i] = _weigh_residual(d, load_pack(d.row, first), first, w.CANDIDATES + 4 * PACK * i)
+    w.barrier()
+    i, before = w.exceeds(packs, w.running_sum(packs, _PACKS, _PACKS), target)
+    through = shared_view(w.CANDIDATES, np.float32)[i * PACK + (lane_id() & (PACK - 1))]
+    passed = i64(warp_ballot(i64(through) <= target - before)) & 0xFF
+    return tile * TILE + i * PACK + i64(count_bits(passed))
+
+
+@device
+def draw_from_residual(d: Distributions) -> int:
     """The token, in the first block; -1 if the residual has no mass."""
     s, none, token = w.summaries(d.row.vocab), i64(0), i64(-1)
     for tile in strided(s.first_tile, s.own_end, w.WARPS):
@@ -126,8 +168,8 @@ def draw_from_residual(d: Distributions, u: int) -> int:
         if d.cutoff == 0 and ahead < d.row.vocab:
             prefetch(address_in(d.draft, ahead))
         x = load_packs(d.row, at)
-        mass = _weigh_residual(d, x[0], at[0], none)[0] + _weigh_residual(d, x[1], at[1], none)[0]
-        mass += _weigh_residual(d, x[2], at[2], none)[0] + _weigh_residual(d, x[3], at[3], none)[0]
+        mass = _weigh_residual(d, x[0], at[0], none) + _weigh_residual(d, x[1], at[1], none)
+        mass += _weigh_residual(d, x[2], at[2], none) + _weigh_residual(d, x[3], at[3], none)
         mass = warp_total(mass)
         if lane_id() == 0:
             found = shared_view(s.found + 16 * tile, np.int64)
@@ -136,18 +178,11 @@ def draw_from_residual(d: Distributions, u: int) -> int:
     cluster_release()
     if block_in_cluster() == 0:
         finish_scan(s, False)
-        w.barrier()
-        masses, packs = shared_view(s.tile_mass, np.int64), shared_view(w.LEVEL_COUNTS, np.int64)
+        masses, u = shared_view(s.tile_mass, np.int64), shared_view(w.NOTES, np.int64)[w.UNIFORM]
         tiles = w.running_sum(masses, s.tiles, w.MAX_TILES)
         if tiles.total:
             target = i64(multiply_high(u, tiles.total))
             tile, before = w.exceeds(masses, tiles, target)
-            for i in strided(w.thread_id(), _PACKS, THREADS):
-                first = tile * TILE + i * PACK
-                packs[i] = _weigh_residual(d, load_pack(d.row, first), first, none)[0]
-            w.barrier()
-            i, earlier = w.exceeds(packs, w.running_sum(packs, _PACKS, _PACKS), target - before)
-            token, left = tile * TILE + i * PACK, target - before - earlier
-            token += _weigh_residual(d, load_pack(d.row, token), token, left)[1]
+            token = _draw_in_tile(d, tile, target - before)
     cluster_reclaim()
     return token

@@ -8,7 +8,6 @@ from kernels_numba.gpu.block import WARP, lane_id
 from kernels_numba.gpu.primitives import (
     any_view,
     count_bits,
-    highest_bit,
     load_16_bytes,
     stream_16_bytes,
     view,
@@ -27,7 +26,6 @@ from .pack import (
     ban,
     widen,
     widen_pack,
-    with_value,
 )
 from .variant import ALIGNED, EDITED
 
@@ -152,15 +150,30 @@ def fetch_packs(row: Row, starts: Any, streamed: bool) -> Any:
 
 
 @device
+def _patch(x: Real, bits: tuple[int, int], place: int, at: int) -> tuple[Real, int]:
+    """`bits` say which logits have a patch, and which show it. Also returns the next address."""
+    x = any_view(at, np.float32)[0] if bits[1] >> place & 1 else x
+    return x, at + 4 if bits[0] >> place & 1 else at
+
+
+@device
+def _patch_four(x: Pack, bits: tuple[int, int], first: int, at: int) -> tuple[Pack, int]:
+    a, at = _patch(x[0], bits, first, at)
+    b, at = _patch(x[1], bits, first + 1, at)
+    c, at = _patch(x[2], bits, first + 2, at)
+    d, at = _patch(x[3], bits, first + 3, at)
+    return (a, b, c, d), at
+
+
+@device
 def unpack(row: Row, stored: Stored, edits: GroupEdits, at: int) -> Pack:
     """The logits of the pack at `at`, which already has its bans."""
-    x = widen_pack(stored)
-    if EDITED:
-        first = at & (GROUP - 1)
-        left = (edits.patched & ~edits.banned) >> first & 0xFF
-        while left:
-            place = i64(highest_bit(left))
-            x, left = with_value(x, place, patch_at(row, edits, first + place)), left ^ 1 << place
+    x, first = widen_pack(stored), at & (GROUP - 1)
+    if EDITED and (edits.patched & ~edits.banned) >> first & 0xFF:
+        bits = edits.patched >> first, (edits.patched & ~edits.banned) >> first
+        at = row.patches + offset_of(edits.patched, edits.first, first, 4)
+        low, at = _patch_four(x[:4], bits, 0, at)
+        x = low + _patch_four(x[4:], bits, 4, at)[0]
     return x
 
 

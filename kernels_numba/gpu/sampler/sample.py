@@ -14,20 +14,25 @@ from kernels_numba.gpu.primitives import (
     view,
     wait_for_previous_kernel,
     warp_ballot,
+    warp_broadcast,
 )
-from kernels_numba.gpu.runtime import Real, cuda, device, f32, i64, launch_bounds
+from kernels_numba.gpu.runtime import Real, cuda, device, f32, i64, launch_bounds, u32
 
 from . import workspace as w
 from .call import (
     NO_TARGET,
+    SIZE,
     Kept,
     Logits,
     Logprobs,
     Parameters,
     Patches,
     Settings,
+    column_of_lane,
+    fetch,
+    fetched_value,
     output_of,
-    read_settings,
+    settings_from,
     uniform,
     write_kept,
     write_logprob,
@@ -55,7 +60,6 @@ from .exact import (
     min_p_floor,
     rank_of,
     raw_scale,
-    scale_at,
     tile_mass,
     token_at,
     value_at,
@@ -67,10 +71,11 @@ from .greedy import find_best_rank
 from .pack import warp_total
 from .row import Row, logprob_of, open_row
 from .scan import (
+    FETCHES_EARLY,
     best_in,
-    best_key_of,
     fetch_own_tile,
     finish_scan,
+    raise_to_best,
     scan,
     tile_best,
     weigh_tiles,
@@ -90,11 +95,17 @@ class Results(NamedTuple):
 
 
 @device
-def _sweep_and_draw(row: Row, f: Settings) -> Any:
+def _output() -> int:
+    """Quicker to read than to work out again."""
+    return shared_view(w.NOTES, np.int64)[w.OUTPUT]
+
+
+@device
+def _sweep_and_draw(row: Row) -> Any:
     """The whole cluster does this, once the first block has said what the others cannot know."""
     stay_a_call()  # so that the other paths do not spill for its sake
     s, notes = w.summaries(row.vocab), shared_view(w.NOTES, np.int64)
-    scale = beside(scale_at(f.temperature), value_of(notes[w.ROW_BEST]))
+    f, scale = w.settings(), beside(w.scale(), value_of(notes[w.ROW_BEST]))
     limits = Limits(notes[w.FLOOR], notes[w.LIKELY], notes[w.ROW_MASS])
     cutoff, target = cut_row(row, s, scale, f, limits)
     token = total = i64(0)
@@ -104,11 +115,10 @@ def _sweep_and_draw(row: Row, f: Settings) -> Any:
 
 
 @device
-def _call_for_a_sweep(best: int, limits: Limits) -> None:
+def _call_for_a_sweep(limits: Limits) -> None:
     if w.thread_id() == 0:
         notes = shared_view(w.NOTES, np.int64)
-        notes[w.ROW_BEST], notes[w.FLOOR] = best, limits.floor
-        notes[w.LIKELY], notes[w.ROW_MASS] = limits.likely, limits.row_mass
+        notes[w.FLOOR], notes[w.LIKELY], notes[w.ROW_MASS] = limits
     elif w.thread_id() < cluster_size():
         cluster_view(w.NOTES, np.int64, w.thread_id())[w.CALLED] = 1
     w.barrier()
@@ -137,7 +147,7 @@ def _write_top_from_few(out: Logprobs, best: Real) -> None:
     for place in strided(THREADS - 1 - w.thread_id(), out.top, THREADS):
         rank = shared_view(w.FEW_RANKS, np.int64)[place]
         value = logprob(value_at(rank), best, f32(1), total)
-        write_top(out, cluster_index(), place, token_at(rank), value)
+        write_top(out, _output(), place, token_at(rank), value)
 
 
 @device
@@ -157,7 +167,7 @@ def _choose(row: Row, s: w.Summaries, scale: Scale, f: Settings, out: Logprobs, 
         n, floor = shortlist(row, s, scale, f, Limits(floor, likely, row_mass))
         limits = Limits(floor, likely, row_mass)
         if n == w.TOO_MANY:
-            _call_for_a_sweep(key_of(scale.best), limits)
+            _call_for_a_sweep(limits)
             return i64(_SWEEP), cutoff, i64(0), target, i64(0)
         cluster_release()
         if n <= w.FEW:
@@ -187,7 +197,7 @@ def _choose(row: Row, s: w.Summaries, scale: Scale, f: Settings, out: Logprobs, 
 def _weigh_raw_row(s: w.Summaries, found: int) -> None:
     """The last warps do it, while the first weigh the other findings."""
     for first in strided(THREADS - WARP - s.first_tile * WARP, s.tiles, THREADS):
-        tile, best = min(first + lane_id(), s.tiles - 1), best_key_of(s, found)
+        tile, best = min(first + lane_id(), s.tiles - 1), shared_view(w.NOTES, np.int64)[w.RAW_BEST]
         mass = i64(0)
         if tile == first + lane_id() and is_finite_key(best):
             total = shared_view(found, np.int64)[2 * tile]
@@ -195,19 +205,18 @@ def _weigh_raw_row(s: w.Summaries, found: int) -> None:
         mass = warp_total(mass)
         if lane_id() == 0:
             w.atomic_add_wide(w.NOTES + 8 * w.RAW_TOTAL, mass)
-        if first + lane_id() == 0:
-            shared_view(w.NOTES, np.int64)[w.RAW_BEST] = best
 
 
 @device
 def _scan_and_draw(
-    row: Row, s: w.Summaries, f: Settings, out: Logprobs, draws: bool, first: Any
+    row: Row, nearby: Row, s: w.Summaries, f: Settings, out: Logprobs, draws: bool, first: Any
 ) -> Any:
     """The token, and what is kept. Only the first thread of the first block gets them."""
-    notes, scale = shared_view(w.NOTES, np.int64), scale_at(f.temperature)
+    notes, scale = shared_view(w.NOTES, np.int64), w.scale()
+    is_scaled = warp_ballot(f.temperature != f32(1)) != 0
     # At temperature 1, an unedited row's sums are its raw sums.
-    raw_sums = out.raw != 0 and (EDITED or not f.needs_row_mass or f.temperature != f32(1))
-    scan(with_patches_nearby(row), s, scale, f.needs_row_mass, raw_sums, f.filtered, first)
+    raw_sums = out.raw != 0 and (EDITED or not f.needs_row_mass or is_scaled)
+    scan(nearby, s, scale, f.needs_row_mass, raw_sums, f.filtered, first)
     token, best = i64(-1), i64(0)
     cutoff = total = target = has_top = raw_total = raw_best = i64(0)
     if block_in_cluster():
@@ -217,20 +226,20 @@ def _scan_and_draw(
     else:
         listed = s.raw_found if raw_sums else s.found
         if out.raw:
-            _weigh_raw_row(s, listed)
+            raise_to_best(w.RAW_BEST, s, listed)
         for tile in strided(w.thread_id(), s.tiles if out.tile_bests else 0, THREADS):
-            view(out.tile_bests, np.uint32)[cluster_index() * s.tiles + tile] = best_in(
-                listed, tile
-            )
-        best = finish_scan(s, f.filtered)
+            view(out.tile_bests, np.uint32)[_output() * s.tiles + tile] = best_in(listed, tile)
+        best, f = finish_scan(s, f.filtered), w.settings()  # which has left the scan its registers
+        if out.raw:
+            _weigh_raw_row(s, listed)
         if f.valid and is_finite_key(best):
-            near = beside(scale, value_of(best))
+            near = beside(w.scale(), value_of(best))
             token, cutoff, total, target, has_top = _choose(row, s, near, f, out, draws)
         else:
             cluster_release()
     if warp_ballot(token == _SWEEP):
         cluster_release()
-        token, cutoff, total, target, has_top = _sweep_and_draw(row, f)
+        token, cutoff, total, target, has_top = _sweep_and_draw(row)
     if out.raw and total:
         raw_total, raw_best = notes[w.RAW_TOTAL], notes[w.RAW_BEST]
     cluster_reclaim()
@@ -247,42 +256,56 @@ def sample(
     edits: Patches,
 ) -> None:
     at, s = output_of(logits, cluster_index()), w.summaries(logits.vocab)
-    open_workspace()
     wait_for_previous_kernel()
     if RESIDENT > 1 and cuda.gridDim.x > wave and wave <= 2 * at.number < 2 * wave:
         pause(8000)  # so that the blocks of a multiprocessor do not scan and draw in step
-    row, none = open_row(logits, edits, at), i64(0)
-    token, kept = i64(-1), Kept(none, none, none, none, none, none, none)
-    if warp_ballot(row.address != 0):
-        if RESIDENT == 1:  # with fewer registers it would spill
-            first = fetch_own_tile(row, s, s.first_tile, False)
-        f = read_settings(parameters, at, row.vocab)
-        if RESIDENT > 1:
-            first = fetch_own_tile(row, s, s.first_tile, False)
-        if not f.greedy or logprobs.drawn or logprobs.raw or logprobs.top:
-            if w.thread_id() == THREADS - 1:
-                u = none if f.greedy else uniform(f, parameters, at.request, none, parameters.round)
-                shared_view(w.NOTES, np.int64)[w.UNIFORM] = u
-            token, kept = _scan_and_draw(row, s, f, logprobs, results.tokens != 0, first)
-        else:
-            if results.tokens:
-                rank = find_best_rank(with_patches_nearby(row), s, first)
-                if f.valid and is_finite_key(rank >> TOKEN_BITS):
-                    token = token_at(rank)
-                    kept = Kept(rank, i64(ONE), none, rank >> TOKEN_BITS, none, none, none)
-            cluster_reclaim()
-        temperature = f.temperature
-    else:
+
+    # One warp works out the settings for all, while the first tiles are on their way.
+    is_last_warp, none = warp_ballot(w.thread_id() == THREADS - 1) != 0, i64(0)
+    column, fetched = parameters.seed, (u32(0), u32(0), np.uint16(0))
+    if is_last_warp:
+        column = column_of_lane(parameters)
+        fetched = fetch(column, at.request)
+    row = open_row(logits, edits, at)
+    tile = s.first_tile if row.address else s.tiles
+    if FETCHES_EARLY:
+        first = fetch_own_tile(row, s, tile, False)
+    open_workspace()
+    if is_last_warp:
+        # The shuffle keeps the compiler from waiting for the word before the tile's loads are out.
+        word = fetched_value(fetched, i64(warp_broadcast(u32(column.format & SIZE), lane_id())))
+        read = settings_from(parameters, column, word, at.place, row.vocab)
+        if lane_id() == 0:
+            w.write_settings(read)
+            shared_view(w.NOTES, np.int64)[w.OUTPUT] = at.number
+    nearby = with_patches_nearby(row)
+    w.barrier()
+
+    f, token, kept = w.settings(), i64(-1), Kept(none, none, none, none, none, none, none)
+    if not FETCHES_EARLY:
+        first = fetch_own_tile(row, s, tile, False)
+    if warp_ballot(row.address == 0) or (f.greedy and not results.tokens):
         cluster_reclaim()
-        temperature = f32(1)
+    elif f.greedy and not (logprobs.drawn or logprobs.raw or logprobs.top):
+        rank = find_best_rank(nearby, s, first)
+        if f.valid and is_finite_key(rank >> TOKEN_BITS):
+            token = token_at(rank)
+            kept = Kept(rank, i64(ONE), none, rank >> TOKEN_BITS, none, none, none)
+        cluster_reclaim()
+    else:
+        if w.thread_id() == THREADS - 1 and block_in_cluster() == 0:
+            u = none if f.greedy else uniform(f, parameters, at.request, none, parameters.round)
+            shared_view(w.NOTES, np.int64)[w.UNIFORM] = u
+        token, kept = _scan_and_draw(row, nearby, s, f, logprobs, results.tokens != 0, first)
     if w.thread_id() or block_in_cluster():
         return
+    number = _output()
     if results.tokens:
-        view(results.tokens, np.int32)[at.number] = token
+        view(results.tokens, np.int32)[number] = token
     if results.ok:
-        view(results.ok, np.uint8)[at.number] = token >= 0
+        view(results.ok, np.uint8)[number] = token >= 0
     if results.kept:
-        write_kept(results.kept, at.number, kept)
+        write_kept(results.kept, number, kept)
     if logprobs.drawn:
-        value = logprob_of(row, token, kept, logprobs.raw, temperature) if kept.total else MASKED
-        write_logprob(logprobs, at.number, value)
+        value = logprob_of(row, token, kept, logprobs.raw, f.temperature) if kept.total else MASKED
+        write_logprob(logprobs, number, value)

@@ -32,7 +32,17 @@ from .exact import (
     tile_mass,
     value_of,
 )
-from .pack import ITEM_BYTES, PACK, ban, pack_sum, stored_max, tile_sum, warp_total, widen_pack
+from .pack import (
+    ITEM_BYTES,
+    MASKED_WORD,
+    PACK,
+    ban,
+    pack_sum,
+    stored_max,
+    tile_sum,
+    warp_total,
+    widen_pack,
+)
 from .row import (
     GROUP,
     TILE,
@@ -45,10 +55,12 @@ from .row import (
     unpack,
 )
 from .select import key_under_level, level_of
-from .variant import EDITED, FROM_PROBS, LARGE, RESIDENT, THREADS
+from .variant import ALIGNED, EDITED, FROM_PROBS, LARGE, RESIDENT, THREADS
 
 # Where registers allow, a tile is fetched before the one ahead of it is worked on.
 FETCHES_EARLY = RESIDENT == 1 or (ITEM_BYTES == 2 and not FROM_PROBS)
+_COPIERS, _PATCHES_AT_ONCE = THREADS - WARP, 4 if RESIDENT == 1 else 1
+_NO_PACKS = ((MASKED_WORD,) * (PACK * ITEM_BYTES // 4),) * 4
 
 
 @device
@@ -66,6 +78,9 @@ def _of_pack(of_group: int, p: int) -> int:
 def fetch_own_tile(row: Row, s: w.Summaries, tile: int, later: bool) -> Any:
     """A lane's four packs, and its group's bans. Nothing is read of another block's tile."""
     tile = tile if tile < s.own_end else s.tiles
+    # Reading token by token always touches the row, and a place without a draft has none.
+    if not ALIGNED and tile == s.tiles:
+        return _NO_PACKS, i64(0)
     # A float32 pack takes two loads, of which the second needs L1.
     packs = fetch_packs(row, starts_in_tile(tile), (RESIDENT > 1 or later) and ITEM_BYTES == 2)
     return packs, banned_at(row, start_of_group(tile))
@@ -73,15 +88,18 @@ def fetch_own_tile(row: Row, s: w.Summaries, tile: int, later: bool) -> Any:
 
 @device
 def with_patches_nearby(row: Row) -> Row:
-    """A scan reads a copy of the patches in shared memory, which lasts until candidates come."""
+    """A scan reads a copy of the patches in shared memory, which lasts until candidates come.
+
+    The last warp is left free for the settings, and a barrier must follow.
+    """
     patches = row.patches
-    if EDITED and patches:
+    if EDITED and patches and row.address:
         used = i64(warp_broadcast(view(patches, np.uint32)[0], 0))
         if used <= 8 * w.MAX_CANDIDATES:
-            for at in strided(16 * w.thread_id(), used, 16 * THREADS):
+            end = used if w.thread_id() < _COPIERS else 0
+            for at in strided(16 * w.thread_id(), end, 16 * _COPIERS):
                 copy = shared_view(w.CANDIDATES + at, np.uint32)
                 copy[0], copy[1], copy[2], copy[3] = load_16_bytes(patches + at)
-            w.barrier()
             patches = shared_address(w.CANDIDATES)
     return Row(row.address, row.item_stride, row.vocab, patches, row.allowed, row.allowed_stride)
 
@@ -111,9 +129,11 @@ def edit_and_find_best(row: Row, packs: Any, edits: GroupEdits) -> tuple[Any, Re
     if EDITED:
         rest, at = edits.patched, edits.first
         while rest:
-            x = any_view(row.patches + at, np.float32)[0]
-            best = max_or_nan(best, x + MASKED if rest & -rest & edits.banned else x)
-            rest, at = i64(u32(rest & (rest - 1))), at + 4
+            # Common tokens have neighbouring ids, so some groups are full. Their loads overlap.
+            for _ in range(_PATCHES_AT_ONCE):
+                x = any_view(row.patches + at, np.float32)[0] if rest else MASKED
+                best = max_or_nan(best, x + MASKED if rest & -rest & edits.banned else x)
+                rest, at = i64(u32(rest & (rest - 1))), at + 4
     return (a, b, c, d), best
 
 
@@ -205,12 +225,15 @@ def best_in(found: int, tile: int) -> int:
 
 
 @device
-def best_key_of(s: w.Summaries, found: int) -> int:
-    """Each warp works it out for itself, which needs no barrier."""
-    best = i64(0)
-    for tile in strided(lane_id(), s.tiles, 2 * WARP):
-        best = max(best, best_in(found, tile), best_in(found, min(tile + WARP, s.tiles - 1)))
-    return w.warp_max_key(best)
+def raise_to_best(note: int, s: w.Summaries, found: int) -> None:
+    """A barrier must follow."""
+    if warp_ballot(w.thread_id() < s.tiles):
+        best = i64(0)
+        for tile in strided(w.thread_id(), s.tiles, THREADS):
+            best = max(best, best_in(found, tile))
+        best = w.warp_max_key(best)
+        if lane_id() == 0:
+            cuda.atomic.max(shared_view(w.NOTES, np.uint32), 2 * note, u32(best))
 
 
 @device
@@ -240,9 +263,12 @@ def finish_scan(s: w.Summaries, with_groups: bool) -> int:
     """Lay out the scan's findings in the first block. Returns the row's best key."""
     for tile in strided(w.thread_id(), s.tiles, THREADS):
         take_finding(s, tile, shared_view(s.found + 16 * tile, np.int64))
+    raise_to_best(w.ROW_BEST, s, s.found)
     if LARGE and with_groups:
         take_tiles_as_groups(s)
-    return best_key_of(s, s.found)
+    w.barrier()
+    # The reduction shows the compiler that all lanes agree.
+    return w.warp_max_key(shared_view(w.NOTES, np.int64)[w.ROW_BEST])
 
 
 @device

@@ -91,6 +91,7 @@ def top_logprobs(
 ) -> None:
     at, s = output_of(logits, i64(cuda.blockIdx.x)), w.summaries(logits.vocab)
     open_workspace()
+    w.barrier()
     wait_for_previous_kernel()
     kept = read_kept(all_kept, at.number)
     if kept.has_top:

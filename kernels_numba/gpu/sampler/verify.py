@@ -11,6 +11,7 @@ from kernels_numba.gpu.block import WARP, lane_id, warp_id
 from kernels_numba.gpu.primitives import (
     count_bits,
     multiply,
+    prefetch,
     shared_view,
     strided,
     view,
@@ -21,6 +22,7 @@ from kernels_numba.gpu.runtime import device, f64, i64, launch_bounds, u64
 
 from . import workspace as w
 from .call import (
+    KEPT_BYTES,
     Logits,
     Logprobs,
     Matrix,
@@ -28,6 +30,7 @@ from .call import (
     Parameters,
     Patches,
     Settings,
+    address_in,
     address_of,
     integer_at,
     item_of,
@@ -45,6 +48,7 @@ from .residual import (
     Distributions,
     distributions_of,
     draw_from_residual,
+    if_kept,
     p_of,
     q_of,
 )
@@ -111,7 +115,8 @@ def _accepts(c: _Call, place: int, token: int) -> bool:
     if not c.weighs:
         return view(c.drawn, np.int32)[_at(c, place).number] == token
     d = _distributions(c, place)
-    p, q = p_of(d, logit(d.row, token), token), q_of(d, real_at(d.draft, token, i64(0)))
+    p = p_of(d, if_kept(d, logit(d.row, token), token))
+    q = q_of(d, real_at(d.draft, token, i64(0)))
     u = f64(u64(uniform(c.f, c.parameters, c.request, place, i64(_ACCEPTANCE_ROUND)))) * 2.0**-64
     return multiply(u, f64(q)) < f64(p)
 
@@ -192,6 +197,14 @@ def verify(
     if drafts.logits.address:
         open_workspace()
     wait_for_previous_kernel()
+    place, k = w.thread_id(), logits.places - 1
+    if place <= k:  # the judge would otherwise wait for each of these in turn
+        prefetch(all_kept + KEPT_BYTES * (request * (k + 1) + place))
+        prefetch(drawn + 4 * (request * (k + 1) + place))
+    if place < k:
+        prefetch(address_in(drafts.tokens.first, request) + place * drafts.tokens.item_stride)
+        if drafts.kept:
+            prefetch(drafts.kept + KEPT_BYTES * (request * k + place))
     f = read_settings(parameters, Output(i64(0), request, i64(0)), logits.vocab)
     weighs = drafts.logits.address != 0 and not f.greedy
     c = _Call(logits, parameters, edits, all_kept, drawn, drafts, f, request, weighs)
@@ -204,8 +217,10 @@ def verify(
         w.barrier()
         rejected = shared_view(w.NOTES, np.int64)[w.CHOSEN]
     if rejected >= 0:
-        u = uniform(f, parameters, request, rejected, parameters.round)
-        residual_token = draw_from_residual(_distributions(c, rejected), u)
+        if w.thread_id() == THREADS - 1:
+            u = uniform(f, parameters, request, rejected, parameters.round)
+            shared_view(w.NOTES, np.int64)[w.UNIFORM] = u
+        residual_token = draw_from_residual(_distributions(c, rejected))
     else:
         cluster_reclaim()
     if warp_id() == 0 and block_in_cluster() == 0:

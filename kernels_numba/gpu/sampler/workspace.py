@@ -16,8 +16,9 @@ from kernels_numba.gpu.primitives import (
 )
 from kernels_numba.gpu.runtime import Real, cuda, device, f32, i64, u32
 
+from .call import Settings
 from .cluster import block_in_cluster, cluster_share
-from .exact import WORD
+from .exact import WORD, Scale, scale_at
 from .pack import warp_total
 from .row import GROUP, TILE
 from .variant import LARGE, THREADS
@@ -41,14 +42,16 @@ BY_TOKEN = FEW_MEASURES + 8 * FEW
 COUNTERS = BY_TOKEN + FEW
 NOTES = COUNTERS + 32
 INBOX = NOTES + 96
-WARP_SUMS = INBOX + 16
+SETTINGS = INBOX + 16
+WARP_SUMS = SETTINGS + 48
 WORKSPACE_BYTES = 51584  # as in testbed/backends/sampler_geometry.py
 # The counters, which are uint32. The first four are a band's census.
 ABOVE, MEMBERS, LOWEST, HIGHEST, LIVE, FINALISTS = range(6)
 # The notes, which are int64.
-CROSSING_INDEX, CROSSING_BEFORE, CHOSEN, UNIFORM, RAW_TOTAL, RAW_BEST = range(6)
+CROSSING_INDEX, CROSSING_BEFORE, CHOSEN, UNIFORM, OUTPUT = range(5)
+RAW_TOTAL, RAW_BEST, CALLED = range(5, 8)  # these and the next start at 0
 # What the others read of the first block, once it has called them for a sweep.
-ROW_BEST, FLOOR, LIKELY, ROW_MASS, CALLED = range(6, 11)
+ROW_BEST, FLOOR, LIKELY, ROW_MASS = range(8, 12)
 
 
 class Summaries(NamedTuple):
@@ -103,6 +106,35 @@ def summaries(vocab: int) -> Summaries:
     return Summaries(
         tiles, groups, per_tile, start, end, first, found, group_best, mass, best, members, raw
     )
+
+
+@device
+def write_settings(f: Settings) -> None:
+    reals, words = shared_view(SETTINGS, np.float32), shared_view(SETTINGS + 24, np.uint32)
+    reals[0], reals[1], reals[2] = scale_at(f.temperature)
+    reals[3], reals[4], reals[5] = f.temperature, f.top_p, f.min_p
+    flags = i64(f.greedy) | i64(f.filtered) << 1 | i64(f.needs_row_mass) << 2
+    words[0], words[1] = f.top_k, flags | i64(f.min_p_first) << 3 | i64(f.valid) << 4
+    random = shared_view(SETTINGS + 32, np.int64)
+    random[0], random[1] = f.seed, f.position
+
+
+@device
+def settings() -> Settings:
+    """Every lane of a warp must make the call, whose shuffle shows that they all branch alike."""
+    reals, words = shared_view(SETTINGS, np.float32), shared_view(SETTINGS + 24, np.uint32)
+    flags, random = i64(warp_broadcast(words[1], 0)), shared_view(SETTINGS + 32, np.int64)
+    return Settings(
+        reals[3], reals[4], reals[5], i64(words[0]),
+        flags & 1 != 0, flags & 2 != 0, flags & 4 != 0, flags & 8 != 0, flags & 16 != 0,
+        random[0], random[1],
+    )  # fmt: skip
+
+
+@device
+def scale() -> Scale:
+    reals = shared_view(SETTINGS, np.float32)
+    return Scale(reals[0], reals[1], reals[2])
 
 
 @device
