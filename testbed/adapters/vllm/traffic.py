@@ -6,7 +6,7 @@ from typing import Any
 from testbed.core.fuzzing import ScenarioData
 
 _WARM_MS = 500
-_OUTPUT_TOKENS = 20  # of a short scenario: five requests of four samples still get one each
+_OUTPUT_TOKENS, _PREFILL_STEPS = 14, 6  # of a short scenario
 
 
 def requests_of(scenario: ScenarioData) -> list[dict[str, Any]]:
@@ -45,10 +45,12 @@ def shorten(scenario: ScenarioData) -> None:
     _keep_requests(scenario, 3 if "replicas" in scenario else 5)
     while sum(each["max_tokens"] * each.get("n", 1) for each in requests) > _OUTPUT_TOKENS:
         request = max(requests, key=lambda each: each["max_tokens"])
+        if request["max_tokens"] == 1:
+            break
         request["max_tokens"] = request["max_tokens"] * 2 // 3
     if "max_num_batched_tokens" in limits:
-        prompts = sum(map(_prompt_len, requests))
-        limits["max_num_batched_tokens"] = max(limits["max_num_batched_tokens"], prompts // 8)
+        least = sum(map(_prompt_len, requests)) // _PREFILL_STEPS
+        limits["max_num_batched_tokens"] = max(limits["max_num_batched_tokens"], least)
 
 
 def warm_the_tier(scenario: ScenarioData, rng: Random) -> None:
