@@ -4,6 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import (
+    OffloadingConnectorScheduler,
+)
 from vllm.v1.core.kv_cache_utils import KVCacheBlock, get_block_hash, get_group_id
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
@@ -194,10 +197,23 @@ class Inspector:
                     continue
                 if any(isinstance(item, Request) or _is_request_id(item) for item in value):
                     yield f"{type(part).__name__}.{field}"
+            if isinstance(part, OffloadingConnectorScheduler):
+                yield from _tier_leftovers(part)
+        if any(self._scheduler._kv_fetch_counts.values()):
+            yield "Scheduler._kv_fetch_counts"
         if self._scheduler._parked_reserved_blocks:
             yield "Scheduler._parked_reserved_blocks"
         if self._scheduler.has_requests():  # its loop would never sleep
             yield "Scheduler.has_requests()"
+
+
+def _tier_leftovers(connector: OffloadingConnectorScheduler) -> Iterator[str]:
+    for field in ("_job_statuses", "_block_id_to_pending_jobs", "_chunks_being_loaded"):
+        if getattr(connector, field):
+            yield f"OffloadingConnectorScheduler.{field}"
+    tier = connector.manager
+    if pinned := tier._num_chunks - tier._get_num_free_chunks() - tier._num_evictable_cache_chunks:
+        yield f"the CPU tier, where {pinned} chunks can never be evicted"
 
 
 def _is_request_id(item: object) -> bool:

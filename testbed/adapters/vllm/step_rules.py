@@ -1,10 +1,12 @@
 """What vLLM's options and its GPU worker demand of a step, beyond what any engine must do."""
 
+from itertools import pairwise
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
+from testbed.adapters.vllm.cache_rules import CacheRules
 from testbed.adapters.vllm.groups import Groups
 from testbed.core.errors import InvariantError
 from testbed.core.pool import blocks_for
@@ -22,7 +24,8 @@ class StepRules:
         self._drafter_tokens = drafter.max_num_new_slots_for_drafting if drafter else 0
         managers = scheduler.kv_cache_manager.coordinator.single_type_managers
         self._tables = [managers[group].req_to_blocks for group in groups.attention]
-        self._windows = groups.windows
+        self._windows, self._cache = groups.windows, CacheRules(scheduler, config, groups)
+        self._loading: set[Request] = set()
 
     def check(self, scheduled: SchedulerOutput) -> None:
         """Called as the scheduler returns, so its requests have already counted this step."""
@@ -40,6 +43,9 @@ class StepRules:
             self._check_copies(scheduled)
         if self._options.policy == "priority":
             self._check_priorities(scheduled)
+        if self._scheduler.connector:
+            self._check_loads()
+        self._cache.check(scheduled)
 
     def _check_size(self, scheduled: SchedulerOutput) -> None:
         options, counts = self._options, scheduled.num_scheduled_tokens
@@ -54,6 +60,23 @@ class StepRules:
                 raise _over_limit(f"the step takes {amount}, and {option} is {limit}")
         if (total := scheduled.total_num_scheduled_tokens) != tokens:
             raise _over_limit(f"the step has {tokens} tokens, and gives their total as {total}")
+        if options.watermark and scheduled.scheduled_new_reqs and len(self._scheduler.running) > 1:
+            pool = self._scheduler.kv_cache_manager.block_pool
+            free, least = pool.get_num_free_blocks(), int(options.watermark * len(pool.blocks))
+            if free < least:
+                raise _over_limit(
+                    f"an admission leaves {free} blocks, and the watermark is {least}"
+                )
+
+    def _check_loads(self) -> None:
+        before, queue = self._loading, self._scheduler.kv_holding_waiting
+        self._loading = {r for r in queue if r.status == RequestStatus.WAITING_FOR_REMOTE_KVS}
+        for option, loads in [
+            ("max_num_inflight_kv_loads", len(self._loading)),
+            ("max_async_kv_loads_per_step", len(self._loading - before)),
+        ]:
+            if loads > (limit := getattr(self._options, option) or loads):
+                raise _over_limit(f"there are {loads} loads, and {option} is {limit}")
 
     def _check_chunk(self, request: Request, count: int, rows: int) -> None:
         options, end = self._options, request.num_computed_tokens
@@ -111,6 +134,8 @@ class StepRules:
             if name in requests and (victim := requests[name].priority) < max(kept):
                 detail = f"priority {victim} was preempted, and {max(kept)} runs on"
                 raise InvariantError("preempted_in_order", detail)
+        if scheduled.preempted_req_ids and not self._options.async_scheduling:
+            self._check_none_is_skipped(scheduled)
         if not new or scheduler.connector or self._options.cache_aware_admission_window:
             return  # loads and cached prefixes go first by design
         admitted = max(requests[name].priority for name in new)
@@ -118,6 +143,15 @@ class StepRules:
             if request.priority < admitted and not request.num_stale_output_tokens:
                 detail = f"priority {admitted} was admitted, and {request.priority} waits"
                 raise InvariantError("admitted_in_order", detail)
+
+    def _check_none_is_skipped(self, scheduled: SchedulerOutput) -> None:
+        """A victim leaves the middle of the list that the scheduler is going through."""
+        served = scheduled.num_scheduled_tokens
+        for first, second in pairwise(self._scheduler.running):
+            skipped = first.request_id not in served and second.request_id in served
+            if skipped and not first.is_prefill_chunk:
+                detail = "a step that preempts skips a decode, and serves the request after it"
+                raise InvariantError("served_in_order", detail)
 
 
 def _over_limit(detail: str) -> InvariantError:
