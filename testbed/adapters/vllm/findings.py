@@ -103,9 +103,15 @@ def _partial_hit_never_fits(error: InvariantError, scenario: ScenarioData) -> bo
 
 
 def _one_token_load_repeats(error: InvariantError, scenario: ScenarioData) -> bool:
-    """A loaded prompt of one token is rewound to position 0, and so is looked up again."""
-    return bool(error.facts.get("empty_load")) and any(
-        (request.handle, request.source.prompt_len) == (error.facts["handle"], 1)
+    """A loaded prompt of one token is rewound to position 0, and so is looked up again.
+
+    Its next load needs no block. That repeats, or is refused for the request's own reservation.
+    """
+    refusal = error.facts.get("refusal")
+    refused = refusal and refusal.loads and not refusal.needed
+    handle = refusal.handle if refused else error.facts.get("handle")
+    return bool(refused or error.facts.get("empty_load")) and any(
+        (request.handle, request.source.prompt_len) == (handle, 1)
         for event in error.events
         if isinstance(event, events.Added)
         for request in event.requests
