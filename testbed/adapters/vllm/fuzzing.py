@@ -52,9 +52,14 @@ def _shape_traffic(scenario: ScenarioData, rng: Random, args: dict[str, Any]) ->
     explicit = "streams" not in scenario["workload"]
     # vLLM treats a prompt that is under way with special care when it preempts and when it loads.
     share = 0.35 if "preemption" in scenario["scheduler"] or has_tier else 0.05
-    if long_prompts := explicit and rng.random() < share:
+    long_prompts, alone = explicit and rng.random() < share, explicit and "replicas" not in scenario
+    if long_prompts and has_tier and rng.random() < 0.5:
+        traffic.arrive_together(scenario, rng)
+    elif long_prompts:
         args["long_prefill_token_threshold"] = traffic.overlap_long_prompts(scenario, rng)
-    elif explicit and has_kv and "replicas" not in scenario and rng.random() < 0.1:
+    elif alone and "preemption" in scenario["scheduler"] and rng.random() < 0.3:
+        traffic.overtake_decodes(scenario, rng)
+    elif alone and has_kv and rng.random() < 0.1:
         traffic.revisit_one_prefix(scenario, rng)
     elif rng.random() < 0.95:
         traffic.shorten(scenario)

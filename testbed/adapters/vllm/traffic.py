@@ -39,6 +39,43 @@ def overlap_long_prompts(scenario: ScenarioData, rng: Random) -> int:
     return chunk
 
 
+def overtake_decodes(scenario: ScenarioData, rng: Random) -> None:
+    """Ever more urgent requests fill the pool, and all need a block at about the same step."""
+    limits, pool, count = scenario["scheduler"], scenario["pool"], rng.randint(3, 5)
+    scenario["workload"]["requests"] = [
+        {
+            "id": name,
+            "at_ms": 10 * min(place, 1),
+            "prompt_len": max(pool["block_size"] - rng.randint(0, 2), 1),
+            "max_tokens": rng.randint(3, 4) + 3 * (place == 0),
+            "priority": -place,
+        }
+        for place, name in enumerate("abcde"[:count])
+    ]
+    _lift_limits(scenario)
+    limits["max_num_seqs"] = count
+    groups = len(scenario["model"].get("kv_groups", ["full"]))
+    pool["num_blocks"] = groups * (count + rng.randint(1, count))
+
+
+def arrive_together(scenario: ScenarioData, rng: Random) -> None:
+    """Prompts of several blocks, so that loads of their beginnings compete for room."""
+    size = scenario["pool"]["block_size"]
+    scenario["workload"]["requests"] = [
+        {"id": name, "at_ms": 0, "prompt_len": rng.randint(least, 2 * least), "max_tokens": 1}
+        for name, least in [("a", 5 * size), ("b", size + 1)]
+    ]
+    _lift_limits(scenario)
+    scenario["scheduler"]["max_num_batched_tokens"] = rng.choice([2, 3, 10]) * size
+
+
+def _lift_limits(scenario: ScenarioData) -> None:
+    """For new requests, at which neither the events nor the limits were aimed."""
+    scenario.pop("events", None)
+    for key in ("max_num_batched_tokens", "max_model_len"):
+        scenario["scheduler"].pop(key, None)
+
+
 def shorten(scenario: ScenarioData) -> None:
     """Many short scenarios find more in a second than a few long ones."""
     limits, requests = scenario["scheduler"], requests_of(scenario)
@@ -84,10 +121,8 @@ def revisit_one_prefix(scenario: ScenarioData, rng: Random) -> None:
         }
         for place, name in enumerate("abcdef")
     ]
-    scenario.pop("events", None)
+    _lift_limits(scenario)
     scenario["pool"]["num_blocks"] = rng.randint(20, 50)
-    for key in ("max_num_batched_tokens", "max_model_len"):
-        scenario["scheduler"].pop(key, None)
     near, far = ({"window": rng.randint(n * size + 1, (n + 1) * size + 1)} for n in (1, 2))
     groups = [["full", near], ["full", far], [near, "full", far], [near, "full", far], ["full"]]
     scenario["model"]["kv_groups"] = rng.choice(groups)
