@@ -57,7 +57,7 @@ def fill_batch(
         width, computed = state[slot, WIDTH], state[slot, COMPUTED]
         length = known[slot] + state[slot, PENDING]
         surely = known[slot] + min(state[slot, PENDING], 1)  # if all drafts in flight are rejected
-        if length == computed or surely >= state[slot, LIMIT] or length >= max_model_len:
+        if length <= computed or surely >= state[slot, LIMIT] or length >= max_model_len:
             # It waits for a step in flight.
             at, steps, allowed = at + width, 1, budget
             continue

@@ -146,3 +146,11 @@ def test_a_full_prefill_pool_still_hands_over_to_a_larger_one():
         request("a", 64, 3), replicas={"prefill": 1, "prefill_settings": {"num_blocks": 4}}
     )
     assert (column(run, "outcome"), column(run, "replica")) == ({"a": "length"}, {"a": 0})
+
+
+def test_a_request_that_stays_on_a_prefill_replica_waits_for_its_drafts_in_flight():
+    stays = request("too-long-to-hand-over", 80, 12)
+    replicas = {"prefill": 1, "prefill_settings": {"num_blocks": 64, "steps_in_flight": 2}}
+    sections = {"replicas": replicas, "pool": {"num_blocks": 4}}
+    run = simulate(stays, speculative={"draft_tokens": 2, "acceptance": 0.5}, **sections)
+    assert column(run, "tokens") == column(simulate(stays), "tokens")
