@@ -5,9 +5,11 @@ token, and the tokens are filled in before SGLang reads them. A ticket also show
 input, which SGLang relays on the device, is that row's own.
 """
 
+from array import array
+from collections import Counter
 from dataclasses import dataclass
-from itertools import count
-from typing import Any, NoReturn
+from itertools import chain, count
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +17,7 @@ from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
 
-from testbed.adapters.sglang.pages import Numbers, Pages
+from testbed.adapters.sglang.pages import Pages
 from testbed.core.errors import InvariantError
 from testbed.core.plan import NO_TOKEN
 from testbed.core.request import EngineRequest
@@ -31,13 +33,16 @@ class Row:
     native: Any
     slot: int
     retractions: int
-    tokens: Numbers  # those that it came with
+    tokens: "array[int]"  # those that it came with
     end: int = 0  # of its last step, if the drafts in flight are all right
     ticket: int = -1
 
     @property
     def retracted(self) -> bool:
         return bool(self.native.retraction_count != self.retractions)
+
+    def broke(self, invariant: str, detail: str) -> InvariantError:
+        return InvariantError(invariant, f"the request {detail}", self.request.source.id)
 
 
 @dataclass(slots=True)
@@ -59,12 +64,14 @@ class Batches:
         joined = []
         for native, request, slot in zip(batch.reqs, requests, slots.tolist(), strict=True):
             if (row := self.rows.get(native.rid)) is None:
-                tokens = np.array(native.origin_input_ids + native.output_ids)
+                tokens = native.origin_input_ids + native.output_ids
                 row = Row(request, native, slot, native.retraction_count, tokens)
                 self.rows[native.rid] = row
                 joined.append(len(rows))
             elif row.slot != slot:
-                _invalid(row, f"moved from row {row.slot} of the request table to row {slot}")
+                raise row.broke(
+                    "plan_is_valid", f"moved from row {row.slot} of the request table to row {slot}"
+                )
             rows.append(row)
         drafts = None
         if self._drafts and batch.forward_mode.is_decode():
@@ -76,7 +83,7 @@ class Batches:
             row.ticket = next(self._tickets)
             end = row.end if drafts is None else row.native.kv.kv_allocated_len
             for group, table in enumerate(self._pages.tables(row.slot, end)):
-                self.tables.set(row.slot, group, table.tolist())
+                self.tables.set(row.slot, group, table)
         result = GenerationBatchResult(
             logits_output=LogitsProcessorOutput(next_token_logits=None),
             next_token_ids=torch.tensor([row.ticket for row in rows]),
@@ -97,13 +104,13 @@ class Batches:
         """Those in several tables. Only the tokens that a row came with can be in the tree yet."""
         rows = self.rows.values()
         tables = [t for r in rows for t in self._pages.tables(r.slot, min(r.end, len(r.tokens)))]
-        blocks, users = np.unique(np.concatenate(tables), return_counts=True)
-        return int((users[blocks >= 0] > 1).sum())
+        users = Counter(chain.from_iterable(tables))
+        return sum(times > 1 and block >= 0 for block, times in users.items())
 
     def replaces_blocks(self, batch: ScheduleBatch) -> bool:
         """Whether a row's KV has moved since its last step, to equal blocks of the radix tree."""
         for row in filter(None, (self.rows.get(native.rid) for native in batch.reqs)):
-            table = self._pages.tables(row.slot, min(row.end, len(row.tokens)))[0].tolist()
+            table = self._pages.tables(row.slot, min(row.end, len(row.tokens)))[0]
             if table != self.tables.get(row.slot)[: len(table)].tolist():
                 return True
         return False
@@ -117,16 +124,21 @@ class Batches:
             row.end, start, part = end, end - tokens, slice(at, at := at + tokens)
             own = row.tokens[start:end].tolist() if end <= len(row.tokens) else [row.ticket]
             if inputs[part] != own:
-                _invalid(row, f"is fed other tokens than its own at position {start}")
-            if targets[part] != self._pages.slots(row.slot, end)[start:].tolist():
-                _invalid(row, f"writes position {start} to a slot that its table does not name")
+                raise row.broke(
+                    "plan_is_valid", f"is fed other tokens than its own at position {start}"
+                )
+            if targets[part] != self._pages.slots(row.slot, start, end):
+                raise row.broke(
+                    "plan_is_valid",
+                    f"writes position {start} to a slot that its table does not name",
+                )
         return np.array(counts, np.int32)
 
     def _verify(self, batch: ScheduleBatch, rows: list[Row], counts: Any) -> Any:
         inputs = batch.spec_info.accept_tokens[:: self._drafts + 1].tolist()
         for row, ticket, tokens in zip(rows, inputs, counts.tolist(), strict=True):
             if ticket != row.ticket:
-                _invalid(row, "is fed another request's token")
+                raise row.broke("plan_is_valid", "is fed another request's token")
             row.end += tokens
         return counts
 
@@ -147,7 +159,7 @@ def _opening(row: Row, computed: int) -> NewRequest:
     request, prompt_len = row.request, len(row.native.origin_input_ids)
     return NewRequest(
         row.slot,
-        row.tokens.astype(np.int32),
+        np.array(row.tokens, np.int32),
         prompt_len,
         prompt_len + request.max_tokens,
         computed,
@@ -156,7 +168,3 @@ def _opening(row: Row, computed: int) -> NewRequest:
         request.handle,
         (computed - loaded, loaded) if (loaded := row.native.host_loaded_length) else (),
     )
-
-
-def _invalid(row: Row, detail: str) -> NoReturn:
-    raise InvariantError("plan_is_valid", f"the request {detail}", row.request.source.id)

@@ -36,13 +36,19 @@ class Call:
 class Calls(dict[str, Call]):
     """By SGLang's id, until its last word on each."""
 
-    def __init__(self, by_priority: bool, counters: Counter[str]) -> None:
+    def __init__(self, by_priority: bool, end_token: int | None, counters: Counter[str]) -> None:
         self._by_priority, self._counters = by_priority, counters
+        self._end_tokens = [] if end_token is None else [end_token]
 
     def submit(self, request: EngineRequest) -> Any:
         self[rid := rid_of(request.handle)] = Call(request)
+        stops = list(request.sampling.end_tokens)
+        # SGLang's ignore_eos ignores a request's own stop tokens too, which ours does not.
+        ignore_eos = request.source.options.ignore_eos and not stops
         parameters = SamplingParams(
-            max_new_tokens=request.max_tokens, stop_token_ids=list(request.sampling.end_tokens)
+            max_new_tokens=request.max_tokens,
+            stop_token_ids=self._end_tokens if ignore_eos else stops,
+            ignore_eos=ignore_eos,
         )
         parameters.normalize(None)
         unused = "input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob"

@@ -15,6 +15,7 @@ class Stall(NamedTuple):
     tokens: int
     prefix: int  # of `tokens`: cached, or computed
     to_generate: int
+    ignore_eos: bool
     held_by_others: int
     page: int
     chunk: int
@@ -41,6 +42,15 @@ class Stall(NamedTuple):
 
 def _prompt_fills_pool(stall: Stall) -> bool:
     return stall.to_generate == 0 and stall.tokens + stall.page >= stall.full_pool
+
+
+def _ignore_eos_never_fits(stall: Stall) -> bool:
+    """Admission would take it without `ignore_eos`, which rounds it up and adds a token."""
+    rest = stall.page + stall.to_generate
+    charged = stall.paged(stall.tokens) + rest + (stall.to_generate > 0)
+    return (
+        stall.ignore_eos and not stall.chunked and stall.tokens + rest < stall.full_pool <= charged
+    )
 
 
 def _hit_blocks_admission(stall: Stall) -> bool:
@@ -77,6 +87,7 @@ def _aborted_among_drafts(error: InvariantError, scenario: ScenarioData) -> bool
 
 KNOWN = [
     _stall("prompt-fills-pool", _prompt_fills_pool),
+    _stall("ignore-eos-never-fits", _ignore_eos_never_fits),
     _stall("hit-blocks-admission", _hit_blocks_admission),
     _stall("no-chunk-fits", _no_chunk_fits),
     _stall("chunk-starves-itself", _chunk_starves_itself),

@@ -97,11 +97,11 @@ class CopyEngine:
         for part in parts:
             in_window = part.host_pool is not self._anchor.host_pool
             number = [bool(group.window) for group in self._pages.groups].index(in_window)
-            pages = part.device_indices.numpy()[::size] // size
+            slots = part.device_indices[::size].tolist()
             places = part.host_indices.numpy()[::size] // size
             places = places + in_window * self._anchor.host_pool.page_num
-            blocks = self._pages.numbered(pages, self._pages.groups[number])
-            columns.append([blocks, places, np.full_like(blocks, number)])
+            blocks = self._pages.numbered(slots, self._pages.groups[number], size)
+            columns.append([blocks, places, np.full_like(places, number)])
         blocks, places, groups = np.concatenate(columns, axis=1).astype(np.int32)
         tokens = max(len(part.device_indices) for part in parts)
         transfer = Transfer(-1, direction, self._tier, blocks, places, 0, tokens, groups, held=True)

@@ -8,12 +8,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from sglang.srt.mem_cache.radix_cache import RadixKey
 
 from testbed.adapters.sglang.calls import Calls, native_salt
 from testbed.adapters.sglang.findings import Stall
-from testbed.adapters.sglang.pages import Numbers, Pages
+from testbed.adapters.sglang.pages import Pages
 from testbed.core.errors import InvariantError
 from testbed.core.scheduler import CachedBlock, SchedulerSnapshot
 from testbed.core.step import NULL_BLOCK
@@ -27,6 +26,7 @@ class Inspector:
     def __init__(self, scheduler: Any, pages: Pages) -> None:
         self._sglang, self._pages = scheduler, pages
         self._core = scheduler.tree_cache.tree_core
+        self._all_blocks = list(range(pages.count))
         self._watched: dict[Any, str | None] = {}  # requests that may be in the tree: their salts
         self._named: tuple[object, dict[int, CachedBlock]] = None, {}
 
@@ -36,10 +36,11 @@ class Inspector:
     def snapshot(self, idle: bool) -> SchedulerSnapshot:
         lists = self._sglang.request_lists().values()
         holders = [native for held in lists for native in held if native.kv.holds_kv]
-        cached, unlocked = self._tree_blocks(False), self._tree_blocks(True)
+        cached = self._tree_blocks(unlocked=False)
+        unlocked = self._tree_blocks(unlocked=True) if cached else []
         tables = {int(native.rid): self._tables(native, unlocked) for native in holders}
         free = self._pages.free_list()
-        self._check_owners(holders, tables, cached, unlocked, free)
+        self._check_owners(tables, cached, unlocked, free)
         unread = [m.rid for m in self._sglang.inbox if hasattr(m, "input_ids")]
         return SchedulerSnapshot(
             waiting=[int(rid) for rid in [r.rid for r in self._sglang.waiting_queue] + unread],
@@ -67,7 +68,7 @@ class Inspector:
 
     def _stall_of(self, first: Any) -> Stall:
         pages, chunked = self._pages, first is self._sglang.chunked_req
-        unlocked = self._tree_blocks(True)
+        unlocked = self._tree_blocks(unlocked=True)
         own = {b for table in self._tables(first, unlocked) for b in table} if chunked else set()
         spare = {*unlocked, *pages.free_list()}
         return Stall(
@@ -75,6 +76,7 @@ class Inspector:
             tokens=first.seqlen,
             prefix=first.prefix_len,
             to_generate=first.sampling_params.max_new_tokens - len(first.output_ids),
+            ignore_eos=first.sampling_params.ignore_eos,
             held_by_others=len(set(range(pages.count)) - spare - own) * pages.size,
             page=pages.size,
             chunk=self._sglang.chunked_prefill_size,
@@ -88,20 +90,21 @@ class Inspector:
         blocks = []
         for group in self._pages.groups:
             walk = self._core.walk_for_kv_canary(unlocked, bool(group.window))
-            firsts = walk.slot_indices.numpy()[:: self._pages.size]
-            blocks += self._pages.blocks(firsts, group).tolist()
+            firsts = walk.slot_indices.tolist()[:: self._pages.size]
+            blocks += self._pages.blocks(firsts, group)
         return blocks
 
     def _tables(self, native: Any, unlocked: Sequence[int]) -> list[list[int]]:
         """A window's cached blocks stay in a table once the request has let go of them."""
         row, end, size = native.kv.req_pool_idx, native.kv.kv_allocated_len, self._pages.size
-        slots = self._pages.slots(row, end)
-        offsets = np.arange(end) % size
-        if (slots != np.repeat(slots[::size] // size * size, size)[:end] + offsets).any():
+        slots = self._pages.slots(row, 0, end)
+        firsts = slots[::size]
+        paged = [slot for at in firsts for slot in range(at - at % size, at - at % size + size)]
+        if slots != paged[:end]:
             raise InvariantError("plan_is_valid", "a request's token slots do not form pages")
         tables = []
-        for group, table in zip(self._pages.groups, self._pages.tables(row, end), strict=True):
-            blocks = table.tolist()
+        for group in self._pages.groups:
+            blocks = self._pages.blocks(firsts, group)
             if group.window:
                 blocks = [NULL_BLOCK if block in unlocked else block for block in blocks]
             tables.append(blocks)
@@ -109,7 +112,6 @@ class Inspector:
 
     def _check_owners(
         self,
-        holders: Sequence[Any],
         tables: Mapping[int, Sequence[Sequence[int]]],
         cached: Sequence[int],
         unlocked: Sequence[int],
@@ -118,17 +120,17 @@ class Inspector:
         """SGLang has no refcounts. A block is free, the tree's or one request's, and the tree
         locks just those of its blocks that are in a table."""
         in_tree = set(cached)
-        held = Counter(b for owned in tables.values() for table in owned for b in table)
-        del held[NULL_BLOCK]
-        owners = Counter([*free, *cached, *(b for b in held.elements() if b not in in_tree)])
-        for block in {*range(self._pages.count), *owners}:
-            if owners[block] != (0 <= block < self._pages.count):
-                places = {"free": free.count(block), "in the radix tree": cached.count(block)}
-                places["in tables"] = held[block]
-                detail = ", ".join(f"{place} {times} times" for place, times in places.items())
-                raise InvariantError("blocks_add_up", f"the block is {detail}", block=block)
+        held = [b for owned in tables.values() for table in owned for b in table if b != NULL_BLOCK]
+        owned = [*free, *cached, *(block for block in held if block not in in_tree)]
+        if sorted(owned) != self._all_blocks:
+            owners = Counter(owned)
+            owners.subtract(self._all_blocks)
+            block = min(block for block in owners if owners[block])
+            places = {"free": free, "in the radix tree": cached, "in tables": held}
+            detail = ", ".join(f"{place} {places[place].count(block)} times" for place in places)
+            raise InvariantError("blocks_add_up", f"the block is {detail}", block=block)
         locked = in_tree.difference(unlocked)
-        wrong = locked ^ (in_tree & held.keys())
+        wrong = locked ^ in_tree.intersection(held)
         if self._sglang.enable_hierarchical_cache and self._sglang.tree_cache.transfers_in_flight():
             wrong -= locked  # a copy locks its path too
         for block in sorted(wrong):
@@ -154,11 +156,9 @@ class Inspector:
                 if native.finished():
                     del self._watched[native]
                 continue
-            firsts: Numbers = self._core.collect_full_device_indices(node, root).numpy()[
-                :length:size
-            ]
+            firsts = self._core.collect_full_device_indices(node, root).tolist()[:length:size]
             for number, group in enumerate(self._pages.groups):
-                for place, block in enumerate(self._pages.blocks(firsts, group).tolist()):
+                for place, block in enumerate(self._pages.blocks(firsts, group)):
                     if block in cached:
                         yield block, CachedBlock(number, salt, tokens[: (place + 1) * size])
 

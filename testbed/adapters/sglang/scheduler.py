@@ -11,13 +11,14 @@ from sglang.srt.managers import io_struct as messages
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.utils import GenerationBatchResult
 
-from testbed.adapters.sglang.batches import Batches, fill_in
+from testbed.adapters.sglang.batches import Batches, Row, fill_in
 from testbed.adapters.sglang.calls import Calls, rid_of
 from testbed.adapters.sglang.hicache import CopyEngine
 from testbed.adapters.sglang.inspection import Inspector, radix_key
 from testbed.adapters.sglang.pages import Pages
 from testbed.adapters.sglang.server import Server
 from testbed.adapters.sglang.settings import DEFAULT_CONTEXT, may_not_fit, settings_of
+from testbed.adapters.sglang.step_rules import StepRules
 from testbed.core.errors import InputError, InvariantError
 from testbed.core.outputs import EngineOutputs, Transfer
 from testbed.core.plan import FAILED
@@ -41,8 +42,11 @@ class SglangScheduler(Scheduler):
         self.num_slots = len(self._sglang.req_to_token_pool.req_to_token)
         self._pages = Pages(self._sglang, self._settings, kv_groups(replica.scenario))
         self._batches = Batches(self._pages, self.num_slots, self._settings.drafts)
-        self._calls = Calls(self._sglang.enable_priority_scheduling, replica.probe.counters)
+        by_priority = self._sglang.enable_priority_scheduling
+        end_token = getattr(replica.scenario.model, "end_token", None)
+        self._calls = Calls(by_priority, end_token, replica.probe.counters)
         self._inspector = Inspector(self._sglang, self._pages)
+        self._rules = StepRules(self._sglang, self._settings)
         self._copies = None
         if tiers := replica.scenario.pool.tiers:
             self._copies = CopyEngine(self._sglang.tree_cache, self._pages, tiers[0].name)
@@ -112,8 +116,8 @@ class SglangScheduler(Scheduler):
         return EngineOutputs(transfers=self._copies.startable())
 
     def snapshot(self) -> SchedulerSnapshot:
-        with self._server.active():
-            return self._inspector.snapshot(idle=not self._calls)
+        self._server.activate()
+        return self._inspector.snapshot(idle=not self._calls)
 
     def describe_block(self, block: int) -> str:
         return "free" if block in self._pages.free_list() else "in use or cached"
@@ -162,26 +166,23 @@ class SglangScheduler(Scheduler):
 
     def _turn_until_busy(self) -> None:
         """Turn the loop until it launches a step or waits for one, or has had an idle turn."""
+        self._server.activate()
         for turn in range(QUIET_TURNS):
             if self._launched or self._server.awaited is not None:
                 return
-            idle = not self._sglang.inbox and self._server.is_idle()
+            idle = not self._sglang.inbox and self._sglang.is_fully_idle()
             self._server.resume()
             if idle or (turn and self._copying):
                 return
 
     def _launch(self, batch: ScheduleBatch) -> GenerationBatchResult:
-        self._note_retractions()
+        victims = self._note_retractions()
         requests = [self._calls.open(native.rid).request for native in batch.reqs]
-        if self._checked:
-            for native, request in zip(batch.reqs, requests, strict=True):
-                self._inspector.watch(native, request.salt)
-            reached = {
-                "mixed_batch": batch.forward_mode.is_mixed(),
-                "blocks_replaced": self._batches.replaces_blocks(batch),
-            }
-            self._replica.probe.counters.update(name for name in reached if reached[name])
+        if self._checked and self._batches.replaces_blocks(batch):
+            self._replica.probe.counters["blocks_replaced"] += 1
         plan = self._batches.launch(batch, requests)
+        if self._checked:
+            self._check(batch, plan, victims)
         plan.running, plan.waiting = len(self._batches.rows), len(self._sglang.waiting_queue)
         if plan.new or self._shared[0] != plan.running:
             self._shared = plan.running, self._batches.shared_blocks()
@@ -194,10 +195,19 @@ class SglangScheduler(Scheduler):
         self._launched.append(plan)
         return plan.native.result
 
-    def _note_retractions(self) -> None:
+    def _check(self, batch: ScheduleBatch, plan: StepPlan, victims: list[Row]) -> None:
+        new = [self._batches.rows[rid_of(request.handle)] for request in plan.new]
+        for row in new:
+            self._inspector.watch(row.native, row.request.salt)
+        if batch.forward_mode.is_mixed():
+            self._replica.probe.counters["mixed_batch"] += 1
+        self._rules.check(batch, plan.native.rows, new, victims)
+
+    def _note_retractions(self) -> list[Row]:
         rows = self._batches.rows
-        for rid in [rid for rid, row in rows.items() if row.retracted]:
-            self._retracted.append(rows.pop(rid).request.handle)
+        victims = [rows.pop(rid) for rid, row in list(rows.items()) if row.retracted]
+        self._retracted += [row.request.handle for row in victims]
+        return victims
 
     def _collect(self) -> EngineOutputs:
         self._note_retractions()

@@ -5,18 +5,20 @@ would wait for the outside: before it polls for requests, and before it reads a 
 """
 
 import logging
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 import zmq
 from greenlet import getcurrent, greenlet
 from sglang.srt import runtime_context
-from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.configs.model_config import ModelImpl
 from sglang.srt.distributed import parallel_state
 from sglang.srt.environ import envs
@@ -28,6 +30,7 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.server_args import ServerArgs
 from torch.testing._internal.distributed import fake_pg
 
+from testbed.adapters.sglang.arguments import server_args
 from testbed.adapters.sglang.settings import Settings
 from testbed.adapters.sglang.worker import DraftWorker, Forward, Worker
 from testbed.core.errors import InputError
@@ -48,13 +51,13 @@ class Mailbox(deque[Any]):
 class _Scheduler(Scheduler):
     """It replaces the sockets, the watchdog and the model, and decides nothing."""
 
-    def __init__(self, server_args: ServerArgs, settings: Settings, forward: Forward) -> None:
+    def __init__(self, arguments: ServerArgs, settings: Settings, forward: Forward) -> None:
         self._settings, self._forward = settings, forward
         self.inbox, self.outbox = Mailbox(), Mailbox()
-        super().__init__(server_args, SimpleNamespace(nccl_port=0))
+        super().__init__(arguments, SimpleNamespace(nccl_port=0))
 
     def init_model_config(self) -> None:
-        super().init_model_config()
+        self.model_config = model_config_of(self.server_args)
         # Its loader notes this. To find it out, SGLang would import every model that it has.
         self.model_config._resolved_model_impl = ModelImpl.SGLANG
 
@@ -107,52 +110,59 @@ class _Scheduler(Scheduler):
 
 
 class Server:
+    # SGLang keeps its settings in globals. They stay set until another replica needs its own.
+    _active: ClassVar["Server | None"] = None
+    _globals: ClassVar[ExitStack] = ExitStack()
+
     def __init__(self, settings: Settings, forward: Forward) -> None:
         self._variables = settings.variables
+        self._context = runtime_context.get_context()
+        self._loop = greenlet(partial(self._serve, settings, forward))
+        # The result that the loop waits for; None if it is between two turns.
+        self.awaited: GenerationBatchResult | None = None
         try:
-            with self._environment():
-                arguments = ServerArgs(**settings.arguments)
-                arguments.resolve_once()
-                # It turns overlap off for drafts on a CPU, and we stand for a GPU.
-                in_turn = settings.arguments["disable_overlap_schedule"]
-                declare_resolution(arguments, "testbed", disable_overlap_schedule=in_turn)
-                ranks = runtime_context.SpawnRanks(world_rank=0, gpu_id=0)
-                self._context = runtime_context.create_context(
-                    arguments, role="scheduler", ranks=ranks
-                )
-            with self.active(), _process_groups():
+            self.resume()
+        except BaseException:
+            self._deactivate()
+            raise
+
+    def resume(self) -> None:
+        self.activate()
+        with torch.inference_mode():
+            self.awaited = self._loop.switch()
+
+    def close(self) -> None:
+        self.activate()
+        try:
+            with torch.inference_mode():
+                self._loop.throw()
+        finally:
+            self._deactivate()
+
+    def activate(self) -> None:
+        """Call this before any of SGLang's code."""
+        if Server._active is not self:
+            self._deactivate()
+            Server._active = self
+            self._globals.enter_context(runtime_context.use_context(self._context))
+            for name, value in self._variables.items():
+                self._globals.enter_context(getattr(envs, name).override(value))
+
+    def _deactivate(self) -> None:
+        Server._active = None
+        self._globals.close()
+
+    def _serve(self, settings: Settings, forward: Forward) -> None:
+        try:
+            arguments = server_args(settings.arguments)
+            ranks = runtime_context.SpawnRanks(world_rank=0, gpu_id=0)
+            self._context = runtime_context.create_context(arguments, role="scheduler", ranks=ranks)
+            self._globals.enter_context(runtime_context.use_context(self._context))
+            with _process_groups():
                 self.scheduler = _Scheduler(arguments, settings, forward)
         except (ValueError, AssertionError) as error:
             raise InputError(f"SGLang does not start with these settings: {error}") from error
-        self._loop = greenlet(self.scheduler.run_event_loop)
-        # The result that the loop waits for; None if it is between two turns.
-        self.awaited: GenerationBatchResult | None = None
-        self.resume()
-
-    def resume(self) -> None:
-        with self.active():
-            self.awaited = self._loop.switch()
-
-    def is_idle(self) -> bool:
-        with runtime_context.use_context(self._context):
-            return bool(self.scheduler.is_fully_idle())
-
-    def close(self) -> None:
-        with self.active():
-            self._loop.throw()
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        """SGLang keeps its settings in globals, and each replica has its own."""
-        with runtime_context.use_context(self._context), self._environment(), torch.no_grad():
-            yield
-
-    @contextmanager
-    def _environment(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name, value in self._variables.items():
-                stack.enter_context(getattr(envs, name).override(value))
-            yield
+        self.scheduler.run_event_loop()
 
 
 @contextmanager
@@ -163,7 +173,9 @@ def _process_groups() -> Iterator[None]:
     plugins = dist.Backend._plugins
     gloo = plugins.get("GLOO")  # it is registered when first used
     plugins["GLOO"] = plugins["FAKE"]
+    excepthook = sys.excepthook  # each new group wraps it, to put "[rank0]" before every line
     dist.init_process_group("fake", rank=0, world_size=1, store=fake_pg.FakeStore())
+    sys.excepthook = excepthook
     try:
         yield
     finally:

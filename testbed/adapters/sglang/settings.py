@@ -51,10 +51,16 @@ _VARIABLES = (
     "SGLANG_INIT_NEW_TOKEN_RATIO",
     "SGLANG_MIN_NEW_TOKEN_RATIO_FACTOR",
     "SGLANG_NEW_TOKEN_RATIO_DECAY_STEPS",
+    "SGLANG_OPT_RELEASE_PREFILL_SWA",
     "SGLANG_RETRACT_DECODE_STEPS",
     "SGLANG_SWA_EVICTION_INTERVAL",
     "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND",
 )
+_ALWAYS = {
+    "SGLANG_USE_PICKLE_IPC": True,  # messages then reach our queues as objects
+    "SGLANG_OPT_FREEZE_ENV_READS": False,  # it would last for the rest of the process
+    "SGLANG_USE_HND_KVCACHE": True,  # nothing reads its KV, and this layout warms up no kernel
+}
 _ITS_OWN_CHECKS = {
     "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_BUSY": 1,
     "SGLANG_ENABLE_RUNNING_REQS_CHECK": True,
@@ -75,7 +81,7 @@ def settings_of(replica: Replica) -> Settings:
     scenario = replica.scenario
     given = {name: _checked(name, value) for name, value in scenario.engine.args.items()}
     variables = {name: given.pop(name) for name in _VARIABLES if name in given}
-    variables |= {"SGLANG_USE_PICKLE_IPC": True, "SGLANG_OPT_FREEZE_ENV_READS": False}
+    variables |= _ALWAYS
     if scenario.checks == "full":
         variables |= _ITS_OWN_CHECKS
     window = _window(scenario)

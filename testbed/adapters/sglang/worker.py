@@ -1,7 +1,7 @@
 """The worker that SGLang's scheduler launches batches on: its own KV pools, and no model."""
 
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -15,10 +15,14 @@ from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig, Memory
 from sglang.srt.runtime_context import get_parallel, get_schedule
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.ngram_info import NgramVerifyInput
+from triton.runtime.interpreter import interpreter_builder
 
 from testbed.adapters.sglang.settings import Settings
 
 Forward = Callable[[ScheduleBatch], GenerationBatchResult]
+
+# Triton's interpreter would work out overflow checks, which it asserts only when debugging.
+interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 class _Pools(KVCacheConfigurator):

@@ -1,12 +1,15 @@
 """Runs on the real SGLang give the built-in engine's tokens, and bad input is named."""
 
+import os
 import socket
+import sys
 
 import psutil
 import pytest
 
 import testbed
 from testbed.core.errors import InputError
+from testbed.testing import fuzz
 
 SESSIONS = {
     "model": {"vocab_size": 32, "end_token": 0, "end_rate": 0.03},
@@ -101,20 +104,55 @@ def test_max_model_len_means_what_it_does_for_our_engine():
     assert theirs["token_digest"] == ours["token_digest"]
 
 
+def test_ignore_eos_means_what_it_does_for_our_engine():
+    """It goes on past the model's end token, and still stops at the request's own tokens."""
+    options = {"ends": {}, "goes_on": {"ignore_eos": True}}
+    options["stops"] = {"ignore_eos": True, "stop_token_ids": [1, 2]}
+    requests = [{"id": k, "prompt_len": 5, "max_tokens": 30} | v for k, v in options.items()]
+    model = {"vocab_size": 4, "end_token": 0, "end_rate": 0.3}
+    scenario = ONE | {"workload": {"requests": requests}, "model": model}
+    ours, theirs = (run(scenario, OVERLAP, engine) for engine in ("builtin", "sglang"))
+    assert theirs.summary["token_digest"] == ours.summary["token_digest"]
+    outcomes = theirs.requests.set_index("id")["outcome"].to_dict()
+    assert outcomes == {"ends": "stop", "goes_on": "length", "stops": "stop"}
+
+
+def test_kept_arguments_equal_those_that_sglang_resolves(monkeypatch):
+    from sglang.srt.server_args import ServerArgs
+
+    from testbed.adapters.sglang import server
+
+    def compared(arguments):
+        kept, whole = server_args(arguments), ServerArgs(**arguments)
+        whole.resolve_once()
+        overlap = {"disable_overlap_schedule": arguments["disable_overlap_schedule"]}
+        assert kept.resolved_dict() == whole.resolved_dict() | overlap
+        compared.times += 1
+        return kept
+
+    server_args, compared.times = server.server_args, 0
+    monkeypatch.setattr(server, "server_args", compared)
+    reached = fuzz(engine="sglang", seeds=25)
+    assert compared.times >= 25 and reached["cache_hit"]
+
+
 def test_a_prompt_longer_than_the_pool_is_rejected_in_its_words():
     (row,) = run(ONE, {"pool.num_blocks": 4, "pool.block_size": 4}).requests.itertuples()
     assert (row.outcome, row.output_tokens) == ("rejected", 0)
     assert "SGLang: Input length (20 tokens)" in row.reason
 
 
-def test_it_opens_no_socket_and_leaves_torch_as_it_was(monkeypatch):
+def test_it_opens_no_socket_and_leaves_the_process_as_it_was(monkeypatch):
     import torch
 
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it connected"))
+    run(ONE)  # its first start sets some variables for good
+    environment, excepthook = dict(os.environ), sys.excepthook
     before = psutil.Process().net_connections("all")
     run(ONE, {"replicas.count": 2})
     assert psutil.Process().net_connections("all") == before
-    assert torch.is_grad_enabled()
+    assert (dict(os.environ), sys.excepthook) == (environment, excepthook)
+    assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
     assert not torch.distributed.is_initialized()
 
 
@@ -132,6 +170,7 @@ def test_it_opens_no_socket_and_leaves_torch_as_it_was(monkeypatch):
         ({"engine.args": {"port": 1}}, "engine.args.port"),
         ({"engine.args": {"enable_unified_memory": True}}, "enable_unified_memory"),
         ({"engine.args": {"schedule_policy": "best"}}, "one of lpm"),
+        ({"engine.args": {"schedule_conservativeness": -1}}, "non-negative"),
         ({"engine.args": {"schedule_conservativeness": "low"}}, "schedule_conservativeness"),
         ({"engine.args": {"SGLANG_SWA_EVICTION_INTERVAL": "x"}}, "SWA_EVICTION_INTERVAL"),
     ],
