@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from testbed.core import events
 from testbed.core.errors import InvariantError
 from testbed.core.fuzzing import KnownFinding, ScenarioData
+from testbed.core.plan import FAILED
 from testbed.core.pool import blocks_for
 
 
@@ -23,6 +24,7 @@ class Stall(NamedTuple):
     window: int  # the tokens before a query's own; 0 without a window group
     window_pool: int
     window_free: int  # or evictable
+    window_hit: int  # of the window pool: what its cache hit locks, and what it would load
 
     def paged(self, tokens: int) -> int:
         return blocks_for(tokens, self.page) * self.page
@@ -33,11 +35,6 @@ class Stall(NamedTuple):
         rest = self.paged(self.tokens - self.prefix)
         beyond = max(min(rest, self.chunk) - self.window, 0)
         return beyond + min(rest + self.to_generate, self.window) + self.page
-
-    @property
-    def window_hit(self) -> int:
-        """The most of the window pool that its cache hit locks."""
-        return min(self.prefix, self.paged(self.window) + self.page)
 
 
 def _prompt_fills_pool(stall: Stall) -> bool:
@@ -85,6 +82,30 @@ def _aborted_among_drafts(error: InvariantError, scenario: ScenarioData) -> bool
     )
 
 
+def _retracted_after_its_abort(error: InvariantError, scenario: ScenarioData) -> bool:
+    handle, aborted = error.facts.get("handle"), False
+    for event in error.events:
+        aborted |= isinstance(event, events.Aborted) and handle in event.handles
+        reports = isinstance(event, events.Reported | events.Updated)
+        if aborted and reports and handle in event.outputs.preempted:
+            return True
+    return False
+
+
+def _fed_a_failed_draw(error: InvariantError, scenario: ScenarioData) -> bool:
+    """The wrong KV is that of a step which was in flight behind its row's failed draw."""
+    position, failed = error.facts.get("position"), set()
+    for step in error.events:
+        if hasattr(step, "rows"):
+            for row, drawn in zip(step.rows, step.output.tokens[0].tolist(), strict=False):
+                writes = row.start == position and any(error.block in t for t in row.tables)
+                if writes and row.life in failed:
+                    return True
+                if drawn == FAILED:
+                    failed.add(row.life)
+    return False
+
+
 KNOWN = [
     _stall("prompt-fills-pool", _prompt_fills_pool),
     _stall("ignore-eos-never-fits", _ignore_eos_never_fits),
@@ -92,4 +113,13 @@ KNOWN = [
     _stall("no-chunk-fits", _no_chunk_fits),
     _stall("chunk-starves-itself", _chunk_starves_itself),
     KnownFinding("abort-past-max-tokens", ["1.0.1"], ["stops_as_alone"], _aborted_among_drafts),
+    KnownFinding(
+        "abort-then-retraction",
+        ["1.0.1"],
+        ["cancelled_work_stops", "one_live_attempt"],
+        _retracted_after_its_abort,
+    ),
+    KnownFinding(
+        "nan-cached-as-stop", ["1.0.1"], ["cached_block_holds_its_key"], _fed_a_failed_draw
+    ),
 ]

@@ -5,7 +5,7 @@ It asks the tree only what both of its cores answer, the one in Rust and the one
 
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from sglang.srt.mem_cache.radix_cache import RadixKey
@@ -14,6 +14,8 @@ from testbed.adapters.sglang.calls import Calls, native_salt
 from testbed.adapters.sglang.findings import Stall
 from testbed.adapters.sglang.pages import Pages
 from testbed.core.errors import InvariantError
+from testbed.core.plan import FAILED
+from testbed.core.pool import blocks_for
 from testbed.core.scheduler import CachedBlock, SchedulerSnapshot
 from testbed.core.step import NULL_BLOCK
 
@@ -33,7 +35,8 @@ class Inspector:
     def watch(self, native: Any, salt: str | None) -> None:
         self._watched[native] = salt
 
-    def snapshot(self, idle: bool) -> SchedulerSnapshot:
+    def snapshot(self, idle: bool, loading: Container[int]) -> SchedulerSnapshot:
+        """The tree takes a block when its load is queued, so those `loading` get no name yet."""
         lists = self._sglang.request_lists().values()
         holders = [native for held in lists for native in held if native.kv.holds_kv]
         cached = self._tree_blocks(unlocked=False)
@@ -47,7 +50,7 @@ class Inspector:
             running=list(tables),
             tables=tables,
             free=[*free, *unlocked],
-            cached=self._names(cached),
+            cached=self._names([block for block in cached if block not in loading]),
             leftovers=list(self._leftovers()) if idle else [],
         )
 
@@ -84,7 +87,20 @@ class Inspector:
             window=self._sglang.sliding_window_size or 0,
             window_pool=pages.by_pool[1] * pages.size,
             window_free=sum(block >= pages.by_pool[0] for block in spare) * pages.size,
+            window_hit=0 if chunked else self._window_hit(first),
         )
+
+    def _window_hit(self, waiting: Any) -> int:
+        """Admission locks whole nodes of the tree, so this takes the same lock for a moment."""
+        tree, pages = self._sglang.tree_cache, self._pages
+        if waiting.last_node is None or not pages.by_pool[1]:
+            return 0
+        before = set(self._tree_blocks(unlocked=True))
+        lock = tree.lock(waiting.last_node)
+        locked = before.difference(self._tree_blocks(unlocked=True))
+        tree.unlock(lock)
+        on_host = blocks_for(max(waiting.window_host_hit_lengths.values(), default=0), pages.size)
+        return (sum(block >= pages.by_pool[0] for block in locked) + on_host) * pages.size
 
     def _tree_blocks(self, unlocked: bool) -> list[int]:
         blocks = []
@@ -151,6 +167,8 @@ class Inspector:
         size, root = self._pages.size, self._core.root_node_handle()
         for native, salt in list(self._watched.items()):
             tokens = native.origin_input_ids + native.output_ids
+            if tokens[-1] == FAILED:  # no prompt can have that token
+                tokens.pop()
             length, node, _ = self._core.match_full_device_prefix(radix_key(tokens, salt))
             if not length:
                 if native.finished():

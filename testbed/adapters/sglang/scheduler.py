@@ -117,7 +117,9 @@ class SglangScheduler(Scheduler):
 
     def snapshot(self) -> SchedulerSnapshot:
         self._server.activate()
-        return self._inspector.snapshot(idle=not self._calls)
+        loads = self._copies.loads() if self._copies else []
+        loading = {block for load in loads for block in load.blocks.tolist()}
+        return self._inspector.snapshot(not self._calls, loading)
 
     def describe_block(self, block: int) -> str:
         return "free" if block in self._pages.free_list() else "in use or cached"
