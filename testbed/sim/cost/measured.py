@@ -148,8 +148,11 @@ def _attention_points(path: Path, decode_tokens: int) -> tuple[Points, bool]:
     optional = ("layer", "prefill_key", "decode_q_len")
     wanted = {name: Wanted([name], required=False) for name in optional}
     batches = list(Table(path, wanted | {"time": Wanted(["time_us"])}))
-    if len({_label(cell) for batch in batches for cell in batch.columns.get("layer", ())}) > 1:
-        raise InputError(f"{path}: several kinds of attention `layer` are not modelled")
+    if not batches:
+        raise InputError(f"{path}: has no rows")
+    kinds = sorted({_label(cell) for batch in batches for cell in batch.columns.get("layer", ())})
+    if len(kinds) > 1:
+        raise InputError(f"{path}: several kinds of attention are not modelled: {kinds!r:.200}")
     found = {name for batch in batches for name in batch.header}
     by_keys = "prefill_key" in found
     axes = ("prefill_chunk", "prefill_key" if by_keys else "kv_prefill", "n_decode", "kv_decode")
