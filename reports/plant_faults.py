@@ -47,7 +47,8 @@ def planted(copy, original, fault):
 
 
 def _fuzz_copy(engine, folder, seeds):
-    sys.dont_write_bytecode = True  # the copy's caches are links too
+    # The copy's own caches are links too, and compiling the engine costs more than most campaigns.
+    sys.pycache_prefix, sys.dont_write_bytecode = os.path.join(folder, "bytecode"), False
     sys.path.insert(0, folder)
     from testbed.tools.fuzz.base import Base
     from testbed.tools.fuzz.campaign import Mode, try_seeds

@@ -155,3 +155,53 @@ copy_on_write_reversed:
   file: v1/core/single_type_kv_cache_manager.py
   old: "self._pending_cow_copies.append((source_block, cow_block))\n        cow_block.ref_cnt += 1"
   new: "self._pending_cow_copies.append((cow_block, source_block))\n        cow_block.ref_cnt += 1"
+victim_is_most_urgent:
+  about: preempts the most urgent request
+  file: v1/core/sched/scheduler.py
+  old: "key=lambda r: (r.priority, r.arrival_time),"
+  new: "key=lambda r: (-r.priority, r.arrival_time),"
+victim_shifts_the_list:
+  about: skips the request after a victim that was already in the step
+  file: v1/core/sched/scheduler.py
+  old: "if victim_index < req_index:"
+  new: "if False:"
+victim_keeps_drafts:
+  about: leaves a withdrawn victim's drafts in the step
+  file: v1/core/sched/scheduler.py
+  old: "scheduled_spec_decode_tokens.pop(preempted_req_id, None)"
+  new: "pass"
+no_slots_for_drafter:
+  about: gives a new row no slots for the drafter
+  file: v1/core/sched/scheduler.py
+  old: "num_lookahead_tokens=effective_lookahead_tokens,"
+  new: "num_lookahead_tokens=0,"
+loads_reserve_nothing:
+  about: admits a load into the blocks that earlier loads will need
+  file: v1/core/sched/scheduler.py
+  old: "reserved_blocks=reserved_blocks,"
+  new: "reserved_blocks=0,"
+loads_not_counted:
+  about: starts more loads in a step than its limit
+  file: v1/core/sched/scheduler.py
+  old: "num_async_kv_loads += 1"
+  new: "pass"
+watermark_ignored:
+  about: admits requests below the watermark
+  file: v1/core/kv_cache_manager.py
+  old: "watermark_blocks = self.watermark_blocks"
+  new: "pass"
+hit_one_block_short:
+  about: stops a hit one block early
+  file: v1/core/single_type_kv_cache_manager.py
+  old: "itertools.islice(full_block_hashes, max_length // block_size):"
+  new: "itertools.islice(full_block_hashes, max(max_length // block_size - 1, 0)):"
+new_blocks_not_zeroed:
+  about: gives attention a block that held a Mamba state, without zeroing it
+  file: v1/core/single_type_kv_cache_manager.py
+  old: "self.new_block_ids.extend(b.block_id for b in new_blocks)"
+  new: "pass"
+load_is_zeroed:
+  about: zeroes the blocks that a load is filling
+  file: v1/core/single_type_kv_cache_manager.py
+  old: "if self._record_new_block_ids and record_for_zeroing:\n            self.new_block_ids.extend(b.block_id"
+  new: "if self._record_new_block_ids:\n            self.new_block_ids.extend(b.block_id"
