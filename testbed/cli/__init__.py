@@ -6,8 +6,10 @@ import importlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from typing import Annotated, NoReturn
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -34,6 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     # A polite kill unwinds as Ctrl-C does, so that unfinished output is removed.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    previous_hook = sys.unraisablehook
+    sys.unraisablehook = partial(_repeat_lost_signal, previous_hook)
     # Imports make many objects that never die; looking at them less saves a sixth of a short run.
     thresholds = gc.get_threshold()
     gc.set_threshold(100_000, *thresholds[1:])
@@ -55,8 +59,21 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(2)
     finally:
         signal.signal(signal.SIGTERM, previous)
+        sys.unraisablehook = previous_hook
         gc.set_threshold(*thresholds)
     sys.exit(0)
+
+
+def _repeat_lost_signal(otherwise: Callable[[Any], object], lost: Any) -> None:
+    """Python drops an exception in a finaliser, and loading a kernel runs many of those."""
+    if isinstance(lost.exc_value, KeyboardInterrupt):
+        number = signal.SIGINT
+    elif isinstance(lost.exc_value, SystemExit) and lost.exc_value.code == 128 + signal.SIGTERM:
+        number = signal.SIGTERM
+    else:
+        otherwise(lost)
+        return
+    threading.Timer(0.1, os.kill, (os.getpid(), number)).start()  # at once, it would be lost here
 
 
 def _application(wanted: str) -> typer.Typer:

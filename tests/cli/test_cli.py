@@ -155,6 +155,31 @@ def test_a_signal_never_harms_the_earlier_run(cli, number):
     assert all(cli("diff", "r", str(leftover))[0] == 2 for leftover in leftovers)
 
 
+SIGNALLING_POLICY = """
+import signal, time
+
+class Garbage:
+    def __del__(self):
+        signal.raise_signal({number})
+
+class Policy:
+    def key(self, request):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        Garbage()
+        time.sleep(10)
+        raise AssertionError("the run went on")
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_lands_in_a_finaliser_still_stops_the_run(number):
+    Path("signalling.py").write_text(SIGNALLING_POLICY.format(number=int(number)))
+    policy = ["--allow-plugins", "--set", "scheduler.policy=signalling:Policy"]
+    done = subprocess.run([*COMMAND, *RUN, *policy], capture_output=True)
+    assert done.returncode == 128 + number
+    assert b"Traceback" not in done.stderr
+
+
 def test_the_manuals_dotted_names_need_only_import_testbed():
     names = "testbed.pool.PlainPool, testbed.sampling.flashinfer, testbed.checks.sampler"
     script = f"import testbed; {names}; assert not hasattr(testbed, 'x')"
