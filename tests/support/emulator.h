@@ -39,8 +39,10 @@ struct Barrier {
   }
 };
 struct Warp { Barrier barrier; uint64_t slots[2][32]; };
+// Where a fiber goes on. `swapcontext` would make a system call at every switch.
+struct Place { void* words[5]; };
 struct Fiber {
-  ucontext_t context;
+  Place place;
   unsigned thread, rank;
   Barrier* waits_at;
   int waits_for, cluster_generation;
@@ -51,17 +53,21 @@ static std::vector<Fiber> fibers;
 static std::vector<Warp> warps;
 static std::vector<Barrier> blocks;
 static std::vector<std::vector<uint4>> shared;
-static std::vector<char> stacks;
+static std::vector<Place> starts;  // one on each stack, and kept from launch to launch
 static Barrier cluster;
 static Fiber* me;
-static ucontext_t scheduler;
+static Place scheduler;
 static std::function<void()> body;
 static bool backwards, misused_cluster;
 
+[[gnu::noipa, noreturn]] static void jump(Place& to) { __builtin_longjmp(to.words, 1); }
+[[gnu::noipa]] static void swap(Place& from, Place& to) {
+  if (!__builtin_setjmp(from.words)) jump(to);
+}
 inline void wait(Barrier& barrier, int generation) {
   if (barrier.generation != generation) return;
   me->waits_at = &barrier, me->waits_for = generation;
-  swapcontext(&me->context, &scheduler);
+  swap(me->place, scheduler);
 }
 inline int arrive(Barrier& barrier, bool vote = false) {
   int generation = barrier.generation;
@@ -89,9 +95,19 @@ template <class T> T from_lane(T value, int lane) {
 }
 inline char* dynamic_shared() { return (char*)shared[me->rank].data(); }
 inline void start() {
+  if (!__builtin_setjmp(starts.back().words)) jump(scheduler);
   body();
   me->done = true, misused_cluster |= me->owes_wait;
   for (Barrier* barrier : {&blocks[me->rank], &cluster}) barrier->members--, barrier->settle();
+  jump(scheduler);
+}
+[[gnu::noipa]] static void add_stack() {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = new char[STACK], context.uc_stack.ss_size = STACK;
+  makecontext(&context, start, 0);
+  starts.emplace_back();
+  if (!__builtin_setjmp(scheduler.words)) setcontext(&context);
 }
 
 enum Status { FINE, WRONG_ARGUMENTS, DEADLOCK, SHARED_OVERRUN, MISUSED_CLUSTER };
@@ -104,14 +120,10 @@ inline Status run_cluster(unsigned first, unsigned size, size_t shared_bytes) {
   cluster = Barrier{int(size * threads)};
   shared.assign(size, std::vector<uint4>((shared_bytes + GUARD) / 16 + 1));
   for (auto& memory : shared) memset(memory.data(), 0xCD, memory.size() * 16);
-  stacks.resize(std::max(stacks.size(), fibers.size() * STACK));
+  while (starts.size() < fibers.size()) add_stack();
   for (size_t i = 0; i < fibers.size(); i++) {
     Fiber& fiber = fibers[i];
-    fiber.thread = i % threads, fiber.rank = i / threads;
-    getcontext(&fiber.context);
-    fiber.context.uc_stack.ss_sp = &stacks[i * STACK], fiber.context.uc_stack.ss_size = STACK;
-    fiber.context.uc_link = &scheduler;
-    makecontext(&fiber.context, start, 0);
+    fiber.thread = i % threads, fiber.rank = i / threads, fiber.place = starts[i];
   }
   backwards = !backwards, misused_cluster = false;
   for (size_t left = fibers.size(); left;) {
@@ -124,7 +136,7 @@ inline Status run_cluster(unsigned first, unsigned size, size_t shared_bytes) {
           me = &fibers[backwards ? fibers.size() - 1 - i : i];
           if (me->done || (me->waits_at && me->waits_at->generation == me->waits_for)) continue;
           me->waits_at = nullptr, threadIdx.x = me->thread, blockIdx.x = first + me->rank;
-          swapcontext(&scheduler, &me->context);
+          swap(scheduler, me->place);
           moved = again = true, left -= me->done;
         }
       }
