@@ -69,6 +69,8 @@ class SglangScheduler(Scheduler):
         inbox = self._sglang.inbox
         if preempt:
             inbox.append(messages.PauseGenerationReqInput(mode="retract"))
+            if self._checked:
+                self._rules.note_pause(inbox[-1], self._batches.rows.values())
         inbox.append(messages.FlushCacheReqInput())
         if preempt:
             inbox.append(messages.ContinueGenerationReqInput(torch_empty_cache=False))

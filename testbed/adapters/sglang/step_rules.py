@@ -1,6 +1,6 @@
 """What a scenario's keys and SGLang's own options promise of each batch that it launches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sglang.srt.managers.schedule_batch import ScheduleBatch
@@ -14,11 +14,16 @@ from testbed.core.errors import InvariantError
 class StepRules:
     def __init__(self, scheduler: Any, settings: Settings) -> None:
         self._sglang, self._settings = scheduler, settings
+        self._pauses: list[tuple[Any, list[Row]]] = []  # each message, and the rows when it came
+
+    def note_pause(self, message: Any, rows: Iterable[Row]) -> None:
+        self._pauses.append((message, list(rows)))
 
     def check(
         self, batch: ScheduleBatch, rows: Sequence[Row], new: Sequence[Row], victims: Sequence[Row]
     ) -> None:
         """`new` are the rows that it admitted for this batch, and `victims` those it retracted."""
+        self._check_pauses()
         arguments = self._settings.arguments
         prefills = (
             len(rows) - len(batch.decoding_reqs or ()) if batch.forward_mode.is_extend() else 0
@@ -37,6 +42,12 @@ class StepRules:
         # A window or a load from the host can make a hit shorter than the tree's match.
         if not self._settings.window and not self._sglang.enable_hierarchical_cache:
             self._check_hits(new)
+
+    def _check_pauses(self) -> None:
+        while self._pauses and not any(self._pauses[0][0] is m for m in self._sglang.inbox):
+            for row in self._pauses.pop(0)[1]:
+                if not row.retracted and row.native.kv.holds_kv:
+                    raise row.broke("reset_preempts_all", "has kept its KV through the pause")
 
     def _check_admission(self, new: Sequence[Row], victims: Sequence[Row]) -> None:
         just_queued = [row.native for row in victims]

@@ -54,3 +54,14 @@ def test_each_planted_fault_fits_the_source():
     package = Path(importlib.util.find_spec("sglang").origin).parent
     for name, fault in YAML(typ="safe").load(REPORTS / "faults.yaml").items():
         assert (package / fault["file"]).read_text("utf-8").count(fault["old"]) == 1, name
+
+
+def test_a_pause_must_retract_every_request(monkeypatch):
+    path, no_abort = (
+        REPORTS / "abort-then-retraction.yaml",
+        {"workload.requests.0.abort_after_ms": None},
+    )
+    assert testbed.run(path, "cpu", no_abort).summary["preemptions"] == 1
+    monkeypatch.setattr("sglang.srt.managers.scheduler.Scheduler._retract_batches", lambda *_: None)
+    with pytest.raises(InvariantError, match="reset_preempts_all"):
+        testbed.run(path, "cpu", no_abort)
