@@ -178,6 +178,14 @@ def larger(_: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def smaller(_: Any, a: Any, b: Any) -> Any:
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+    return _operation(a, [a, b], emit)
+
+
+@intrinsic
 def either_nan(_: Any, a: Any, b: Any) -> Any:
     return _operation(
         _like(a, types.boolean), [a, b], lambda builder, a, b: builder.fcmp_unordered("uno", a, b)
@@ -264,10 +272,10 @@ def lowest_bit(_: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def compact(_: Any, v: Any, bits: Any) -> Any:
-    """The lanes whose bit is set, moved to the front. The other lanes hold anything."""
+def set_lanes(_: Any, bits: Any) -> Any:
+    """The numbers of the lanes whose bit is set, and then zeros."""
 
-    def emit(builder: Any, v: Any, bits: Any) -> Any:
+    def emit(builder: Any, bits: Any) -> Any:
         orders = bytearray()
         for mask in range(1 << WIDTH):
             orders += bytes(i for i in range(WIDTH) if mask >> i & 1).ljust(WIDTH, b"\0")
@@ -276,14 +284,23 @@ def compact(_: Any, v: Any, bits: Any) -> Any:
         )
         line = builder.bitcast(table, ir.VectorType(ir.IntType(8), WIDTH).as_pointer())
         order = builder.load(builder.gep(line, [bits]), align=1)
-        order = builder.zext(order, ir.VectorType(_I32, WIDTH))
+        return builder.zext(order, ir.VectorType(_I32, WIDTH))
+
+    return _operation(Lanes(types.int32), [bits], emit, types.int64)
+
+
+@intrinsic
+def permute(_: Any, v: Any, order: Any) -> Any:
+    """Lane i of the result is lane `order[i]` of `v`."""
+
+    def emit(builder: Any, v: Any, order: Any) -> Any:
         moved = v
         for i in range(WIDTH):  # LLVM turns this pattern into one permutation
             lane = builder.extract_element(v, builder.extract_element(order, _I32(i)))
             moved = builder.insert_element(moved, lane, _I32(i))
         return moved
 
-    return _operation(v, [v, bits], emit, v, types.int64)
+    return _operation(v, [v, order], emit)
 
 
 @intrinsic

@@ -166,9 +166,9 @@ def fill_logits(rows: Any, wanted: Any, end_token: int, end_threshold: int, out:
 def first_wrong(cache: Any, slot: int, group: int, tokens: Any, start: int) -> int:
     """The first position from `start` whose KV is not that of `tokens`, or -1."""
     kv, size = cache[0], cache[4][group, GROUP_BLOCK_SIZE]
-    value = _tagged(hash_tokens(tokens, int64(0), start), group)
+    value, room = _tagged(hash_tokens(tokens, int64(0), start), group), size - start % size
     while start < len(tokens):
-        at, known = locate(cache, slot, group, start), tokens[start : start - start % size + size]
+        at, known = locate(cache, slot, group, start), tokens[start : start + room]
         block = kv[at : min(at + len(known), len(kv) - 1)]
         for j in range(len(block)):
             value = np.add(value, token_hash(known[j], start + j))
@@ -176,7 +176,7 @@ def first_wrong(cache: Any, slot: int, group: int, tokens: Any, start: int) -> i
                 return start + j
         if len(block) < len(known):
             return start
-        start += len(known)
+        start, room = start + len(known), size
     return -1
 
 

@@ -13,16 +13,18 @@ from kernels_numba.cpu.lanes import (
     WIDTH,
     advance,
     bitmask,
-    compact,
     count_bits,
     larger,
     largest,
     load,
     load_wide,
+    permute,
     quarters,
     reinterpret,
     repeat,
     repeat_wide,
+    set_lanes,
+    smaller,
     store,
     to_float64,
     total,
@@ -49,6 +51,12 @@ class Candidates(NamedTuple):
     weights: Any
     spare_values: Any
     spare_weights: Any
+
+
+@small_helper
+def compact(v: Any, bits: int) -> Any:
+    """The lanes whose bit is set, moved to the front. The other lanes hold anything."""
+    return permute(v, set_lanes(bits))
 
 
 @small_helper
@@ -84,12 +92,12 @@ def _count_above(values: Any, n: int, pivot: Any) -> Any:
 @small_helper
 def _extremes(values: Any, n: int, low: Any, high: Any) -> tuple[Any, Any]:
     """The least value over `low`, and the greatest that is not over `high`."""
-    negated_least = greatest = repeat_wide(MASKED)
-    for i in range(0, n, WIDE):
-        x = load_wide(values, i)
-        negated_least = larger(negated_least, where(x > low, 0 - x, MASKED))
-        greatest = larger(greatest, where(x > high, MASKED, x))
-    return np.float32(0) - largest(negated_least), largest(greatest)
+    least, greatest = repeat(-MASKED), repeat(MASKED)
+    for i in range(0, n, 2 * WIDTH):  # wide vectors would not fit in the registers
+        a, b = load(values, i), load(values, i + WIDTH)
+        least = smaller(least, smaller(where(a > low, a, -MASKED), where(b > low, b, -MASKED)))
+        greatest = larger(greatest, larger(where(a > high, MASKED, a), where(b > high, MASKED, b)))
+    return np.float32(0) - largest(0 - least), largest(greatest)
 
 
 @small_helper

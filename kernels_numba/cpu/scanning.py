@@ -9,20 +9,20 @@ from kernels_numba.cpu.lanes import (
     WIDTH,
     advance,
     bitmask,
-    compact,
     count_bits,
     either_nan,
-    lane_numbers,
     larger,
     largest,
     load,
     load_columns,
     lowest_bit,
+    permute,
     pointer,
     prefetch,
     quarters,
     repeat,
     repeat_wide,
+    set_lanes,
     store,
     to_float64,
     total,
@@ -162,12 +162,12 @@ def gather(row: Row, c: Candidates, floor: Any, first: int, end: int) -> int:
         while groups:
             group = start + lowest_bit(groups)
             groups &= groups - 1
-            logits, tokens = group_logits(row, group), lane_numbers() + group * GROUP
+            logits = group_logits(row, group)
             for i in range(0, GROUP, WIDTH):
                 x = flush_lanes(load(logits, i))
                 bits = bitmask(x >= floor)
-                store(c.values, n, compact(x, bits))
-                store(c.tokens, n, compact(tokens + i, bits))
+                store(c.values, n, permute(x, set_lanes(bits)))
+                store(c.tokens, n, set_lanes(bits) + (group * GROUP + i))
                 n += count_bits(bits)
     pad(c.values, c.weights, n)
     return n
