@@ -43,6 +43,7 @@ class Drafts:
         self._acceptance = np.array(speculation.acceptance or [0] * self.most, np.float64)
         self._in_spans = not (self.placeholders or batch.groups)
         self._drafted = self._accepted = 0  # in steps of a span that get no update
+        self._rejections = np.empty((2, len(batch.state)), np.int32)
 
     def plan(self, plan: StepPlan) -> None:
         """Say how many of each row's tokens are drafts, and how the rows grow in a span."""
@@ -70,12 +71,12 @@ class Drafts:
         self, plan: StepPlan, slots: Ints, output: ModelOutput, outputs: EngineOutputs
     ) -> int:
         """Follows `rows.take_step`. Returns how many rows have had drafts rejected."""
-        rejections = np.empty((2, len(slots)), np.int32)
+        rejections = self._rejections
         proposed = np.full_like(slots, self.most) if self.placeholders else output.next_drafts
-        tokens = output.tokens[-(len(output.tokens) // output.steps) :]
         count, drafted, accepted = _settle(
-            slots, plan.handles, plan.drafts, tokens, proposed, self.batch.state, rejections
-        )
+            slots, plan.handles, plan.drafts, output.tokens, output.steps, proposed,
+            self.batch.state, rejections,
+        )  # fmt: skip
         if count:
             self.give_back(rejections[0, :count], rejections[1, :count])
         outputs.drafted, outputs.accepted = self._drafted + drafted, self._accepted + accepted
@@ -143,7 +144,14 @@ def _launched(
 
 @loop
 def _settle(
-    slots: Any, handles: Any, drafts: Any, tokens: Any, proposed: Any, state: Any, rejections: Any
+    slots: Any,
+    handles: Any,
+    drafts: Any,
+    tokens: Any,
+    steps: int,
+    proposed: Any,
+    state: Any,
+    rejections: Any,
 ) -> tuple[int, int, int]:
     """Lists the slots that lose drafts, with their new lengths. Returns how many, and the drafts
     verified and accepted.
@@ -151,7 +159,7 @@ def _settle(
     count = drafted = accepted = 0
     for column, slot in enumerate(slots):
         scheduled, emitted = drafts[column] if column < len(drafts) else 0, 0
-        for line in range(len(tokens)):
+        for line in range(len(tokens) - len(tokens) // steps, len(tokens)):
             emitted += tokens[line, column] >= 0
         kept = max(emitted - 1, 0)
         drafted, accepted = drafted + scheduled, accepted + kept

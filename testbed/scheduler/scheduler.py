@@ -8,7 +8,7 @@ import numpy as np
 
 from testbed.core.errors import InvariantError
 from testbed.core.outputs import EngineOutputs, Finished, Handoff, Transfer
-from testbed.core.plan import Ints
+from testbed.core.plan import FAILED, Ints
 from testbed.core.policy import PreemptionPolicy, ReplicaView, RequestView
 from testbed.core.pool import ONE_A_STEP, OutOfBlocks
 from testbed.core.request import EngineRequest
@@ -330,15 +330,14 @@ class BuiltinScheduler(SpanScheduler):
             batch.state, store.data, store.extents, self._noted,
         )) < 0:  # fmt: skip
             store.reserve(slots, len(output.tokens))
-        if self.drafts and self.drafts.settle(plan, slots, output, self.lifecycle.outputs):
+        outputs = self.lifecycle.outputs
+        if self.drafts and self.drafts.settle(plan, slots, output, outputs):
             self.probe.count("draft_rejected")
-        if self.drafts or self.steps_in_flight > 1:
+        if outputs.accepted or self.steps_in_flight > 1:
             self._key_late_tokens()
         if output.embeddings is not None:
             owners = dict(zip(slots.tolist(), plan.handles.tolist(), strict=True))
-            self.lifecycle.outputs.embeddings = {
-                owners[slot]: each for slot, each in output.embeddings.items()
-            }
+            outputs.embeddings = {owners[slot]: each for slot, each in output.embeddings.items()}
         return self._endings(plan, output, count) if count else None
 
     def _key_late_tokens(self) -> None:
@@ -361,7 +360,8 @@ class BuiltinScheduler(SpanScheduler):
             if not ends or state is None or state.search is not None:
                 continue
             if (finish := output.finish.item(column)) == FINISHED_ERROR:
-                self.probe.count("row_failed")
+                if FAILED in output.tokens[:, column]:  # or else the host has failed it
+                    self.probe.count("row_failed")
                 finished[state] = Finished(state.handle, "error", ROW_FAILED)
             else:
                 outcome = "stop" if finish == FINISHED_STOP else "length"

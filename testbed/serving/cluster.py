@@ -175,7 +175,10 @@ class Cluster:
 
     def take(self, engine: Engine, outputs: EngineOutputs, ends_ns: Times) -> None:
         handles, tokens, endings = outputs.handles, outputs.tokens, None
-        if outputs.embeddings or outputs.searched or outputs.preempted or outputs.drafted:
+        if outputs.drafted:
+            self.drafted += outputs.drafted
+            self.accepted += outputs.accepted
+        if outputs.embeddings or outputs.searched or outputs.preempted:
             self._note(outputs, ends_ns.item(-1))
         if handles is not None and tokens is not None and tokens.size:
             self.buffer.append(handles, tokens, outputs.logprobs, ends_ns)
@@ -197,8 +200,6 @@ class Cluster:
                     engine.abort(job.handle)
 
     def _note(self, outputs: EngineOutputs, now_ns: int) -> None:
-        self.drafted += outputs.drafted
-        self.accepted += outputs.accepted
         for handle in outputs.preempted:
             if handle in self.jobs:
                 self.jobs[handle].preemptions += 1

@@ -37,7 +37,7 @@ class StepLog:
             plan.handles, plan.counts, output.tokens, ends, plan.usage,
         )  # fmt: skip
         if output.missing_drafts is not None:
-            self._rows[filled - len(ends) : filled, _TOKENS] -= output.missing_drafts.sum(1)
+            _subtract_missing(self._rows, filled - len(ends), output.missing_drafts)
         self.preemptions = 0
         if filled >= _BATCH:
             self.flush()
@@ -54,6 +54,12 @@ def _beam_facts(plan: StepPlan, output: ModelOutput) -> tuple[int, int]:
     """How many beams took a step, and a hash of what they found."""
     parts = (part.tobytes() for group in output.candidates for part in group)
     return sum(len(group.slots) for group in plan.beams), zlib.crc32(b"".join(parts))
+
+
+@jit(_nrt=False, nogil=False)
+def _subtract_missing(log: Any, at: int, missing_drafts: Any) -> None:
+    for step in range(len(missing_drafts)):
+        log[at + step, _TOKENS] -= missing_drafts[step].sum()
 
 
 @jit(_nrt=False, nogil=False)

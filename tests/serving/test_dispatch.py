@@ -82,6 +82,8 @@ def test_parallel_equals_serial(backend, dispatch):
     assert parallel.chunks.astype(str).equals(serial.chunks.astype(str))
     failed = {name for name, fate in column(parallel, "outcome").items() if fate == "error"}
     assert failed == {"r1", "r2"}
+    counters = parallel.summary["counters"]
+    assert (counters["row_failed"], counters["dispatch_error"]) == (1, 1)
 
 
 @pytest.mark.parametrize("at_ms", [0, 15])
