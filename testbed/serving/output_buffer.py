@@ -37,6 +37,7 @@ class OutputBuffer:
         self._rows = self._row_of.data  # the same, with quicker access to single numbers
         self._free_rows: list[int] = []
         self._state = np.zeros((0, 5), np.int64)
+        self._fields = self._state.data
         self._words = TokenStore(0)
         # Nanoseconds, and how many such gaps. The first entry counts the others.
         self._gaps = np.zeros((_FEWEST_GAPS, 2), np.int64)
@@ -45,6 +46,7 @@ class OutputBuffer:
         if not self._free_rows:
             old, new = len(self._state), 2 * len(self._state) + 16
             self._state = np.resize(self._state, (new, 5))
+            self._fields = self._state.data
             self._words.grow(new)
             self._free_rows += range(new - 1, old - 1, -1)
         if handle >= len(self._rows):
@@ -52,7 +54,7 @@ class OutputBuffer:
             self._rows = self._row_of.data
         self._rows[handle] = row = self._free_rows.pop()
         width = 2 + 2 * sampling.top_logprobs if sampling.logprobs else 1
-        _STATE.pack_into(self._state, row * _STATE.size, width, interval, 0, -1, -1)
+        _STATE.pack_into(self._fields, row * _STATE.size, width, interval, 0, -1, -1)
         self._words.clear(row, max_tokens * width if max_tokens * width < _RESERVED else _RESERVED)
 
     def append(
@@ -92,7 +94,7 @@ class OutputBuffer:
             return NO_OUTPUT
         self._rows[handle] = -1
         self._free_rows.append(row)
-        width, _, unsent, first_ns, last_ns = _STATE.unpack_from(self._state, row * _STATE.size)
+        width, _, unsent, first_ns, last_ns = _STATE.unpack_from(self._fields, row * _STATE.size)
         if unsent and last_ns >= 0 and now_ns is not None:
             if self._gaps[0, 0] + 1 == len(self._gaps):
                 self.flush()
