@@ -50,7 +50,7 @@ def summary_of(scenario, backend="cpu", overrides=None, **options):
 
 @pytest.fixture
 def timed_run(timed):
-    """One thread does a CPU run, so its CPU time is its wall time on an idle machine."""
+    """A CPU run keeps one core busy, so its CPU time is about its wall time on an idle machine."""
 
     def run(name, scenario, backend="cpu", overrides=None, options=None, unit="s", **keywords):
         work = functools.partial(summary_of, scenario, backend, overrides, **options or {})
@@ -216,7 +216,7 @@ def test_dispatch(timed_run, backend, rows):
     stream = {"rate": 1e9, "count": rows, "prompt_len": 4, "max_tokens": 60, "stop": ["THE END"]}
     scenario = {"workload": {"streams": [stream]}}
     serial = summary_of(scenario, backend)
-    timing = {"unit": "us", "per": serial["steps"], "rounds": 5, "clock": "wall"}
+    timing = {"unit": "us", "per": serial["steps"], "rounds": 5}
     for workers in (0, 2, 8):
         overrides, case = {"dispatch.workers": workers}, {"rows": rows, "workers": workers}
         summary = timed_run("dispatch", scenario, backend, overrides, **timing, **case).result
