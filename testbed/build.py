@@ -187,8 +187,7 @@ class _Assembly:
             for number in range(len(engines), len(engines) + count):
                 replica = Replica(
                     scenario, number, prefill_only, backend,
-                    self.model.vocab_size, self.max_model_len, self.probe,
-                    self.scenario.pool.num_blocks,
+                    self.model.vocab_size, self.max_model_len, self.probe, self.scenario,
                 )  # fmt: skip
                 engines.append(self.engine(replica, cost, listener))
         return engines

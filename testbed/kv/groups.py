@@ -14,6 +14,19 @@ from testbed.core.step import KVGroup
 _ENDLESS_WINDOW = 2**31 - 1
 
 
+def most_blocks(groups: Sequence[KVGroup], block_size: int, tokens_in_flight: int) -> list[int]:
+    """By group. A window holds the tokens in flight too, and may begin anywhere in a block."""
+    return [
+        blocks_for(group.window - 1 + tokens_in_flight, block_size) + 1 if group.window else 2**31
+        for group in groups
+    ]
+
+
+def blocks_needed(tokens: int, block_size: int, most_by_group: Sequence[int]) -> int:
+    """The most that a sequence holds at once while it computes so many tokens."""
+    return sum(min(blocks_for(tokens, block_size), most) for most in most_by_group)
+
+
 class KVGroups:
     """Stands where a `SpanPool` would, and gives each slot a table in every group.
 
@@ -29,12 +42,7 @@ class KVGroups:
         self.usage, self.shared_blocks = pool.usage, pool.shared_blocks
         self.hold, self.release_blocks = pool.hold, pool.release_blocks
         self.snapshot, self.device = pool.snapshot, getattr(pool, "device", None)
-        # While a prompt is computed, a window holds the tokens in flight too, and may begin
-        # anywhere in a block.
-        self._most_blocks = [
-            blocks_for(window - 1 + tokens_in_flight, self.block_size) + 1 if window else 2**31
-            for window in self.windows
-        ]
+        self._most_blocks = most_blocks(groups, self.block_size, tokens_in_flight)
         self._tokens_in_flight, self._spare_seq = tokens_in_flight, slots * self.count
         self._seqs_of = np.arange(slots * self.count, dtype=np.int32).reshape(slots, -1)
         self._slot_of = np.arange(slots).repeat(self.count)  # `take` is quicker than `repeat`
@@ -49,8 +57,7 @@ class KVGroups:
         return self.pool.starts
 
     def blocks_needed(self, tokens: int) -> int:
-        """The most that a sequence holds at once while it computes so many tokens."""
-        return sum(min(blocks_for(tokens, self.block_size), most) for most in self._most_blocks)
+        return blocks_needed(tokens, self.block_size, self._most_blocks)
 
     def lookup(self, tokens: Int32s, salt: str | None = None) -> int:
         """The longest prefix for which every group has what the next token reads."""

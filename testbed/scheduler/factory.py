@@ -1,6 +1,6 @@
 """Builds our scheduler for one replica, from the scenario and a table of its parts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,9 @@ from testbed.core.plugins import load_plugin, policy_factory
 from testbed.core.scheduler import Scheduler
 from testbed.core.step import KVGroup
 from testbed.kv.connector import KVConnector
-from testbed.kv.groups import KVGroups
+from testbed.kv.groups import KVGroups, blocks_needed, most_blocks
 from testbed.scenario.fields import name_and_args
+from testbed.scenario.schema import Scenario
 from testbed.scheduler.batch import RunningBatch
 from testbed.scheduler.drafts import Drafts
 from testbed.scheduler.forks import Beams, Forking, Samples
@@ -68,7 +69,7 @@ def _scheduler(parts: Parts, replica: Replica) -> Scheduler:
     connector = parts["connector"](pool, tiers, replica.probe)
     queue = parts["queue"](policy(), pool)
     lifecycle = parts["lifecycle"](replica.number, batch, queue, connector, replica.probe)
-    loads = parts["loads"](lifecycle, replica.decode_blocks)
+    loads = parts["loads"](lifecycle, _fits(replica.decode_side))
     forking = Forking(lifecycle, parts["samples"](lifecycle), parts["beams"](lifecycle))
     drafts = windows = None
     if proposer := speculation(scenario):
@@ -77,6 +78,14 @@ def _scheduler(parts: Parts, replica: Replica) -> Scheduler:
     if batch.groups:
         windows = parts["windows"](batch, config.steps_in_flight)
     return parts["scheduler"](config, lifecycle, victims(), loads, forking, drafts, windows)
+
+
+def _fits(side: Scenario) -> Callable[[int], bool]:
+    """Whether a sequence of so many tokens fits a pool. With windows that depends on its steps."""
+    sizes, limits = side.pool, side.scheduler
+    in_flight = limits.max_num_batched_tokens * limits.steps_in_flight
+    most = most_blocks(kv_groups(side), sizes.block_size, in_flight)
+    return lambda tokens: blocks_needed(tokens, sizes.block_size, most) <= sizes.num_blocks
 
 
 def _pool(parts: Parts, replica: Replica, config: Config) -> Any:

@@ -1,6 +1,6 @@
 """Requests whose KV comes from a tier or a prefill replica. They wait without stalling others."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -12,10 +12,10 @@ from testbed.scheduler.request import WAITING_FOR_KV, RequestState
 
 
 class Loads:
-    def __init__(self, lifecycle: Lifecycle, decode_blocks: int) -> None:
+    def __init__(self, lifecycle: Lifecycle, fits_decode_side: Callable[[int], bool]) -> None:
         self.lifecycle, self.batch, self.pool = lifecycle, lifecycle.batch, lifecycle.pool
         self.connector, self.probe = lifecycle.connector, lifecycle.probe
-        self.decode_blocks = decode_blocks
+        self.fits_decode_side = fits_decode_side  # by a sequence's length
         self.behind_step: list[Transfer] = []  # into blocks that a step in flight may touch
 
     def start(self, state: RequestState, width: int, tokens: Ints, in_flight: int) -> bool:
@@ -77,7 +77,7 @@ class Loads:
         """Those that have a token, the KV of all before it, and room in a decode replica's pool."""
         for state in self.batch.running():
             known = len(self.batch.known(state))
-            fits = self.batch.blocks_needed(known) <= self.decode_blocks
+            fits = self.fits_decode_side(known)
             if fits and state.prompt_len <= self.batch.computed(state) == known - 1:
                 yield state
 

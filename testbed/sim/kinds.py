@@ -25,7 +25,7 @@ class Replica(NamedTuple):
     vocab_size: int
     max_model_len: int | None  # the scenario's or the model's, whichever is less
     probe: Probe
-    decode_blocks: int = 0  # the size of the pools that a prefill replica hands over to
+    decode_side: Scenario  # as the replicas see it that a prefill replica hands over to
 
 
 class EngineKind(NamedTuple):

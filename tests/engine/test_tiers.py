@@ -154,3 +154,16 @@ def test_a_request_that_stays_on_a_prefill_replica_waits_for_its_drafts_in_fligh
     sections = {"replicas": replicas, "pool": {"num_blocks": 4}}
     run = simulate(stays, speculative={"draft_tokens": 2, "acceptance": 0.5}, **sections)
     assert column(run, "tokens") == column(simulate(stays), "tokens")
+
+
+@pytest.mark.parametrize(("prefill", "decode", "replica"), [(1, 2048, 1), (2048, 1, 0)])
+def test_windows_are_handed_over_if_they_fit_with_the_decode_sides_steps(prefill, decode, replica):
+    own = {"num_blocks": 64, "max_num_batched_tokens": prefill}
+    run = simulate(
+        request("a", 18, 2),
+        model={"kv_groups": ["full", {"window": 1}]},
+        pool={"block_size": 3, "num_blocks": 12},
+        scheduler={"max_num_batched_tokens": decode},
+        replicas={"prefill": 1, "prefill_settings": own},
+    )
+    assert (column(run, "outcome"), column(run, "replica")) == ({"a": "length"}, {"a": replica})
