@@ -8,6 +8,9 @@ from testbed.core.fuzzing import KnownFinding, ScenarioData
 from testbed.core.plan import FAILED
 from testbed.core.pool import blocks_for
 
+OUT_OF_MEMORY = "Out of memory even after retracting all other requests"
+STORES_PENDING = " Copies to the host had blocks locked."  # our addition to that reason
+
 
 class Stall(NamedTuple):
     """The request that is first in line while SGLang launches nothing. Sizes are in tokens."""
@@ -106,6 +109,10 @@ def _fed_a_failed_draw(error: InvariantError, scenario: ScenarioData) -> bool:
     return False
 
 
+def _starved_by_stores(error: InvariantError, scenario: ScenarioData) -> bool:
+    return str(error.facts.get("reason")).endswith(STORES_PENDING)
+
+
 KNOWN = [
     _stall("prompt-fills-pool", _prompt_fills_pool),
     _stall("ignore-eos-never-fits", _ignore_eos_never_fits),
@@ -122,4 +129,5 @@ KNOWN = [
     KnownFinding(
         "nan-cached-as-stop", ["1.0.1"], ["cached_block_holds_its_key"], _fed_a_failed_draw
     ),
+    KnownFinding("store-aborts-decode", ["1.0.1"], ["error_has_a_cause"], _starved_by_stores),
 ]

@@ -13,6 +13,7 @@ from sglang.srt.managers.utils import GenerationBatchResult
 
 from testbed.adapters.sglang.batches import Batches, Row, fill_in
 from testbed.adapters.sglang.calls import Calls, rid_of
+from testbed.adapters.sglang.findings import OUT_OF_MEMORY, STORES_PENDING
 from testbed.adapters.sglang.hicache import CopyEngine
 from testbed.adapters.sglang.inspection import Inspector, radix_key
 from testbed.adapters.sglang.pages import Pages
@@ -220,6 +221,11 @@ class SglangScheduler(Scheduler):
         outputs.preempted, self._retracted = self._retracted, []
         if self._copies:
             outputs.transfers = self._copies.startable()
+            if self._copies.device_to_host_stream:
+                outputs.finished = [
+                    f._replace(reason=f.reason + STORES_PENDING) if OUT_OF_MEMORY in f.reason else f
+                    for f in outputs.finished
+                ]
         for finished in outputs.finished:
             self._batches.rows.pop(rid_of(finished.handle), None)
         return outputs
