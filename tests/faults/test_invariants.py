@@ -234,8 +234,9 @@ def test_the_fuzzer_finds_a_wrong_order(invariant, owner, name, mistake, monkeyp
     assert invariant in broken
 
 
-def test_a_load_that_starts_after_its_abort_may_find_its_source_gone():
+def test_a_queued_handoff_is_cancelled_by_a_timeout_that_frees_its_source():
     late = request("a", 1, 3, timeout_ms=15, retries=1)
     sections = {"scheduler": {"steps_in_flight": 2}, "replicas": {"prefill": 1}}
     sections["cost"] = {"kind": "roofline"}
-    assert simulate(late, request("c", 1, 5), **sections).summary["counters"]["transfer_failed"]
+    counters = simulate(late, request("c", 1, 5), **sections).summary["counters"]
+    assert counters["load_cancelled"] == 1 and "transfer_failed" not in counters
