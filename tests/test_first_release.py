@@ -1,7 +1,40 @@
-"""Names of the first release that have moved since."""
+"""The first release's names, flags and sweeps. Its runs are in `tests/results` and `tests/pins`."""
 
+import re
+from pathlib import Path
+
+import pytest
+
+import testbed
 from testbed.scenario.presets import model_shape
 from tests.support.runs import column, request, simulate
+
+FLAGS = {
+    "run": "allow-plugins backend json out set trace",
+    "compare": "json tolerance",
+    "report": "between-ms out perfetto",
+    "sweep": "allow-plugins backend between json limit out scheduler search seeds set trace vary "
+    "workers",
+    "fuzz": "allow-plugins backend compare fault first-seed json out scheduler seeds set workers",
+    "faults": "json",
+    "schema": "markdown",
+    "check pool": "examples misuse no-misuse seed steps strict",
+    "check sampler": "draws only seed strict",
+    "bench sampler": "device dtype filter logits no-peers out peers rows shape vocab",
+}
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_a_command_keeps_its_flags(cli, command):
+    text = re.sub(r"\x1b\[[\d;]*m", "", cli(*command.split(), "--help")[1])
+    assert set(FLAGS[command].split()) <= set(re.findall(r"--([\w-]+)", text))
+
+
+def test_a_stored_search_is_reported(tmp_path):
+    stored = Path(__file__).parent / "results/stored_sweep"
+    testbed.report(stored, tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "Smallest pool" in page and ">144<" in page
 
 
 def test_moved_modules_give_the_objects_of_their_new_homes():
