@@ -99,7 +99,7 @@ def _fed_a_failed_draw(error: InvariantError, scenario: ScenarioData) -> bool:
     """The wrong KV is that of a step which was in flight behind its row's failed draw."""
     position, failed = error.facts.get("position"), set()
     for step in error.events:
-        if hasattr(step, "rows"):
+        if getattr(step, "rows", None):
             for row, drawn in zip(step.rows, step.output.tokens[0].tolist(), strict=False):
                 writes = row.start == position and any(error.block in t for t in row.tables)
                 if writes and row.life in failed:

@@ -37,6 +37,14 @@ def test_a_finding_is_recognised_as_itself_alone(name):
     assert (outcomes["error"], outcomes["rejected"]) == (name == "nan-cached-as-stop", 0)
 
 
+def test_a_finding_is_recognised_after_a_step_without_rows():
+    events = [{"at_ms": 0, "reset_cache": "idle"}, {"at_ms": 20, "nan_logits": "a"}]
+    overrides = {"events": events, "workload.requests.0.at_ms": 20}
+    with pytest.raises(InvariantError) as caught:
+        testbed.run(REPORTS / "nan-cached-as-stop.yaml", "cpu", overrides)
+    assert [f.name for f in KNOWN if f.explains(caught.value, {})] == ["nan-cached-as-stop"]
+
+
 def test_a_campaign_finds_only_what_is_listed():
     reached = fuzz(engine="sglang", seeds=200)
     wanted = "recomputed", "preempted_in_flight", "window_hit", "tier_hit", "cache_reset"
