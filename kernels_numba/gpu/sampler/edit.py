@@ -102,7 +102,7 @@ class _Marks(NamedTuple):
     near: Any
     far: Any
     near_slots: int
-    all_near: bool
+    all_near: np.bool_
 
 
 @device
