@@ -95,6 +95,24 @@ def withdrawn_victim_loses_keys(adapter):
     _wrap(vllm, "_preempt_request", before=forget)
 
 
+def aborts_free_last(adapter):
+    """Of the requests that end with a synchronous step, ours frees the aborted ones last."""
+    vllm, late = adapter._vllm, []
+    free = vllm.kv_cache_manager.free
+
+    def free_or_wait(request):
+        waits = request.status.name == "FINISHED_ABORTED" and adapter._in_flight
+        (late.append if waits else free)(request)
+
+    def free_the_late(*_):
+        while late:
+            free(late.pop(0))
+
+    if not vllm.scheduler_config.async_scheduling:
+        vllm.kv_cache_manager.free = free_or_wait
+        _wrap(vllm, "update_from_output", after=free_the_late)
+
+
 HABITS = {
     habit.__name__: habit
     for habit in (
@@ -103,5 +121,6 @@ HABITS = {
         windows_slide_first,
         windows_reserve_past_a_hit,
         withdrawn_victim_loses_keys,
+        aborts_free_last,
     )
 }

@@ -33,9 +33,9 @@ def test_a_fault_in_a_copy_is_caught():
 def test_the_built_in_engine_differs_only_as_the_manual_says():
     script = runpy.run_path(str(REPORTS / "vllm/compare_steps.py"))
     habits = set()
-    for data in map(script["generate"], [*range(130), 243, 461, 602]):
+    for data in map(script["generate"], [*range(130), 243, 461, 602, 1624]):
         verdict, needed = script["compare"](data)
         assert verdict not in ("unexplained", "apart")
         assert verdict == "equal" or script["features"](data) != "none"
         habits.update(needed)
-    assert "windows_reserve_past_a_hit" in habits
+    assert habits == script["HABITS"].keys()
