@@ -82,6 +82,14 @@ def _load_reserves_no_window(error: InvariantError, scenario: ScenarioData) -> b
     )
 
 
+def _load_reserves_no_copy(error: InvariantError, scenario: ScenarioData) -> bool:
+    """Other loads have taken the one block to which a loaded Mamba state would be copied."""
+    facts, refusal = error.facts, error.facts.get("refusal")
+    if not (refusal and refusal.loaded and refusal.partial_hit) or facts["running"]:
+        return False
+    return len(facts["holders"]) > 1 and refusal.needed - facts["free"] == 1
+
+
 def _failed_load_blocks_queue(error: InvariantError, scenario: ScenarioData) -> bool:
     """A request has lost its blocks to a failed load, and still leads those that hold theirs."""
     refusal, holders = error.facts.get("refusal"), error.facts.get("holders", [])
@@ -95,9 +103,9 @@ def _failed_load_blocks_queue(error: InvariantError, scenario: ScenarioData) -> 
 
 
 def _partial_hit_never_fits(error: InvariantError, scenario: ScenarioData) -> bool:
-    """An empty pool is too small for a request only because of the blocks that its hit copies."""
+    """The whole pool is too small for a request only because of the blocks that its hit copies."""
     refusal, groups = error.facts.get("refusal"), scenario.get("model", {}).get("kv_groups", ())
-    if not (refusal and refusal.partial_hit) or error.facts["used"]:
+    if not (refusal and refusal.partial_hit) or error.facts["used"] != refusal.held:
         return False
     return 0 < refusal.needed - error.facts["free"] <= len(groups)
 
@@ -181,6 +189,7 @@ KNOWN = [
     for name, invariants, explains in [
         ("window_after_whole_load", ["kv_matches_tokens"], _window_after_whole_load),
         ("load_reserves_no_window", ["makes_progress"], _load_reserves_no_window),
+        ("load_reserves_no_copy", ["makes_progress"], _load_reserves_no_copy),
         ("withdrawn_victim", _WRONG_KV, _withdrawn_victim),
         ("chained_copies", ["kv_matches_tokens"], _chained_copies),
         ("drafts_keep_a_load_out", ["makes_progress"], _drafts_keep_a_load_out),

@@ -20,7 +20,8 @@ class Refusal(NamedTuple):
     loads: bool  # it asked for the blocks of an asynchronous load
     loaded: bool  # it holds the blocks of one
     past_window_cap: bool  # a window's table, with its null blocks, would pass the admission cap
-    partial_hit: bool  # its hit ends inside a block, which it would copy
+    partial_hit: bool  # its hit or its load ends inside a block, which it would copy
+    held: int  # the blocks that it has already
     needed: int
     reserved: int  # kept back for others and for drafts
     for_drafter: int  # of those needed, the blocks that only the drafter's slots take
@@ -67,7 +68,7 @@ def stall(scheduler: Any, source: Path) -> InvariantError:
 
 def _refusal(frame: FrameType, source: Path) -> Refusal:
     variables = frame.f_locals
-    request = variables["request"]
+    request, name = variables["request"], variables["request"].request_id
     coordinator, lookahead = variables["self"].coordinator, variables["num_lookahead_tokens"]
     managers, size = coordinator.single_type_managers, coordinator.scheduler_block_size
     hit = variables["num_new_computed_tokens"]
@@ -76,12 +77,13 @@ def _refusal(frame: FrameType, source: Path) -> Refusal:
     return Refusal(
         Path(frame.f_code.co_filename).relative_to(source.parent).as_posix(),
         frame.f_lineno,
-        int(request.request_id),
+        int(name),
         request.status.name,
         bool(variables.get("delay_cache_blocks")),
         request.num_computed_tokens > 0 and request.status.name != "RUNNING",
         any(end + lookahead > cap * size for cap in caps if cap),
-        hit % size > 0,
+        hit % size > 0 or any(name in manager._partial_hit_reqs for manager in managers),
+        sum(not block.is_null for each in managers for block in each.req_to_blocks.get(name, ())),
         variables.get("required_blocks", 0),
         variables.get("reserved_blocks", 0),
         len(managers) * (blocks_for(hit + end + lookahead, size) - blocks_for(hit + end, size)),

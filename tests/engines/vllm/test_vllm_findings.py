@@ -8,11 +8,13 @@ import testbed
 from testbed.adapters.vllm.findings import KNOWN
 from testbed.core.errors import InvariantError
 from testbed.scenario.read import Draft
+from testbed.tools.fuzz.trial import try_scenario
 
 FOLDER = Path(__file__).parents[3] / "reports/vllm"
 CONTROLS = {
     "window_after_whole_load": {"workload.requests.0.prompt_len": 144},
     "load_reserves_no_window": {"pool.num_blocks": 400},
+    "load_reserves_no_copy": {"pool.num_blocks": 11},
     "withdrawn_victim": {"scheduler.policy": "fcfs", "scheduler.preemption": "last_admitted"},
     "chained_copies": {"engine.args.prefix_match_unit": 512},
     "drafts_keep_a_load_out": {"pool.num_blocks": 17},
@@ -45,3 +47,20 @@ def test_a_finding_is_recognised_as_itself_alone(name):
 def test_its_control_passes(name):
     run = testbed.run(FOLDER / f"{name}.yaml", "cpu", CONTROLS[name])
     assert set(run.requests["outcome"]) == {"length"}
+
+
+def test_a_partial_hit_that_was_loaded_never_fits_either():
+    requests = [
+        {"id": "a", "prompt_len": 2, "max_tokens": 1},
+        {"id": "b", "prompt_len": 2, "max_tokens": 2, "timeout_ms": 40, "retries": 1},
+        {"id": "e", "prompt_len": 2, "max_tokens": 3},
+    ]
+    data = {
+        "engine": {"kind": "vllm", "args": {"prefix_match_unit": 1}},
+        "model": {"kv_groups": ["full", "mamba"]},
+        "pool": {"block_size": 3, "num_blocks": 4, "tiers": [{"name": "host", "num_blocks": 4}]},
+        "cost": {"kind": "constant"},
+        "workload": {"requests": requests},
+        "checks": "full",
+    }
+    assert try_scenario(data, ("cpu",)).known == "partial_hit_never_fits"
