@@ -174,7 +174,7 @@ def _slot_of(chunk: _Chunk, token: int) -> int:
 
 
 @device
-def _is_near(marks: _Marks, slot: int) -> bool:
+def _is_near(marks: _Marks, slot: int) -> bool | np.bool_:
     """Callers branch on it, since an access is much quicker if it knows where it goes."""
     return marks.all_near or slot < marks.near_slots
 
