@@ -9,6 +9,7 @@ from testbed.core.fuzzing import KnownFinding, ScenarioData
 
 _VERSIONS = ("0.35.0",)
 _WRONG_KV = ("kv_matches_tokens", "cached_block_holds_its_key")
+_OVERDRAWN = ("no_crash", "step_within_limits")
 
 
 def _window_after_whole_load(error: InvariantError, scenario: ScenarioData) -> bool:
@@ -127,14 +128,21 @@ def _one_token_load_repeats(error: InvariantError, scenario: ScenarioData) -> bo
 
 
 def _mamba_load_overdraws_pool(error: InvariantError, scenario: ScenarioData) -> bool:
-    """The pool runs dry as a Mamba group allocates for a row whose state is loaded in its step."""
+    """A row whose Mamba state is loaded in its step takes one block more than was counted.
+
+    The pool runs dry, or falls below its watermark.
+    """
+    if "mamba" not in scenario.get("model", {}).get("kv_groups", ()):
+        return False
+    if error.facts.get("sync_load"):
+        return bool(error.facts["below_watermark"] == 1)
     if (
         not isinstance(error.__cause__, ValueError)
         or error.facts.get("function") != "get_new_blocks"
     ):
         return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__cause__.__traceback__)]
-    return "mamba" in scenario.get("model", {}).get("kv_groups", ()) and any(
+    return any(
         frame.f_code.co_name == "allocate_slots"
         and frame.f_locals["num_external_computed_tokens"]
         and not frame.f_locals["delay_cache_blocks"]
@@ -196,7 +204,7 @@ KNOWN = [
         ("failed_load_blocks_queue", ["makes_progress"], _failed_load_blocks_queue),
         ("partial_hit_never_fits", ["makes_progress"], _partial_hit_never_fits),
         ("one_token_load_repeats", ["makes_progress"], _one_token_load_repeats),
-        ("mamba_load_overdraws_pool", ["no_crash"], _mamba_load_overdraws_pool),
+        ("mamba_load_overdraws_pool", _OVERDRAWN, _mamba_load_overdraws_pool),
         ("lookahead_outgrows_window", ["makes_progress"], _lookahead_outgrows_window),
         ("mamba_chunk_never_aligns", ["makes_progress"], _mamba_chunk_never_aligns),
         ("threshold_cuts_padding", ["no_crash"], _threshold_cuts_padding),

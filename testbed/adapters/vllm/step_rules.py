@@ -64,8 +64,11 @@ class StepRules:
             pool = self._scheduler.kv_cache_manager.block_pool
             free, least = pool.get_num_free_blocks(), int(options.watermark * len(pool.blocks))
             if free < least:
+                hits = scheduled.scheduled_new_reqs[-1].num_computed_tokens > 0
                 raise _over_limit(
-                    f"an admission leaves {free} blocks, and the watermark is {least}"
+                    f"an admission leaves {free} blocks, and the watermark is {least}",
+                    below_watermark=least - free,
+                    sync_load=hits and scheduled.has_sync_kv_loads,
                 )
 
     def _check_loads(self) -> None:
@@ -154,5 +157,5 @@ class StepRules:
                 raise InvariantError("served_in_order", detail)
 
 
-def _over_limit(detail: str) -> InvariantError:
-    return InvariantError("step_within_limits", detail)
+def _over_limit(detail: str, **facts: Any) -> InvariantError:
+    return InvariantError("step_within_limits", detail, **facts)

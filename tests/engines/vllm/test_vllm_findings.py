@@ -64,3 +64,11 @@ def test_a_partial_hit_that_was_loaded_never_fits_either():
         "checks": "full",
     }
     assert try_scenario(data, ("cpu",)).known == "partial_hit_never_fits"
+
+
+def test_a_mamba_load_overdraws_the_watermark_too():
+    overrides = {"pool.num_blocks": 6, "engine.args.watermark": 0.2}
+    data = Draft.of(FOLDER / "mamba_load_overdraws_pool.yaml").changed(overrides).data
+    data["workload"]["trace"]["path"] = str(FOLDER / "mamba_load_overdraws_pool.jsonl")
+    verdict = try_scenario(data, ("cpu",))
+    assert (verdict.invariant, verdict.known) == ("step_within_limits", "mamba_load_overdraws_pool")
