@@ -118,7 +118,7 @@ def _one_token_load_repeats(error: InvariantError, scenario: ScenarioData) -> bo
     """
     refusal = error.facts.get("refusal")
     refused = refusal and refusal.loads and not refusal.needed
-    handle = refusal.handle if refused else error.facts.get("handle")
+    handle = refusal.handle if refusal and refused else error.facts.get("handle")
     return bool(refused or error.facts.get("empty_load")) and any(
         (request.handle, request.source.prompt_len) == (handle, 1)
         for event in error.events

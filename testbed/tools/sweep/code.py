@@ -38,7 +38,8 @@ def _read_package(name: str, installed_too: bool) -> tuple[bytes, set[str]]:
 
     An installed engine has thousands of files, so sizes and times stand for their contents.
     """
-    digests, imported = [], []
+    digests: list[bytes] = []
+    imported: list[bytes] = []
     for place in _places(name):
         installed = bool({"site-packages", "dist-packages"} & set(place.parts))
         if installed and not installed_too:
@@ -61,4 +62,6 @@ def _places(package: str) -> list[Path]:
         spec = importlib.util.find_spec(package)  # an editable install has a finder of its own
     if spec is None:
         return []
-    return [Path(place) for place in spec.submodule_search_locations or [spec.origin] if place]
+    if spec.submodule_search_locations:
+        return list(map(Path, spec.submodule_search_locations))
+    return [Path(spec.origin)] if spec.origin else []
