@@ -59,10 +59,11 @@ class StepChecks:
                 raise life.broke("held_until_transfer_ends", detail, int(block))
 
     def on_planned(self, event: events.Planned) -> None:
-        # Another engine may need steps to let go of the requests that were aborted as it died.
+        # Another engine may need steps to let go of the requests that were aborted as it died,
+        # or hand over late a step that it had planned for one that has since finished.
         lives = map(self.ledger.life, event.plan.handles.tolist())
         if event.replica in self._dead and (
-            self.ledger.builtin or not all(life.aborted for life in lives)
+            self.ledger.builtin or not all(life.aborted or life.finished for life in lives)
         ):
             raise InvariantError("dead_replicas_do_nothing", f"replica {event.replica} took a step")
 

@@ -88,6 +88,23 @@ def test_accepted_drafts_come_through_before_a_draw_that_fails(max_tokens, outco
     assert (result.outcome, sorted(result.tokens)) == (outcome, [0, 1])
 
 
+def test_a_replica_may_die_while_the_step_after_a_stop_waits_for_a_store():
+    late = {"id": "e", "at_ms": 1, "prompt_len": 5, "max_tokens": 1, "timeout_ms": 10, "retries": 1}
+    stream = {"count": 1, "concurrency": 1, "prompt_len": 7, "max_tokens": 2}
+    groups = ["full", "mamba"]
+    scenario = {
+        "model": {"vocab_size": 128, "end_token": 0, "end_rate": 0.3, "kv_groups": groups},
+        "pool": {"block_size": 4, "tiers": [{"name": "host", "num_blocks": 3}]},
+        "scheduler": {"policy": "priority", "steps_in_flight": 2, "preemption": "lowest_priority"},
+        "cost": {"kind": "constant"},
+        "workload": {"streams": [stream], "requests": [late]},
+        "events": [{"at_ms": 30, "kill_replica": 0}],
+        "checks": "full",
+    }
+    run = on_vllm(scenario, {"engine.args.prefix_match_unit": 1})
+    assert sorted(run.requests["outcome"]) == ["stop", "timeout"]
+
+
 def test_args_reach_its_configuration():
     requests = [{"prompt_len": 100, "max_tokens": 1}] * 2
     overrides = {"engine.args.long_prefill_token_threshold": 32}
