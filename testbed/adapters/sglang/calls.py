@@ -30,6 +30,7 @@ class Call:
     request: EngineRequest
     sent: int = 0  # tokens that SGLang has streamed
     aborted: bool = False
+    stub: bool = False  # SGLang rejects a prompt by running one token in its place
     fails_at: int | None = None  # the place in its output where our sampler failed
 
 
@@ -89,7 +90,7 @@ class Calls(dict[str, Call]):
                 for i, rid in enumerate(message.rids):
                     call, reason = self.open(rid), message.finished_reasons[i]
                     tokens = message.output_ids_flat[bounds[i] : bounds[i + 1]].tolist()
-                    if tokens := _for_client(call, tokens, reason or {}):
+                    if tokens := _for_client(call, tokens):
                         emitted.setdefault(call.request.handle, []).extend(tokens)
                     if reason:
                         finished.append(self._finish(rid, reason))
@@ -124,9 +125,9 @@ class Calls(dict[str, Call]):
         return kind, ""
 
 
-def _for_client(call: Call, tokens: list[int], reason: dict[str, Any]) -> list[int]:
-    if reason.get("status_code") == HTTPStatus.BAD_REQUEST:
-        return []  # it rejects a prompt by running a stub of one token in its place
+def _for_client(call: Call, tokens: list[int]) -> list[int]:
+    if call.stub:  # its reason does not tell, since an abort replaces the rejection
+        return []
     good = len(tokens) if call.fails_at is None else max(call.fails_at - call.sent, 0)
     call.sent += len(tokens)
     return tokens[:good]

@@ -186,6 +186,9 @@ class SglangScheduler(Scheduler):
         if self._checked and self._batches.replaces_blocks(batch):
             self._replica.probe.counters["blocks_replaced"] += 1
         plan = self._batches.launch(batch, requests)
+        for new in plan.new:
+            call = self._calls[rid_of(new.handle)]
+            call.stub = new.prompt_len < call.request.source.prompt_len
         if self._checked:
             self._check(batch, plan, victims)
         plan.running, plan.waiting = len(self._batches.rows), len(self._sglang.waiting_queue)

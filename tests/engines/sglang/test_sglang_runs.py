@@ -142,6 +142,21 @@ def test_a_prompt_longer_than_the_pool_is_rejected_in_its_words():
     assert "SGLang: Input length (20 tokens)" in row.reason
 
 
+def test_a_rejected_prompt_gives_no_token_when_an_abort_overtakes_the_rejection():
+    requests = [
+        {"id": "runs", "prompt_len": 1, "max_tokens": 9},
+        {"id": "long", "at_ms": 20, "prompt_len": 17, "max_tokens": 2, "abort_after_ms": 5},
+    ]
+    scenario = {
+        "pool": {"num_blocks": 22, "block_size": 1},
+        "cost": {"kind": "constant", "step_ms": 10},
+        "checks": "full",
+        "workload": {"requests": requests},
+    }
+    row = run(scenario, OVERLAP).requests.set_index("id").loc["long"]
+    assert (row.outcome, row.output_tokens) == ("aborted", 0)
+
+
 def test_it_opens_no_socket_and_leaves_the_process_as_it_was(monkeypatch):
     import torch
 
