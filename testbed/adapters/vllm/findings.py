@@ -150,6 +150,19 @@ def _mamba_load_overdraws_pool(error: InvariantError, scenario: ScenarioData) ->
     )
 
 
+def _mamba_load_overtakes(error: InvariantError, scenario: ScenarioData) -> bool:
+    """A load that was admitted with one Mamba block too few leads an earlier load, by priority."""
+    facts, refusal = error.facts, error.facts.get("refusal")
+    if not (refusal and refusal.loaded) or refusal.partial_hit or facts["running"]:
+        return False
+    return (
+        "mamba" in scenario.get("model", {}).get("kv_groups", ())
+        and scenario.get("scheduler", {}).get("policy") == "priority"
+        and any(holder < refusal.handle for holder in facts["holders"])
+        and refusal.needed - facts["free"] == 1
+    )
+
+
 def _lookahead_outgrows_window(error: InvariantError, scenario: ScenarioData) -> bool:
     """With a window, a request that is alone lacks room for the drafter's slots.
 
@@ -205,6 +218,7 @@ KNOWN = [
         ("partial_hit_never_fits", ["makes_progress"], _partial_hit_never_fits),
         ("one_token_load_repeats", ["makes_progress"], _one_token_load_repeats),
         ("mamba_load_overdraws_pool", _OVERDRAWN, _mamba_load_overdraws_pool),
+        ("mamba_load_overtakes", ["makes_progress"], _mamba_load_overtakes),
         ("lookahead_outgrows_window", ["makes_progress"], _lookahead_outgrows_window),
         ("mamba_chunk_never_aligns", ["makes_progress"], _mamba_chunk_never_aligns),
         ("threshold_cuts_padding", ["no_crash"], _threshold_cuts_padding),

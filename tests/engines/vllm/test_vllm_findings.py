@@ -20,6 +20,7 @@ CONTROLS = {
     "drafts_keep_a_load_out": {"pool.num_blocks": 17},
     "failed_load_blocks_queue": {"events": []},
     "mamba_load_overdraws_pool": {"pool.num_blocks": 6},
+    "mamba_load_overtakes": {"scheduler.policy": "fcfs", "scheduler.preemption": "last_admitted"},
     "lookahead_outgrows_window": {"pool.num_blocks": 26},
     "mamba_chunk_never_aligns": {"scheduler.max_num_batched_tokens": 513},
     "partial_hit_never_fits": {"engine.args.prefix_match_unit": 256},
