@@ -9,7 +9,9 @@ from testbed.core.plan import FAILED
 from testbed.core.pool import blocks_for
 
 OUT_OF_MEMORY = "Out of memory even after retracting all other requests"
-STORES_PENDING = " Copies to the host had blocks locked."  # our addition to that reason
+# What we add to that reason, to say who had the memory.
+STORES_PENDING = " Copies to the host had blocks locked."
+CHUNK_PARKED = " A prefill between two chunks held blocks."
 
 
 class Stall(NamedTuple):
@@ -109,8 +111,11 @@ def _fed_a_failed_draw(error: InvariantError, scenario: ScenarioData) -> bool:
     return False
 
 
-def _starved_by_stores(error: InvariantError, scenario: ScenarioData) -> bool:
-    return str(error.facts.get("reason")).endswith(STORES_PENDING)
+def _starved(name: str, holder: str) -> KnownFinding:
+    def explains(error: InvariantError, scenario: ScenarioData) -> bool:
+        return str(error.facts.get("reason")).endswith(holder)
+
+    return KnownFinding(name, ["1.0.1"], ["error_has_a_cause"], explains)
 
 
 KNOWN = [
@@ -129,5 +134,6 @@ KNOWN = [
     KnownFinding(
         "nan-cached-as-stop", ["1.0.1"], ["cached_block_holds_its_key"], _fed_a_failed_draw
     ),
-    KnownFinding("store-aborts-decode", ["1.0.1"], ["error_has_a_cause"], _starved_by_stores),
+    _starved("store-aborts-decode", STORES_PENDING),
+    _starved("chunk-aborts-decode", CHUNK_PARKED),
 ]

@@ -13,7 +13,7 @@ from sglang.srt.managers.utils import GenerationBatchResult
 
 from testbed.adapters.sglang.batches import Batches, Row, fill_in
 from testbed.adapters.sglang.calls import Calls, rid_of
-from testbed.adapters.sglang.findings import OUT_OF_MEMORY, STORES_PENDING
+from testbed.adapters.sglang.findings import CHUNK_PARKED, OUT_OF_MEMORY, STORES_PENDING
 from testbed.adapters.sglang.hicache import CopyEngine
 from testbed.adapters.sglang.inspection import Inspector, radix_key
 from testbed.adapters.sglang.pages import Pages
@@ -21,7 +21,7 @@ from testbed.adapters.sglang.server import Server
 from testbed.adapters.sglang.settings import DEFAULT_CONTEXT, may_not_fit, settings_of
 from testbed.adapters.sglang.step_rules import StepRules
 from testbed.core.errors import InputError, InvariantError
-from testbed.core.outputs import EngineOutputs, Transfer
+from testbed.core.outputs import EngineOutputs, Finished, Transfer
 from testbed.core.plan import FAILED
 from testbed.core.request import EngineRequest
 from testbed.core.scheduler import Scheduler, SchedulerSnapshot
@@ -217,6 +217,15 @@ class SglangScheduler(Scheduler):
         self._retracted += [row.request.handle for row in victims]
         return victims
 
+    def _with_holder(self, finished: Finished) -> Finished:
+        """SGLang's reason suggests that the request outgrew the pool, whoever has the memory."""
+        if OUT_OF_MEMORY in finished.reason:
+            if self._copies and self._copies.device_to_host_stream:
+                return finished._replace(reason=finished.reason + STORES_PENDING)
+            if self._sglang.chunked_req is not None:
+                return finished._replace(reason=finished.reason + CHUNK_PARKED)
+        return finished
+
     def _collect(self) -> EngineOutputs:
         self._note_retractions()
         outputs = self._calls.read(self._sglang.outbox)
@@ -224,11 +233,7 @@ class SglangScheduler(Scheduler):
         outputs.preempted, self._retracted = self._retracted, []
         if self._copies:
             outputs.transfers = self._copies.startable()
-            if self._copies.device_to_host_stream:
-                outputs.finished = [
-                    f._replace(reason=f.reason + STORES_PENDING) if OUT_OF_MEMORY in f.reason else f
-                    for f in outputs.finished
-                ]
+        outputs.finished = list(map(self._with_holder, outputs.finished))
         for finished in outputs.finished:
             self._batches.rows.pop(rid_of(finished.handle), None)
         return outputs

@@ -20,6 +20,7 @@ CONTROLS = {
     "abort-past-max-tokens": {"speculative.acceptance": 0},
     "ignore-eos-never-fits": {"workload.requests.0.ignore_eos": False},
     "abort-then-retraction": {"events.0.reset_cache": "idle"},
+    "chunk-aborts-decode": {"scheduler.steps_in_flight": 1},
     "store-aborts-decode": {"pool.tiers": []},
     "nan-cached-as-stop": {"scheduler.steps_in_flight": 1},
 }
