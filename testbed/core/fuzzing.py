@@ -10,6 +10,10 @@ from testbed.core.errors import InvariantError
 ScenarioData = dict[str, Any]  # as in a YAML file
 
 
+def prompt_len(request: ScenarioData) -> int:
+    return int(request.get("prompt_len") or len(request["prompt"]))
+
+
 @dataclass(frozen=True)
 class KnownFinding:
     """A bug of an engine that we have reported, and that a campaign counts and passes over."""

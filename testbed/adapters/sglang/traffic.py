@@ -4,7 +4,7 @@ import math
 from random import Random
 from typing import Any
 
-from testbed.core.fuzzing import ScenarioData
+from testbed.core.fuzzing import ScenarioData, prompt_len
 from testbed.core.pool import blocks_for
 
 _PREFILL_STEPS, _DECODE_STEPS = 10, 14  # about the most in a shortened scenario
@@ -24,16 +24,12 @@ def shape_traffic(scenario: ScenarioData, rng: Random, args: dict[str, Any]) -> 
         _shorten(scenario)
 
 
-def _prompt_len(request: dict[str, Any]) -> int:
-    return int(request.get("prompt_len") or len(request["prompt"]))
-
-
 def _shorten(scenario: ScenarioData) -> None:
     """SGLang's steps are slow, and a long queue that drains through a narrow batch shows little."""
     limits, requests = scenario["scheduler"], scenario["workload"]["requests"]
     at_once = limits.get("max_num_seqs", len(requests))
     if "max_num_batched_tokens" in limits:
-        least = sum(map(_prompt_len, requests)) // _PREFILL_STEPS
+        least = sum(map(prompt_len, requests)) // _PREFILL_STEPS
         limits["max_num_batched_tokens"] = max(limits["max_num_batched_tokens"], least)
         at_once = min(at_once, limits["max_num_batched_tokens"])
     steps = _DECODE_STEPS // (2 if "speculative" in scenario else 1)
@@ -48,7 +44,7 @@ def _aim_at_admission(scenario: ScenarioData, rng: Random) -> None:
         for request in rng.choices(requests, k=2 * len(requests)):
             request["ignore_eos"] = True
     if rng.random() < 0.1:  # a pause in the longest prefill, which may be between two chunks
-        at_ms = max(requests, key=_prompt_len)["at_ms"] + rng.choice([5, 15, 25])
+        at_ms = max(requests, key=prompt_len)["at_ms"] + rng.choice([5, 15, 25])
         scenario.setdefault("events", []).append({"at_ms": at_ms, "reset_cache": "preempt"})
 
 

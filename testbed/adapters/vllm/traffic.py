@@ -3,7 +3,7 @@
 from random import Random
 from typing import Any
 
-from testbed.core.fuzzing import ScenarioData
+from testbed.core.fuzzing import ScenarioData, prompt_len
 
 _WARM_MS = 500
 _OUTPUT_TOKENS, _PREFILL_STEPS = 14, 6  # of a short scenario
@@ -13,12 +13,8 @@ def requests_of(scenario: ScenarioData) -> list[dict[str, Any]]:
     return scenario["workload"].get("requests", [])
 
 
-def _prompt_len(request: dict[str, Any]) -> int:
-    return request.get("prompt_len") or len(request["prompt"])
-
-
 def longest(scenario: ScenarioData) -> int:
-    return max(_prompt_len(each) + each["max_tokens"] for each in requests_of(scenario))
+    return max(prompt_len(each) + each["max_tokens"] for each in requests_of(scenario))
 
 
 def overlap_long_prompts(scenario: ScenarioData, rng: Random) -> int:
@@ -86,7 +82,7 @@ def shorten(scenario: ScenarioData) -> None:
             break
         request["max_tokens"] = request["max_tokens"] * 2 // 3
     if "max_num_batched_tokens" in limits:
-        least = sum(map(_prompt_len, requests)) // _PREFILL_STEPS
+        least = sum(map(prompt_len, requests)) // _PREFILL_STEPS
         limits["max_num_batched_tokens"] = max(limits["max_num_batched_tokens"], least)
 
 

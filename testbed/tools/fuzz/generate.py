@@ -8,10 +8,11 @@ import random
 from copy import deepcopy
 from typing import Any
 
+from testbed.core.fuzzing import prompt_len
 from testbed.core.pool import blocks_for
 from testbed.tools.fuzz.base import Base
 from testbed.tools.fuzz.features import choose_features
-from testbed.tools.fuzz.requests import STEP_MS, Requests, prompt_len
+from testbed.tools.fuzz.requests import STEP_MS, Requests
 
 
 def generate(seed: int, base: Base) -> dict[str, Any]:

@@ -11,10 +11,6 @@ STEP_MS = 10
 Data = dict[str, Any]
 
 
-def prompt_len(request: Data) -> int:
-    return int(request.get("prompt_len") or len(request["prompt"]))
-
-
 class Requests:
     """`on` has the share of requests for each feature that is on."""
 
