@@ -5,41 +5,98 @@
 
 constexpr int TOO_MANY = MAX_CANDIDATES + 1;
 
-// Lists the tokens whose bits are set in `members`, out of the packs at `start(p)`, and shows
-// `seen` their logits. False if there was no room.
-template <class Start, class Seen>
-DEVICE bool add_candidates(const Row& row, u32 members, Start start, Seen seen) {
+// Shifts in a bit that is set if x is under `floor`. The difference must not be NaN. Subtracting
+// leaves the busy integer unit one instruction, where comparing would leave it over two.
+DEVICE u32 push_if_under(u32 bits, float x, float floor) {
+  return bits << 1 | __float_as_uint(x - floor) >> 31;
+}
+
+// A bit for each logit of N packs that is at least `floor`.
+template <int N>
+DEVICE u32 reaching(const float (&x)[N][PACK], float floor) {
+  u32 under = ~0u;
+#pragma unroll
+  for (int i = N * PACK - 1; i >= 0; i--)
+    under = push_if_under(under, x[i / PACK][i % PACK], floor);
+  return ~under;
+}
+
+// Lists `token_of(bit)` for each bit of `members`, and shows `seen` their logits. False if there
+// was no room.
+template <class TokenOf, class Seen>
+DEVICE bool add_candidates(const Row& row, u32 members, TokenOf token_of, Seen seen) {
   if (!members) return true;
   Workspace& w = workspace();
   u32 slot = atomicAdd(&w.census.members, __popc(members));
   if (slot + __popc(members) > MAX_CANDIDATES) return false;
 #pragma unroll 1
-  for (; members; members &= members - 1) {
-    u32 bit = __ffs(members) - 1, token = start(bit / PACK) + bit % PACK;
+  while (members) {
+    u32 bit = 31 - __clz(members), token = token_of(bit);
     float x = row.logit(token);
     w.candidates[slot++] = rank_of(x, token), seen(x);
+    members ^= 1u << bit;
   }
   return true;
 }
+DEVICE void add_candidates(const Row& row, u32 members, int start) {
+  add_candidates(row, members, [&](int bit) { return start + bit; }, [](float) {});
+}
 
-// Reads the live groups again, N packs a thread at a time. Neighbouring lanes share a group.
-template <int N>
-DEVICE void list_from_groups(const Row& row, const Summaries& s, int live, float floor) {
-  constexpr u32 PER_GROUP = GROUP_SIZE / PACK;
-  int packs = live * PER_GROUP;
-#pragma unroll 1
-  for (int first = threadIdx.x; first < packs; first += N * THREADS) {
-    auto start = [&](int p) {
-      int i = first + p * THREADS, group = workspace().live_groups[min(i, packs - 1) / PER_GROUP];
-      return i < packs ? group * GROUP_SIZE + i % PER_GROUP * PACK : MAX_VOCAB;
-    };
-    float x[N][PACK];
-    row.read(x, start);
-    u32 members = 0;
+// Where the i-th run of SIZE tokens starts, in the `live` groups laid end to end.
+template <int SIZE>
+DEVICE int start_in_live_groups(u32 i, int live) {
+  constexpr u32 RUNS = GROUP_SIZE / SIZE;
+  return i < live * RUNS ? workspace().live_groups[i / RUNS] * GROUP_SIZE + i % RUNS * SIZE
+                         : MAX_VOCAB;
+}
+
+// Byte p of lane q becomes byte q of lane p, among four neighbouring lanes.
+DEVICE u32 transpose_bytes(u32 word) {
 #pragma unroll
-    for (int j = 0; j < N * PACK; j++)
-      if (x[j / PACK][j % PACK] >= floor) members |= 1u << j;
-    add_candidates(row, members, start, [](float) {});
+  for (int bit = 1; bit <= 2; bit++) {
+    u32 other = __shfl_xor_sync(ALL_LANES, word, bit, WARP), low = bit == 1 ? 0xff00ff : 0xffff;
+    word = lane_id() & bit ? word & ~low | other >> 8 * bit & low
+                           : word & low | other << 8 * bit & ~low;
+  }
+  return word;
+}
+
+// Four lanes read four groups together, a pack of each. Then each lists one group, since most
+// groups have one member and a warp takes as long as its busiest lane.
+DEVICE void list_from_many_groups(const Row& row, int live, float floor) {
+#pragma unroll 1
+  for (int first = warp_broadcast(warp_id(), 0) * WARP; first < live * (GROUP_SIZE / GROUP);
+       first += THREADS) {
+    int start = start_in_live_groups<GROUP>(first + lane_id(), live), starts[4];
+#pragma unroll
+    for (int p = 0; p < 4; p++) starts[p] = of_pack(start, p) + lane_id() % 4 * PACK;
+    Packs x;
+    row.read(x, [&](int p) { return starts[p]; });
+    add_candidates(row, transpose_bytes(reaching(x, floor)), start);
+  }
+}
+
+// Lists the groups whose best is at least `floor`. A thread notes up to 32 and then adds them.
+DEVICE void find_live_groups(const Summaries& s, float floor) {
+  Workspace& w = workspace();
+#pragma unroll 1
+  for (int i = threadIdx.x; i < s.quads;) {
+    u32 under = ~0u;
+    int end = min(i + 8 * THREADS, s.quads);
+#pragma unroll 1
+    for (; i < end; i += THREADS) {
+      float4 best = s.group_best[i];
+      under = push_if_under(push_if_under(under, best.w, floor), best.z, floor);
+      under = push_if_under(push_if_under(under, best.y, floor), best.x, floor);
+    }
+    u32 live = ~under, slot = live ? atomicAdd(&w.live_count, __popc(live)) : 0;
+    if (slot + __popc(live) > MAX_LIVE_GROUPS) return;
+#pragma unroll 1
+    while (live) {
+      u32 bit = 31 - __clz(live);
+      w.live_groups[slot++] = 4 * (i - THREADS - bit / 4 * THREADS) + bit % 4;
+      live ^= 1u << bit;
+    }
   }
 }
 
@@ -48,27 +105,19 @@ DEVICE void list_from_groups(const Row& row, const Summaries& s, int live, float
 DEVICE int list_candidates(const Row& row, const Summaries& s, u32 floor) {
   Workspace& w = workspace();
   float least = threshold(floor);
-  FOR_EACH_IN_BLOCK (i, s.quads) {
-    float4 best = s.group_best[i];
-    u32 live = (best.x >= least) | (best.y >= least) << 1 | (best.z >= least) << 2 |
-               (best.w >= least) << 3;
-    if (!live) continue;
-    u32 slot = atomicAdd(&w.live_count, __popc(live));
-#pragma unroll
-    for (int j = 0; j < 4; j++)
-      if (live >> j & 1) {
-        if (slot < MAX_LIVE_GROUPS) w.live_groups[slot] = 4 * i + j;
-        slot++;
-      }
-  }
+  find_live_groups(s, least);
   __syncthreads();
-  int live = w.live_count;
-  if (live <= THREADS / 4)
-    list_from_groups<1>(row, s, live, least);
-  else if (live <= MAX_LIVE_GROUPS)
-    list_from_groups<4>(row, s, live, least);
-  else if (threadIdx.x == 0)
-    w.census.members = TOO_MANY;
+  int live = w.live_count, packs = live * (GROUP_SIZE / PACK);
+  if (live > MAX_LIVE_GROUPS) {
+    if (threadIdx.x == 0) w.census.members = TOO_MANY;
+  } else if (packs > THREADS) {
+    list_from_many_groups(row, live, least);
+  } else if (threadIdx.x < packs) {
+    int start = start_in_live_groups<PACK>(threadIdx.x, live);
+    float x[1][PACK];
+    row.read(x, [&](int) { return start; });
+    add_candidates(row, reaching(x, least), start);
+  }
   __syncthreads();
   return min(w.census.members, u32(TOO_MANY));
 }

@@ -28,6 +28,12 @@ DEVICE void merge(T* sums, int n) {
   cluster_release();
 }
 
+// Without the barrier, ptxas moves each load down to its use, and the warp waits four times.
+DEVICE void read_tile(Packs& x, const Row& row, int tile) {
+  row.read(x, InTile{tile});
+  __syncwarp();
+}
+
 DEVICE void count_levels(const Row& row, const Summaries& s, const Scale& scale, u32 floor) {
   u32* counts = workspace().level_counts;
   cluster_reclaim();
@@ -36,7 +42,7 @@ DEVICE void count_levels(const Row& row, const Summaries& s, const Scale& scale,
   FOR_EACH_OWN_TILE (tile, s) {
     if (s.found[tile].best < floor) continue;
     Packs x;
-    row.read(x, InTile{tile});
+    read_tile(x, row, tile);
 #pragma unroll
     for (int i = 0; i < GROUP; i++) atomicAdd(counts + level_of(scale, x[i / PACK][i % PACK]), 1);
   }
@@ -77,25 +83,25 @@ DEVICE void split_at_band(const Row& row, const Summaries& s, const Scale& scale
   __syncthreads();
   clear_census();
   __syncthreads();
-  float floor = threshold(low), ceiling = threshold(high + 1), lowest = -masked(),
-        highest = masked();
+  float floor = threshold(low), ceiling = threshold(min(high, HIGHEST_KEY) + 1);
+  float lowest = -masked(), highest = masked();
   auto seen = [&](float x) { lowest = fminf(lowest, x), highest = fmaxf(highest, x); };
   u32 count_above = 0;
   FOR_EACH_OWN_TILE (tile, s) {
     u64 mass = 0;
-    u32 members = 0, above = 0;
+    u32 members = 0;
     if (s.found[tile].best >= low) {
       Packs x;
-      row.read(x, InTile{tile});
+      read_tile(x, row, tile);
+      u32 above = reaching(x, ceiling);
+      members = reaching(x, floor) & ~above, count_above += __popc(above);
 #pragma unroll
       for (int i = 0; i < GROUP; i++) {
         float logit = x[i / PACK][i % PACK];
-        if (logit >= floor) members |= 1u << i;
-        if (logit >= ceiling) above |= 1u << i;
         mass += scale.weight_if(logit >= ceiling, logit);
       }
-      members &= ~above, count_above += __popc(above);
-      if (!add_candidates(row, members, InTile{tile}, seen)) {
+      auto token_of = [&](u32 bit) { return InTile{tile}(bit / PACK) + bit % PACK; };
+      if (!add_candidates(row, members, token_of, seen)) {
         // Read again, since keeping the tile in registers until here would spill.
 #pragma unroll 1
         for (int p = 0; p < 4; p++) {
@@ -121,20 +127,25 @@ DEVICE void split_at_band(const Row& row, const Summaries& s, const Scale& scale
 // Ends that pass. Each block's list gains the members that the others found.
 DEVICE Census gather_split(const Summaries& s) {
   cluster_publish();
-  FOR_EACH_TILE (tile, s) take_finding(s, tile, in_block(s.found, s.owner_of(tile))[tile]);
   Workspace& w = workspace();
   Census each = lane_id() < cluster_size() ? *in_block(&w.census, lane_id()) : Census{0, 0, ~0u, 0};
+  FOR_EACH_TILE (tile, s) take_finding(s, tile, in_block(s.found, s.owner_of(tile))[tile]);
   Census all = {warp_sum(each.above), warp_sum(each.members), ~warp_max(~each.lowest),
                 warp_max(each.highest)};
+  // In a small cluster several warps copy from each block, since a remote load is slow.
+  int block_bits = 32 - __clz(cluster_size() - 1), step = (MAX_CLUSTER >> block_bits) * WARP;
 #pragma unroll 1
-  for (int block = warp_id(); block < cluster_size() && all.members <= MAX_CANDIDATES;
-       block += warp_count()) {
+  for (int j = warp_id(); j < MAX_CLUSTER && all.members <= MAX_CANDIDATES; j += warp_count()) {
+    int block = j & (1 << block_bits) - 1;
     u64* to = w.candidates +
               warp_sum(lane_id() < block || lane_id() == block_in_cluster() ? each.members : 0);
-    int count = warp_broadcast(each.members, block);
-#pragma unroll 4
-    for (int i = lane_id(); i < count && block != block_in_cluster(); i += WARP)
-      to[i] = in_block(w.candidates, block)[i];
+    int count = block == block_in_cluster() ? 0 : warp_broadcast(each.members, block);
+#pragma unroll 1
+    for (int i = (j >> block_bits) * WARP + lane_id(); i < count; i += 2 * step) {
+      int second = i + step < count ? i + step : i;  // two loads go out before either is stored
+      u64 a = in_block(w.candidates, block)[i], b = in_block(w.candidates, block)[second];
+      to[i] = a, to[second] = b;
+    }
   }
   __syncthreads();
   cluster_release();

@@ -238,6 +238,12 @@ def bit_length(typing: Any, value: Any) -> Any:
     return _instruction(text, types.int32, types.uint64)
 
 
+@intrinsic
+def shift_in_sign(typing: Any, bits: Any, x: Any) -> Any:
+    text = "{ .reg .b32 x; mov.b32 x, $2; shf.l.wrap.b32 $0, x, $1, 1; }"
+    return _instruction(text, types.uint32, types.uint32, types.float32)
+
+
 def _shuffle(builder: Any, mode: str, value: Any, lane: Any) -> Any:
     if value.type == I64:
         low = _shuffle(builder, mode, builder.trunc(value, I32), lane)
@@ -308,6 +314,14 @@ def warp_ballot(typing: Any, vote: Any) -> Any:
         return emit(builder, text, [I32], builder.zext(arguments[0], I32), pure=False)
 
     return types.uint32(types.boolean), generate
+
+
+@intrinsic
+def warp_barrier(typing: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        emit(builder, f"bar.warp.sync {_ALL_LANES};", [], pure=False)
+
+    return types.void(), generate
 
 
 def on_hopper(text: str, *parameters: Any) -> tuple[Any, Any]:

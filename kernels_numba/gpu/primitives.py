@@ -46,6 +46,7 @@ multiply_high = _impl.multiply_high  # the high half of the product of two uint6
 count_bits = _impl.count_bits  # of a uint32
 highest_bit = _impl.highest_bit  # its number, in a uint32 that is not 0
 bit_length = _impl.bit_length  # of a uint64
+shift_in_sign = _impl.shift_in_sign  # (uint32, float32): shifted left, with the sign as its new bit
 
 # Warps: every lane of the warp must make the call. Values are integers of 32 or 64 bits.
 warp_broadcast = _impl.warp_broadcast  # (value, lane)
@@ -53,6 +54,7 @@ warp_ballot = _impl.warp_ballot  # a uint32 of every lane's vote
 warp_sum = _impl.warp_sum
 warp_max = _impl.warp_max
 warp_inclusive_sum = _impl.warp_inclusive_sum
+warp_barrier = _impl.warp_barrier
 
 # Clusters. Without them, a block is a cluster of one.
 cluster_size = _clusters.cluster_size

@@ -204,6 +204,14 @@ def bit_length(value: Any) -> int:
     return (int(value) % 2**64).bit_length()
 
 
+def shift_in_sign(bits: Any, x: np.float32) -> np.uint32:
+    return np.uint32((int(bits) << 1 | int(np.signbit(x))) & 0xFFFFFFFF)
+
+
+def warp_barrier() -> None:
+    _exchange(None)
+
+
 def warp_broadcast(value: Any, lane: int) -> Any:
     return _exchange(value)[lane]
 

@@ -28,6 +28,7 @@ PATHS = {
     "wider_nucleus": (lambda rng: -1.3 * np.log(np.arange(VOCAB) + 1), {"top_p": 0.97}),
     "guessed_band": (lambda rng: rng.standard_normal(VOCAB), {"top_p": 0.95}),
     "band_of_ties": (lambda rng: np.zeros(VOCAB), {"top_k": 7000, "top_p": 0.77}),
+    "largest_ties": (lambda rng: np.full(VOCAB, np.finfo(np.float32).max), {"top_p": 0.77}),
     "exact_bins": (crowded, {"top_k": 6000, "top_p": 0.6}),
     "never_reached": (lambda rng: rng.integers(0, 2, VOCAB) * -99.0, {"top_k": 8000}),
     "min_p_first": (

@@ -119,22 +119,9 @@ def address_in(column: Column, request: int) -> int:
 
 
 @device
-def integer_at(column: Column, request: int, offset: int) -> int:
+def fetch(column: Column, request: int, offset: int) -> Any:
+    """A load is waited for where its value is taken, so other loads can go out between the two."""
     at, size = address_in(column, request) + offset, column.format & SIZE
-    value = i64(column.word)
-    if size == 8:
-        value = view(at, np.int64)[0]
-    if size == 4:
-        value = i64(view(at, np.int32)[0])
-    if size == 2:
-        value = i64(view(at, np.uint16)[0])
-    return value
-
-
-@device
-def fetch(column: Column, request: int) -> Any:
-    """The first half of `integer_at`, which does not wait for its loads."""
-    at, size = address_in(column, request), column.format & SIZE
     low = view(at, np.uint32)[0] if size >= 4 else u32(column.word & WORD)
     high = view(at, np.uint32)[1] if size == 8 else u32(column.word >> 32 & WORD)
     return low, high, view(at, np.uint16)[0] if size == 2 else np.uint16(0)
@@ -146,6 +133,11 @@ def fetched_value(fetched: Any, size: int) -> int:
     return (
         i64(half) if size == 2 else i64(np.int32(low)) if size == 4 else i64(high) << 32 | i64(low)
     )
+
+
+@device
+def integer_at(column: Column, request: int, offset: int) -> int:
+    return fetched_value(fetch(column, request, offset), column.format & SIZE)
 
 
 @device

@@ -9,11 +9,12 @@ from kernels_numba.gpu.primitives import (
     float_bits,
     max_or_nan,
     max_pair,
+    shift_in_sign,
     warp_sum,
 )
 from kernels_numba.gpu.runtime import Real, device, i64, target, u32
 
-from .exact import MASKED, NAN, ZERO, Scale, add_weight, flush, gap_to
+from .exact import MASKED, NAN, WORD, ZERO, Scale, add_weight, flush, gap_to
 from .variant import DTYPE, FROM_PROBS
 
 Stored = Any  # 8 words of float32, or else 4
@@ -101,18 +102,28 @@ def ban(s: Stored, bits: int) -> Stored:
 
 
 @device
-def pack_reaching(x: Pack, floor: Real) -> int:
-    bits = 0
+def push_if_under(bits: Any, x: Real, floor: Real) -> Any:
+    """Shift in a bit that is set if x is under `floor`. The difference must not be NaN."""
+    return shift_in_sign(bits, x - floor)
+
+
+@device
+def _push_pack(bits: Any, x: Pack, floor: Real) -> Any:
     for i in range(PACK):
-        bits |= 1 << i if x[i] >= floor else 0
+        bits = push_if_under(bits, x[PACK - 1 - i], floor)
     return bits
+
+
+@device
+def pack_reaching(x: Pack, floor: Real) -> int:
+    return i64(u32(~_push_pack(u32(WORD), x, floor)))
 
 
 @device
 def reaching(x: Any, floor: Real) -> int:
     """A bit for each logit of four packs that is at least `floor`."""
-    low = pack_reaching(x[0], floor) | pack_reaching(x[1], floor) << 8
-    return i64(u32(low | pack_reaching(x[2], floor) << 16 | pack_reaching(x[3], floor) << 24))
+    upper = _push_pack(_push_pack(u32(0), x[3], floor), x[2], floor)
+    return i64(u32(~_push_pack(_push_pack(upper, x[1], floor), x[0], floor)))
 
 
 @device

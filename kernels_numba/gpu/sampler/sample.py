@@ -265,7 +265,7 @@ def sample(
     column, fetched = parameters.seed, (u32(0), u32(0), np.uint16(0))
     if is_last_warp:
         column = column_of_lane(parameters)
-        fetched = fetch(column, at.request)
+        fetched = fetch(column, at.request, i64(0))
     row = open_row(logits, edits, at)
     tile = s.first_tile if row.address else s.tiles
     if FETCHES_EARLY:

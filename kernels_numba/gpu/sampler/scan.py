@@ -70,7 +70,7 @@ def start_of_group(tile: int) -> int:
 
 
 @device
-def _of_pack(of_group: int, p: int) -> int:
+def of_pack(of_group: int, p: int) -> int:
     return i64(warp_broadcast(u32(of_group), lane_id() & ~3 | p))
 
 
@@ -122,8 +122,8 @@ def edit_and_find_best(row: Row, packs: Any, edits: GroupEdits) -> tuple[Any, Re
     if EDITED:
         hidden, byte = edits.banned | edits.patched, (lane_id() & 3) * PACK
         if warp_ballot(hidden != 0):
-            a, b = ban(a, _of_pack(hidden, 0) >> byte), ban(b, _of_pack(hidden, 1) >> byte)
-            c, d = ban(c, _of_pack(hidden, 2) >> byte), ban(d, _of_pack(hidden, 3) >> byte)
+            a, b = ban(a, of_pack(hidden, 0) >> byte), ban(b, of_pack(hidden, 1) >> byte)
+            c, d = ban(c, of_pack(hidden, 2) >> byte), ban(d, of_pack(hidden, 3) >> byte)
     left = _trade(stored_max(a), stored_max(b), 1)
     best = _trade(left, _trade(stored_max(c), stored_max(d), 1), 2)
     if EDITED:
@@ -150,7 +150,7 @@ def _pack_sums(
 ) -> tuple[int, int]:
     if EDITED and row.patches:
         edits = GroupEdits(
-            _of_pack(edits.banned, p), _of_pack(edits.patched, p), _of_pack(edits.first, p)
+            of_pack(edits.banned, p), of_pack(edits.patched, p), of_pack(edits.first, p)
         )
     x = unpack(row, stored, edits, lane_id() * PACK)
     total = pack_sum(x, scale) if sums else i64(0)

@@ -6,10 +6,12 @@ import numpy as np
 
 from kernels_numba.gpu.block import WARP, lane_id, warp_id
 from kernels_numba.gpu.primitives import (
+    bit_length,
     cluster_view,
     count_bits,
     shared_view,
     strided,
+    warp_barrier,
     warp_broadcast,
 )
 from kernels_numba.gpu.runtime import Real, cuda, device, f32, i64, u32
@@ -24,7 +26,7 @@ from .cluster import (
     cluster_share,
     cluster_size,
 )
-from .exact import MASKED, WORD, Scale, key_of, threshold, weight
+from .exact import HIGHEST_KEY, MASKED, WORD, Scale, key_of, threshold, weight
 from .listing import add_candidates
 from .pack import PACK, Pack, reaching, warp_total
 from .row import TILE, Row, load_pack, load_packs, logit, starts_in_tile
@@ -63,13 +65,20 @@ def _count_pack(x: Pack, scale: Scale) -> None:
 
 
 @device
+def _read_tile(row: Row, tile: int) -> Any:
+    x = load_packs(row, starts_in_tile(tile))
+    warp_barrier()  # or else ptxas moves each load down to its use, and the warp waits four times
+    return x
+
+
+@device
 def count_levels(row: Row, s: w.Summaries, scale: Scale, floor: int) -> None:
     cluster_reclaim()
     w.clear_levels()
     w.barrier()
     for tile in strided(s.first_tile, s.own_end, w.WARPS):
         if best_in(s.found, tile) >= floor:
-            a, b, c, d = load_packs(row, starts_in_tile(tile))
+            a, b, c, d = _read_tile(row, tile)
             _count_pack(a, scale), _count_pack(b, scale)
             _count_pack(c, scale), _count_pack(d, scale)
     _merge(w.LEVEL_COUNTS, w.LEVELS // 2)
@@ -123,20 +132,19 @@ def split_at_band(row: Row, s: w.Summaries, scale: Scale, low: int, high: int) -
     w.barrier()
     w.clear_census()
     w.barrier()
-    floor, ceiling, lowest, highest = threshold(low), threshold(high + 1), -MASKED, MASKED
-    count_above = i64(0)
+    floor, ceiling = threshold(low), threshold(min(high, HIGHEST_KEY) + 1)
+    lowest, highest, count_above = -MASKED, MASKED, i64(0)
     for tile in strided(s.first_tile, s.own_end, w.WARPS):
         mass, members = i64(0), i64(0)
         if best_in(s.found, tile) >= low:
-            starts = starts_in_tile(tile)
-            x = load_packs(row, starts)
+            x, start = _read_tile(row, tile), starts_in_tile(tile)[0]
             above = reaching(x, ceiling)
             members, count_above = reaching(x, floor) & ~above, count_above + count_bits(above)
             mass = _mass_from(x[0], scale, ceiling) + _mass_from(x[1], scale, ceiling)
             mass += _mass_from(x[2], scale, ceiling) + _mass_from(x[3], scale, ceiling)
-            fits, least, most = add_candidates(row, members, starts)
+            fits, least, most = add_candidates(row, members, start, TILE // 4)
             if not fits:
-                least, most = _extremes(row, starts[0], members)
+                least, most = _extremes(row, start, members)
             lowest, highest = min(lowest, least), max(highest, most)
         mass, members = warp_total(mass), w.warp_count_of(i64(count_bits(members)))
         if lane_id() == 0:
@@ -169,25 +177,29 @@ def _census_of(block: int) -> Any:
 def gather_split(s: w.Summaries) -> Census:
     """End that pass. Each block's list gains the members that the others found."""
     cluster_publish()
+    each = _census_of(i64(lane_id()))
     for tile in strided(w.thread_id(), s.tiles, THREADS):
         owner = i64(u32((f32(u32(tile)) + f32(0.5)) * s.owners_per_tile))
         found = shared_view(s.found + 16 * tile, np.int64)
         if cluster_size() > 1:
             found = cluster_view(s.found + 16 * tile, np.int64, owner)
         take_finding(s, tile, found)
-    each = _census_of(i64(lane_id()))
     above, members = w.warp_count_of(each.above), w.warp_count_of(each.members)
     lowest, highest = w.warp_min_key(each.lowest), w.warp_max_key(each.highest)
-    for block in strided(warp_id(), cluster_size() if members <= w.MAX_CANDIDATES else 0, w.WARPS):
+    # In a small cluster several warps copy from each block, since a remote load is slow.
+    block_bits = i64(bit_length(cluster_size() - 1)) if cluster_size() > 1 else i64(0)
+    step = (MAX_CLUSTER >> block_bits) * WARP
+    for j in strided(warp_id(), MAX_CLUSTER if members <= w.MAX_CANDIDATES else 0, w.WARPS):
+        block = j & (1 << block_bits) - 1
         first = w.warp_count_of(
             each.members if lane_id() < block or lane_id() == block_in_cluster() else 0
         )
-        count = warp_broadcast(each.members, block)
-        theirs = cluster_view(w.CANDIDATES, np.int64, block)
-        mine, last = shared_view(w.CANDIDATES + 8 * first, np.int64), count - 1
-        for i in strided(lane_id(), count if block != block_in_cluster() else 0, 2 * WARP):
-            j = i + WARP if i + WARP <= last else i  # two loads go out before either is stored
-            mine[i], mine[j] = theirs[i], theirs[j]
+        count = i64(0) if block == block_in_cluster() else warp_broadcast(each.members, block)
+        for i in strided((j >> block_bits) * WARP + lane_id(), count, 2 * step):
+            mine = shared_view(w.CANDIDATES + 8 * first, np.int64)
+            theirs = cluster_view(w.CANDIDATES, np.int64, block)
+            second = i + step if i + step < count else i  # two loads go out before either is stored
+            mine[i], mine[second] = theirs[i], theirs[second]
     w.barrier()
     cluster_release()
     return Census(above, members, lowest, highest)
