@@ -62,7 +62,8 @@ class CacheRules:
 
     def _is_cached(self, request: Request, blocks: int, written: set[int]) -> bool:
         for group, window in zip(self._groups.attention, self._groups.windows, strict=True):
-            first = max(blocks - blocks_for(window - 1, self._size), 0) if window else 0
+            # vLLM wants the last block even of a window of one token, which reads none.
+            first = max(blocks - blocks_for(window - 1 or 1, self._size), 0) if window else 0
             for place in reversed(range(first, blocks)):
                 found = self._pool.get_cached_block(request.block_hashes[place], [group])
                 if not found or found[0].block_id in written:

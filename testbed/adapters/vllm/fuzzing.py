@@ -1,9 +1,10 @@
 """What the fuzzer may ask of vLLM, and which of vLLM's own options it varies."""
 
+from copy import copy
 from random import Random
 from typing import Any
 
-from testbed.adapters.vllm import traffic, version
+from testbed.adapters.vllm import rare_paths, traffic, version
 from testbed.adapters.vllm.findings import KNOWN
 from testbed.core.fuzzing import FuzzProfile, ScenarioData
 from testbed.core.pool import blocks_for
@@ -38,6 +39,10 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
     _choose_connector_options(scenario, rng, args)
     if long_prompts:
         pool["num_blocks"] = _least_pool(scenario, traffic.longest(scenario)) + rng.randint(0, 2)
+    # With a stream of their own, these change nothing in the seeds that they pass over.
+    rare = Random(copy(rng).getrandbits(64))
+    _choose_rare_settings(scenario, rare, args)
+    _aim_at_rare_paths(scenario, rare, args)
     _choose_scheduler_options(scenario, rng, args)
     least = _least_pool(scenario, limits.get("max_model_len", 2))
     pool["num_blocks"] = max(pool["num_blocks"], least)
@@ -137,6 +142,42 @@ def _choose_connector_options(scenario: ScenarioData, rng: Random, args: dict[st
         args["kv_transfer_config"] = config
     limits = {"max_num_inflight_kv_loads": [1, 2], "max_async_kv_loads_per_step": [1]}
     args |= _some(limits, rng, 0.15)
+
+
+def _choose_rare_settings(scenario: ScenarioData, rng: Random, args: dict[str, Any]) -> None:
+    size, groups = scenario["pool"]["block_size"], scenario["model"].get("kv_groups", ())
+    offloading = args.get("kv_transfer_config", {}).get("kv_connector_extra_config", {})
+    if "sync_load_budget_bytes" in offloading and rng.random() < 0.4:
+        # A token takes 4 bytes in each group, so this is used up by a few blocks.
+        offloading["sync_load_budget_bytes"] = 4 * size * rng.randint(1, 6)
+    interval = args.get("prefix_cache_retention_interval")
+    if interval and "blocks_per_chunk" not in offloading and rng.random() < 0.1:
+        args["prefix_cache_retention_interval"] = size
+    windows = [group for group in groups if isinstance(group, dict)]
+    if windows and "tiers" in scenario["pool"] and rng.random() < 0.03:
+        windows[0]["window"] = 1  # a load then has no block for it
+
+
+def _aim_at_rare_paths(scenario: ScenarioData, rng: Random, args: dict[str, Any]) -> None:
+    if "streams" in scenario["workload"]:
+        return
+    pool, groups = scenario["pool"], scenario["model"].get("kv_groups", ())
+    has_tier, replicas = "tiers" in pool, scenario.get("replicas", {})
+    states = "mamba" in groups and pool.get("prefix_cache", True) and not replicas
+    drafter = args.get("speculative_config", {}).get("method")
+    if states and _drafts(scenario) and len(groups) == 2 and rng.random() < 0.4:
+        rare_paths.pad_past_a_block(scenario, rng, args)
+    elif states and has_tier and "prefix_match_unit" in args and rng.random() < 0.4:
+        rare_paths.branch_during_a_load(scenario, rng)
+    elif states and has_tier and rng.random() < 0.1:
+        rare_paths.branch_during_a_store(scenario, rng)
+    elif states and rng.random() < 0.03:
+        num_blocks = _least_pool(scenario, 2 * pool["block_size"]) + rng.randint(0, 1)
+        rare_paths.outnumber_the_blocks(scenario, rng, num_blocks)
+    elif has_tier and "prefill" in replicas and rng.random() < 0.1:
+        rare_paths.repeat_during_a_store(scenario, rng, args)
+    elif drafter == "draft_model" and rng.random() < 0.1:
+        rare_paths.outgrow_the_step(scenario, rng)
 
 
 def _choose_scheduler_options(scenario: ScenarioData, rng: Random, args: dict[str, Any]) -> None:

@@ -48,7 +48,7 @@ def overtake_decodes(scenario: ScenarioData, rng: Random) -> None:
         }
         for place, name in enumerate("abcde"[:count])
     ]
-    _lift_limits(scenario)
+    lift_limits(scenario)
     limits["max_num_seqs"] = count
     groups = len(scenario["model"].get("kv_groups", ["full"]))
     pool["num_blocks"] = groups * (count + rng.randint(1, count))
@@ -61,11 +61,11 @@ def arrive_together(scenario: ScenarioData, rng: Random) -> None:
         {"id": name, "at_ms": 0, "prompt_len": rng.randint(least, 2 * least), "max_tokens": 1}
         for name, least in [("a", 5 * size), ("b", size + 1)]
     ]
-    _lift_limits(scenario)
+    lift_limits(scenario)
     scenario["scheduler"]["max_num_batched_tokens"] = rng.choice([2, 3, 10]) * size
 
 
-def _lift_limits(scenario: ScenarioData) -> None:
+def lift_limits(scenario: ScenarioData) -> None:
     """For new requests, at which neither the events nor the limits were aimed."""
     scenario.pop("events", None)
     for key in ("max_num_batched_tokens", "max_model_len"):
@@ -117,7 +117,7 @@ def revisit_one_prefix(scenario: ScenarioData, rng: Random) -> None:
         }
         for place, name in enumerate("abcdef")
     ]
-    _lift_limits(scenario)
+    lift_limits(scenario)
     scenario["pool"]["num_blocks"] = rng.randint(20, 50)
     near, far = ({"window": rng.randint(n * size + 1, (n + 1) * size + 1)} for n in (1, 2))
     groups = [["full", near], ["full", far], [near, "full", far], [near, "full", far], ["full"]]
