@@ -51,6 +51,11 @@ def several(chosen: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
+def tier_loads(metadata: Any) -> dict[int, Any]:
+    """A step's loads from the tier, by job. Among `several`, its connector comes last."""
+    return getattr(metadata, "metadata", [metadata])[-1].load_jobs
+
+
 class BlockMove(NamedTuple):
     group: int  # in vLLM's order
     place: int  # in the request's table

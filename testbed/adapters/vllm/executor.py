@@ -31,6 +31,7 @@ class Step:
     def __init__(self, number: int, scheduled: SchedulerOutput) -> None:
         self.number, self.scheduled = number, scheduled
         self.output: ModelRunnerOutput | None = None
+        self.unwritten: dict[int, range] = {}  # under `checks: full`, from `UnwrittenKeys`
 
     def result(self, timeout: float | None = None) -> ModelRunnerOutput:
         while self.output is None:
@@ -45,7 +46,7 @@ class SimulatedExecutor(Executor):
         self.submitted: deque[Step] = deque()
         self.steps = 0
         self.drafts: DraftTokenIds | None = None
-        self.check_step: Callable[[SchedulerOutput], None] | None = None
+        self.check_step: Callable[[Step], None] | None = None
 
     @classmethod
     def supports_async_scheduling(cls) -> bool:
@@ -71,11 +72,12 @@ class SimulatedExecutor(Executor):
         (self.kv_cache_config,) = kv_cache_configs
 
     def execute_model(self, scheduler_output: SchedulerOutput, non_block: bool = False) -> Step:
-        if self.check_step:
-            self.check_step(scheduler_output)
         self.steps += 1
-        self.submitted.append(Step(self.steps, scheduler_output))
-        return self.submitted[-1]
+        step = Step(self.steps, scheduler_output)
+        if self.check_step:
+            self.check_step(step)
+        self.submitted.append(step)
+        return step
 
     def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Step:
         return self.submitted[-1]

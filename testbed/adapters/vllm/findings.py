@@ -1,11 +1,14 @@
 """The bugs of vLLM that reports/vllm.md lists, and how to tell each from any other."""
 
 import traceback
+from collections import defaultdict
+from itertools import pairwise
 from typing import Any
 
 from testbed.core import events
 from testbed.core.errors import InvariantError
 from testbed.core.fuzzing import KnownFinding, ScenarioData
+from testbed.core.pool import blocks_for
 
 _VERSIONS = ("0.35.0",)
 _WRONG_KV = ("kv_matches_tokens", "cached_block_holds_its_key")
@@ -23,40 +26,31 @@ def _window_after_whole_load(error: InvariantError, scenario: ScenarioData) -> b
     position, start = facts["position"], facts["start"]
     at_the_edge = position == start - group["window"] + 1
     ends_a_block = (position + 1) % scenario.get("pool", {}).get("block_size", 16) == 0
-    loaded = any(
-        isinstance(event, events.TransferEnded)
-        and (event.transfer.handle, event.transfer.end) == (facts["handle"], start + 1)
-        for event in error.events
+    load = _last_load(error, facts["handle"])
+    return bool(
+        at_the_edge and ends_a_block and load and load.ok and load.transfer.end == start + 1
     )
-    return at_the_edge and ends_a_block and loaded
+
+
+def _last_load(error: InvariantError, handle: int) -> events.TransferEnded | None:
+    ended = (event for event in reversed(error.events) if isinstance(event, events.TransferEnded))
+    return next((event for event in ended if event.transfer.handle == handle), None)
 
 
 def _withdrawn_victim(error: InvariantError, scenario: ScenarioData) -> bool:
-    """The slot is one that a victim was given in a step, from which it was then withdrawn."""
-    if scenario.get("scheduler", {}).get("policy") != "priority":
+    """The block has a key that a victim left on it, for a position that it never computed."""
+    if error.facts.get("found") not in ("unwritten", "other"):
         return False
-    position, found = error.facts.get("position"), error.facts.get("found")
-    if position is None or found not in ("unwritten", "other"):
-        return False
-    return any(start <= position < end for start, end in _withdrawn_ranges(error.events))
-
-
-def _withdrawn_ranges(seen: Any) -> list[tuple[int, int]]:
-    """For each victim that ran before another request: the tokens that it had yet to compute."""
-    rows: dict[int, Any] = {}
-    running: dict[int, Any] = {}
-    ranges = []
-    for event in seen:
-        if isinstance(event, events.Reported):
-            ranges += [
-                (rows[victim].computed, len(rows[victim].tokens))
-                for victim in event.outputs.preempted
-                if victim in running.get(event.replica, [])[:-1] and victim in rows
-            ]
-        elif hasattr(event, "snapshot"):  # a step, as the checkers record it
-            rows |= {row.life.request.handle: row for row in event.rows}
-            running[event.replica] = event.snapshot.running
-    return ranges
+    steps = defaultdict(list)
+    for event in error.events:
+        if isinstance(event, events.Planned) and event.plan.native:
+            steps[event.replica].append(event.plan.native)
+    in_flight = scenario.get("scheduler", {}).get("steps_in_flight", 1)
+    return any(
+        error.facts["position"] in step.unwritten.get(error.block, ())
+        for planned in steps.values()
+        for step in planned[-in_flight:]
+    )
 
 
 def _chained_copies(error: InvariantError, scenario: ScenarioData) -> bool:
@@ -64,51 +58,60 @@ def _chained_copies(error: InvariantError, scenario: ScenarioData) -> bool:
     return bool(error.facts.get("chained_by_admissions"))
 
 
+def _refusal(error: InvariantError) -> Any:
+    """The refusal behind a stall, unless a leak or a wrong count has a part in it."""
+    facts = error.facts
+    if (refusal := facts.get("refusal")) is None or facts["running"]:
+        return None
+    sound = facts["used"] == facts["held"] and refusal.needed <= refusal.most
+    return refusal if sound and refusal.needed + refusal.reserved > facts["free"] else None
+
+
 def _drafts_keep_a_load_out(error: InvariantError, scenario: ScenarioData) -> bool:
     """An empty pool has room for a load, but not for the blocks kept back for drafts as well."""
-    facts = error.facts
-    if (refusal := facts.get("refusal")) is None:
+    facts, refusal = error.facts, _refusal(error)
+    if not (refusal and refusal.loads) or facts["used"]:
         return False
-    only_for_drafts = 0 < refusal.reserved == facts["kept_for_drafts"]
-    return (
-        refusal.loads and only_for_drafts and not facts["used"] and refusal.needed <= facts["free"]
-    )
+    return bool(refusal.reserved == facts["kept_for_drafts"] and refusal.needed <= facts["free"])
 
 
 def _load_reserves_no_window(error: InvariantError, scenario: ScenarioData) -> bool:
-    """A loaded request lacks blocks that its reservation left out, as null blocks met the cap."""
-    refusal = error.facts.get("refusal")
-    return bool(
-        refusal and refusal.loaded and refusal.past_window_cap and not error.facts["running"]
-    )
+    """Other loads have left a request its reservation, from which null blocks were subtracted."""
+    facts, refusal = error.facts, _refusal(error)
+    if not (refusal and refusal.loaded and _fits_alone(error)):
+        return False
+    uncapped = refusal.reservation + refusal.past_window_cap
+    return bool(refusal.reservation <= facts["free"] and refusal.needed <= uncapped)
+
+
+def _fits_alone(error: InvariantError) -> bool:
+    facts, refusal = error.facts, error.facts["refusal"]
+    return bool(refusal.needed + refusal.held <= facts["free"] + facts["used"])
 
 
 def _load_reserves_no_copy(error: InvariantError, scenario: ScenarioData) -> bool:
     """Other loads have taken the one block to which a loaded Mamba state would be copied."""
-    facts, refusal = error.facts, error.facts.get("refusal")
-    if not (refusal and refusal.loaded and refusal.partial_hit) or facts["running"]:
+    refusal = _refusal(error)
+    if not (refusal and refusal.loaded and refusal.copies and _fits_alone(error)):
         return False
-    return len(facts["holders"]) > 1 and refusal.needed - facts["free"] == 1
+    return bool(refusal.needed - error.facts["free"] == 1)
 
 
 def _failed_load_blocks_queue(error: InvariantError, scenario: ScenarioData) -> bool:
     """A request has lost its blocks to a failed load, and still leads those that hold theirs."""
-    refusal, holders = error.facts.get("refusal"), error.facts.get("holders", [])
-    if not refusal or refusal.loaded or len(holders) < 2 or holders[0] != refusal.handle:
+    refusal, holders = _refusal(error), error.facts.get("holders", [])
+    if not refusal or refusal.held or len(holders) < 2 or holders[0] != refusal.handle:
         return False
-    return any(
-        isinstance(event, events.TransferEnded)
-        and (event.transfer.handle, event.ok) == (refusal.handle, False)
-        for event in error.events
-    )
+    load = _last_load(error, refusal.handle)
+    return bool(load and not load.ok and _fits_alone(error))
 
 
 def _partial_hit_never_fits(error: InvariantError, scenario: ScenarioData) -> bool:
     """The whole pool is too small for a request only because of the blocks that its hit copies."""
-    refusal, groups = error.facts.get("refusal"), scenario.get("model", {}).get("kv_groups", ())
-    if not (refusal and refusal.partial_hit) or error.facts["used"] != refusal.held:
+    refusal = _refusal(error)
+    if not refusal or error.facts["used"] != refusal.held:
         return False
-    return 0 < refusal.needed - error.facts["free"] <= len(groups)
+    return bool(0 < refusal.needed - error.facts["free"] <= refusal.copies)
 
 
 def _one_token_load_repeats(error: InvariantError, scenario: ScenarioData) -> bool:
@@ -141,68 +144,113 @@ def _mamba_load_overdraws_pool(error: InvariantError, scenario: ScenarioData) ->
         or error.facts.get("function") != "get_new_blocks"
     ):
         return False
-    frames = [frame for frame, _ in traceback.walk_tb(error.__cause__.__traceback__)]
+    *callers, caller, last = (
+        frame for frame, _ in traceback.walk_tb(error.__cause__.__traceback__)
+    )
+    short = last.f_locals["num_blocks"] - last.f_locals["self"].get_num_free_blocks()
+    if short != 1 or caller.f_code.co_name != "allocate_new_blocks":
+        return False
     return any(
         frame.f_code.co_name == "allocate_slots"
         and frame.f_locals["num_external_computed_tokens"]
         and not frame.f_locals["delay_cache_blocks"]
-        for frame in frames
+        # The groups before the last one have got all their blocks.
+        and caller.f_locals["self"] is frame.f_locals["self"].coordinator.single_type_managers[-1]
+        for frame in callers
     )
 
 
 def _mamba_load_overtakes(error: InvariantError, scenario: ScenarioData) -> bool:
     """A load that was admitted with one Mamba block too few leads an earlier load, by priority."""
-    facts, refusal = error.facts, error.facts.get("refusal")
-    if not (refusal and refusal.loaded) or refusal.partial_hit or facts["running"]:
+    facts, refusal = error.facts, _refusal(error)
+    if not (refusal and refusal.loaded and _fits_alone(error)) or refusal.copies:
         return False
     return (
         "mamba" in scenario.get("model", {}).get("kv_groups", ())
         and scenario.get("scheduler", {}).get("policy") == "priority"
+        and _args(scenario).get("scheduler_reserve_full_isl", True)  # or nothing was counted
         and any(holder < refusal.handle for holder in facts["holders"])
         and refusal.needed - facts["free"] == 1
     )
 
 
+def _args(scenario: ScenarioData) -> dict[str, Any]:
+    return dict(scenario.get("engine", {}).get("args", {}))
+
+
+def _drafter(scenario: ScenarioData) -> str:
+    return str(_args(scenario).get("speculative_config", {}).get("method", "ngram"))
+
+
 def _lookahead_outgrows_window(error: InvariantError, scenario: ScenarioData) -> bool:
     """With a window, a request that is alone lacks room for the drafter's slots.
 
-    It is refused at the start, or else it preempts itself again and again.
+    It is refused, or else it preempts itself again and again.
     """
-    drafter = scenario.get("engine", {}).get("args", {}).get("speculative_config", {})
     groups = scenario.get("model", {}).get("kv_groups", ())
-    windows = any(isinstance(group, dict) for group in groups)
-    if drafter.get("method", "ngram") == "ngram" or not windows:
+    if _drafter(scenario) == "ngram" or not any(isinstance(group, dict) for group in groups):
         return False
-    if refusal := error.facts.get("refusal"):
+    if refusal := _refusal(error):
         short = refusal.needed - error.facts["free"]
-        return not error.facts["used"] and 0 < short <= refusal.for_drafter
-    steps = [event for event in error.events if hasattr(event, "snapshot") and event.rows][-10:]
-    reports = [event for event in error.events if isinstance(event, events.Reported)]
-    victims = [victim for event in reports for victim in event.outputs.preempted][-2:]
-    alone = {row.life.request.handle for step in steps for row in step.rows}
-    return len(victims) == 2 and len(alone | set(victims)) == 1
+        return bool(error.facts["used"] == refusal.held and 0 < short <= refusal.for_drafter)
+    return "snapshot" in error.facts and _preempts_itself_for_the_drafter(error, scenario)
+
+
+def _preempts_itself_for_the_drafter(error: InvariantError, scenario: ScenarioData) -> bool:
+    rows: dict[int, list[Any]] = defaultdict(list)  # by replica
+    victims = []
+    for event in error.events:
+        if hasattr(event, "snapshot"):  # a step, as the checkers record it
+            rows[event.replica] += event.rows
+            num_blocks = event.plan.tables.num_blocks
+        elif isinstance(event, events.Reported):
+            victims += [(event.replica, victim) for victim in event.outputs.preempted]
+    if len(victims) < 2 or victims[-1] != victims[-2]:
+        return False
+    replica, victim = victims[-1]
+    if any(row.life.request.handle != victim for row in rows[replica][-10:]):
+        return False
+    ends = [row for row, after in pairwise(rows[replica]) if after.start < row.computed]
+    return bool(ends) and _blocks_after(ends[-1], scenario) > num_blocks
+
+
+def _blocks_after(row: Any, scenario: ScenarioData) -> int:
+    """What a request holds with the largest chunk after `row` and the drafter's slots."""
+    limits, pool = scenario.get("scheduler", {}), scenario.get("pool", {})
+    size, drafts = pool.get("block_size", 16), scenario["speculative"]["draft_tokens"]
+    chunk = max(len(row.tokens) - row.end, 1 + drafts)
+    end = row.end + min(chunk, limits.get("max_num_batched_tokens", chunk))
+    blocks = blocks_for(end + drafts, size)
+    done = row.start if limits.get("steps_in_flight", 1) > 1 else row.computed
+    needed = 0
+    for group in scenario["model"]["kv_groups"]:
+        behind = max(done - group["window"] + 1, 0) // size if isinstance(group, dict) else 0
+        needed += 2 + drafts if group == "mamba" else blocks - behind
+    return needed
 
 
 def _mamba_chunk_never_aligns(error: InvariantError, scenario: ScenarioData) -> bool:
-    """No blocks were asked for, and the drafter's slot leaves a step one token short of a block."""
-    drafter = scenario.get("engine", {}).get("args", {}).get("speculative_config", {})
-    budget = scenario.get("scheduler", {}).get("max_num_batched_tokens")
-    return (
-        "free" in error.facts
+    """The drafter's slot leaves a chunk one token short of a block, and it is cut to nothing."""
+    size = scenario.get("pool", {}).get("block_size", 16)
+    return bool(
+        error.facts.get("cut_to_nothing") == size - 1
         and "refusal" not in error.facts
-        and "mamba" in scenario.get("model", {}).get("kv_groups", ())
-        and drafter.get("method") == "draft_model"
-        and budget == scenario.get("pool", {}).get("block_size", 16)
+        and _drafter(scenario) == "draft_model"
+        and scenario.get("scheduler", {}).get("max_num_batched_tokens") == size
     )
 
 
 def _threshold_cuts_padding(error: InvariantError, scenario: ScenarioData) -> bool:
+    """The assertion on a padded row's size fails, and the row has the threshold's size."""
     if not isinstance(error.__cause__, AssertionError):
         return False
-    *_, (frame, _) = traceback.walk_tb(error.__cause__.__traceback__)
+    trace = error.__cause__.__traceback__
+    if traceback.extract_tb(trace)[-1].line != "assert num_new_tokens == 1 + self.num_spec_tokens":
+        return False
+    *_, (frame, _) = traceback.walk_tb(trace)
     state = frame.f_locals
-    cut = state.get("num_new_tokens") == state.get("long_prefill_token_threshold")
-    return bool(state.get("pad_spec_decode") and cut)
+    threshold = state.get("long_prefill_token_threshold")
+    return bool(state["num_new_tokens"] == threshold <= state["self"].num_spec_tokens)
 
 
 KNOWN = [

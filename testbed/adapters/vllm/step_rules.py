@@ -7,7 +7,10 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from testbed.adapters.vllm.cache_rules import CacheRules
+from testbed.adapters.vllm.connectors import tier_loads
+from testbed.adapters.vllm.executor import Step
 from testbed.adapters.vllm.groups import Groups
+from testbed.adapters.vllm.victims import UnwrittenKeys
 from testbed.core.errors import InvariantError
 from testbed.core.pool import blocks_for
 
@@ -26,9 +29,11 @@ class StepRules:
         self._tables = [managers[group].req_to_blocks for group in groups.attention]
         self._windows, self._cache = groups.windows, CacheRules(scheduler, config, groups)
         self._loading: set[Request] = set()
+        self._unwritten = UnwrittenKeys(scheduler)
 
-    def check(self, scheduled: SchedulerOutput) -> None:
+    def check(self, step: Step) -> None:
         """Called as the scheduler returns, so its requests have already counted this step."""
+        scheduled = step.scheduled
         if scheduled.num_scheduled_tokens:
             self._check_size(scheduled)
         for name, count in scheduled.num_scheduled_tokens.items():
@@ -43,6 +48,7 @@ class StepRules:
             self._check_copies(scheduled)
         if self._options.policy == "priority":
             self._check_priorities(scheduled)
+            step.unwritten = self._unwritten.after(scheduled)
         if self._scheduler.connector:
             self._check_loads()
         self._cache.check(scheduled)
@@ -64,11 +70,10 @@ class StepRules:
             pool = self._scheduler.kv_cache_manager.block_pool
             free, least = pool.get_num_free_blocks(), int(options.watermark * len(pool.blocks))
             if free < least:
-                hits = scheduled.scheduled_new_reqs[-1].num_computed_tokens > 0
                 raise _over_limit(
                     f"an admission leaves {free} blocks, and the watermark is {least}",
                     below_watermark=least - free,
-                    sync_load=hits and scheduled.has_sync_kv_loads,
+                    sync_load=_last_row_loads(scheduled),
                 )
 
     def _check_loads(self) -> None:
@@ -111,21 +116,23 @@ class StepRules:
 
     def _check_copies(self, scheduled: SchedulerOutput) -> None:
         """The worker makes a step's copies all at once, and on CUDA asserts that it can."""
-        targets = {target for _, target in scheduled.kv_cache_block_copies}
-        for source, target in scheduled.kv_cache_block_copies:
+        copies = scheduled.kv_cache_block_copies
+        targets = [target for _, target in copies]
+        for place, (source, target) in enumerate(copies):
             if source not in targets:
                 continue
             admitted = {
-                block.block_id
+                block.block_id: new.req_id
                 for new in scheduled.scheduled_new_reqs
                 for tables in self._tables
                 for block in tables[new.req_id]
             }
+            two_rows = len({admitted.get(source), admitted.get(target)} - {None}) == 2
             raise InvariantError(
                 "kv_matches_tokens",
                 f"a step copies it to block {target - 1}, before another copy has filled it",
                 block=source - 1,
-                chained_by_admissions={source, target} <= admitted,
+                chained_by_admissions=two_rows and source in targets[:place],
             )
 
     def _check_priorities(self, scheduled: SchedulerOutput) -> None:
@@ -155,6 +162,13 @@ class StepRules:
             if skipped and not first.is_prefill_chunk:
                 detail = "a step that preempts skips a decode, and serves the request after it"
                 raise InvariantError("served_in_order", detail)
+
+
+def _last_row_loads(scheduled: SchedulerOutput) -> bool:
+    if not scheduled.has_sync_kv_loads:
+        return False
+    jobs = tier_loads(scheduled.kv_connector_metadata).values()
+    return any(job.req_id == scheduled.scheduled_new_reqs[-1].req_id for job in jobs)
 
 
 def _over_limit(detail: str, **facts: Any) -> InvariantError:

@@ -17,6 +17,7 @@ from testbed.adapters.vllm.connectors import (
     PromptLoad,
     TierJob,
     TierWorker,
+    tier_loads,
 )
 from testbed.adapters.vllm.executor import TOKEN_BYTES, SimulatedExecutor, Step
 from testbed.adapters.vllm.groups import Groups, our_blocks
@@ -151,7 +152,7 @@ class Transfers:
         tier = self._tier
         if tier is None or not (tier.submitted or tier.awaited):
             return []
-        loads = getattr(metadata, "metadata", [metadata])[-1].load_jobs  # of MultiConnector, or not
+        loads = tier_loads(metadata)
         for job in tier.submitted:
             handle = int(loads[job.job_id].req_id) if job.is_load else -1
             self._jobs[job.job_id] = transfer = self._tier_transfer(job, handle)
