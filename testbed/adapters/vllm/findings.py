@@ -160,18 +160,33 @@ def _mamba_load_overdraws_pool(error: InvariantError, scenario: ScenarioData) ->
     )
 
 
-def _mamba_load_overtakes(error: InvariantError, scenario: ScenarioData) -> bool:
-    """A load that was admitted with one Mamba block too few leads an earlier load, by priority."""
+def _overtakes(error: InvariantError, scenario: ScenarioData) -> bool:
+    """By priority, a load whose prompt does not fit leads loads whose reservations do."""
     facts, refusal = error.facts, _refusal(error)
-    if not (refusal and refusal.loaded and _fits_alone(error)) or refusal.copies:
+    if not (refusal and refusal.loaded and _fits_alone(error)):
         return False
-    return (
-        "mamba" in scenario.get("model", {}).get("kv_groups", ())
-        and scenario.get("scheduler", {}).get("policy") == "priority"
-        and _args(scenario).get("scheduler_reserve_full_isl", True)  # or nothing was counted
-        and any(holder < refusal.handle for holder in facts["holders"])
-        and refusal.needed - facts["free"] == 1
+    return bool(
+        scenario.get("scheduler", {}).get("policy") == "priority"
+        and facts["reservations"] - refusal.reservation <= facts["free"] < refusal.reservation
     )
+
+
+def _mamba_load_overtakes(error: InvariantError, scenario: ScenarioData) -> bool:
+    """Admission counted its whole prompt, with one Mamba block too few."""
+    facts = error.facts
+    return (
+        _overtakes(error, scenario)
+        and "mamba" in scenario.get("model", {}).get("kv_groups", ())
+        and _args(scenario).get("scheduler_reserve_full_isl", True)
+        and not facts["refusal"].copies
+        and facts["refusal"].needed - facts["free"] == 1
+    )
+
+
+def _urgent_load_overtakes(error: InvariantError, scenario: ScenarioData) -> bool:
+    """Admission counted only the blocks that it loads."""
+    counts_all = _args(scenario).get("scheduler_reserve_full_isl", True)
+    return not counts_all and _overtakes(error, scenario)
 
 
 def _args(scenario: ScenarioData) -> dict[str, Any]:
@@ -267,6 +282,7 @@ KNOWN = [
         ("one_token_load_repeats", ["makes_progress"], _one_token_load_repeats),
         ("mamba_load_overdraws_pool", _OVERDRAWN, _mamba_load_overdraws_pool),
         ("mamba_load_overtakes", ["makes_progress"], _mamba_load_overtakes),
+        ("urgent_load_overtakes", ["makes_progress"], _urgent_load_overtakes),
         ("lookahead_outgrows_window", ["makes_progress"], _lookahead_outgrows_window),
         ("mamba_chunk_never_aligns", ["makes_progress"], _mamba_chunk_never_aligns),
         ("threshold_cuts_padding", ["no_crash"], _threshold_cuts_padding),

@@ -165,6 +165,7 @@ def _aim_at_rare_paths(scenario: ScenarioData, rng: Random, args: dict[str, Any]
     has_tier, replicas = "tiers" in pool, scenario.get("replicas", {})
     states = "mamba" in groups and pool.get("prefix_cache", True) and not replicas
     drafter = args.get("speculative_config", {}).get("method")
+    by_priority = "preemption" in scenario["scheduler"]
     if states and _drafts(scenario) and len(groups) == 2 and rng.random() < 0.4:
         rare_paths.pad_past_a_block(scenario, rng, args)
     elif states and has_tier and "prefix_match_unit" in args and rng.random() < 0.4:
@@ -178,6 +179,9 @@ def _aim_at_rare_paths(scenario: ScenarioData, rng: Random, args: dict[str, Any]
         rare_paths.repeat_during_a_store(scenario, rng, args)
     elif drafter == "draft_model" and rng.random() < 0.1:
         rare_paths.outgrow_the_step(scenario, rng)
+    elif has_tier and by_priority and not replicas and rng.random() < (0.4 if states else 0.1):
+        rare_paths.overtake_a_load(scenario, rng, args)
+        pool["num_blocks"] = _least_pool(scenario, traffic.longest(scenario)) + rng.randint(1, 5)
 
 
 def _choose_scheduler_options(scenario: ScenarioData, rng: Random, args: dict[str, Any]) -> None:
@@ -198,6 +202,8 @@ def _choose_scheduler_options(scenario: ScenarioData, rng: Random, args: dict[st
     if budget >= capacity and "kv_groups" not in scenario["model"]:
         choices["enable_chunked_prefill"] = [False]
     args |= _some(choices, rng, 0.07)
+    if budget < limits.get("max_model_len", 0):  # vLLM would refuse to start
+        args.pop("enable_chunked_prefill", None)
     if rng.random() < 0.07:
         args |= {"cache_aware_admission_window": 4}
         args |= _some({"cache_aware_admission_threshold": [0]}, rng, 0.7)

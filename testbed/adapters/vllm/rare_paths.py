@@ -59,6 +59,18 @@ def branch_during_a_store(scenario: ScenarioData, rng: Random) -> None:
     scenario["pool"]["num_blocks"] = rng.randint(10, 30)
 
 
+def overtake_a_load(scenario: ScenarioData, rng: Random, args: dict[str, Any]) -> None:
+    """A more urgent prompt loads a little while another loads much, and so is ready first."""
+    size = scenario["pool"]["block_size"]
+    first, urgent = (_tokens(scenario, rng, rng.randint(n * size, 5 * size)) for n in (4, 2))
+    _set_requests(scenario, [first, urgent[: size + 1], first, urgent], [0, 0, 2000, 2001], 1)
+    scenario["workload"]["requests"][-1]["priority"] = -1
+    scenario["events"] = [{"at_ms": 1999, "reset_cache": "idle"}]
+    scenario["pool"]["tiers"][0] |= {"num_blocks": 200, "gb_per_s": 0.5}
+    if rng.random() < 0.3:
+        args["scheduler_reserve_full_isl"] = False
+
+
 def outnumber_the_blocks(scenario: ScenarioData, rng: Random, num_blocks: int) -> None:
     """vLLM remembers the last Mamba state of each request, up to as many as the pool has blocks."""
     length = scenario["pool"]["block_size"] + 1

@@ -64,6 +64,7 @@ def stall(scheduler: Any, source: Path) -> InvariantError:
         "used": scheduler.kv_cache_config.num_blocks - 1 - free,
         "held": len(set().union(*(_held(managers, request) for request in requests))),
         "holders": [int(request.request_id) for request in scheduler.kv_holding_waiting],
+        "reservations": sum(scheduler._parked_reservations.values()),
         "running": len(scheduler.running),
         "kept_for_drafts": _kept_for_drafts(scheduler, managers),
     }

@@ -21,6 +21,7 @@ CONTROLS = {
     "failed_load_blocks_queue": {"events": []},
     "mamba_load_overdraws_pool": {"pool.num_blocks": 6},
     "mamba_load_overtakes": {"scheduler.policy": "fcfs", "scheduler.preemption": "last_admitted"},
+    "urgent_load_overtakes": {"engine.args.scheduler_reserve_full_isl": True},
     "lookahead_outgrows_window": {"pool.num_blocks": 26},
     "mamba_chunk_never_aligns": {"scheduler.max_num_batched_tokens": 513},
     "partial_hit_never_fits": {"engine.args.prefix_match_unit": 256},
