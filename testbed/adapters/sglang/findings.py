@@ -1,5 +1,6 @@
 """The bugs of SGLang that reports/sglang.md lists, and how to tell each from any other."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from testbed.core import events
@@ -9,9 +10,11 @@ from testbed.core.plan import FAILED
 from testbed.core.pool import blocks_for
 
 OUT_OF_MEMORY = "Out of memory even after retracting all other requests"
-# What we add to that reason, to say who had the memory.
+# What `holder_of` adds to that reason. The checkers pass on no more of an error than its text.
 STORES_PENDING = " Copies to the host had blocks locked."
 CHUNK_PARKED = " A prefill between two chunks held blocks."
+# And what we add to the exception of a prefill that finds no room.
+LOCK_NOT_CHARGED = "A load from the host had locked window blocks that admission counted as free."
 
 
 class Stall(NamedTuple):
@@ -30,6 +33,7 @@ class Stall(NamedTuple):
     window_pool: int
     window_free: int  # or evictable
     window_hit: int  # of the window pool: what its cache hit locks, and what it would load
+    chunk_limit: int  # of the window pool: the most that a prefill has reason to hold
 
     def paged(self, tokens: int) -> int:
         return blocks_for(tokens, self.page) * self.page
@@ -40,6 +44,42 @@ class Stall(NamedTuple):
         rest = self.paged(self.tokens - self.prefix)
         beyond = max(min(rest, self.chunk) - self.window, 0)
         return beyond + min(rest + self.to_generate, self.window) + self.page
+
+
+class Shortage(NamedTuple):
+    """One pool, when the last decode was aborted as out of memory. Sizes are in blocks."""
+
+    needed: int  # by that decode
+    spare: int  # free or evictable
+    stores: int  # kept by nothing but copies to the host
+    chunk: int  # held by the prefill that is between two chunks, and not by the decode
+    chunk_limit: int  # the most that a prefill has reason to hold
+    lost: int  # neither spare, nor in a request's table, nor on the path of a copy
+
+
+def holder_of(pools: Sequence[Shortage]) -> str:
+    """The addition to SGLang's reason, if one holder's blocks would have let the decode run."""
+    short = [pool for pool in pools if pool.spare < pool.needed]
+    if not short or any(pool.lost for pool in pools):
+        return ""
+    if all(pool.needed - pool.spare <= pool.stores for pool in short):
+        return STORES_PENDING
+    if all(pool.needed - pool.spare <= pool.chunk <= pool.chunk_limit for pool in short):
+        return CHUNK_PARKED
+    return ""
+
+
+class Overdraft(NamedTuple):
+    """The window pool, when an admitted prefill batch found no room. Sizes are in blocks."""
+
+    needed: int  # by that batch
+    spare: int
+    uncharged: int  # already on the device, and locked only by a load for that batch
+    lost: int
+
+    @property
+    def is_from_loads(self) -> bool:
+        return not self.lost and 0 < self.needed - self.spare <= self.uncharged
 
 
 def _prompt_fills_pool(stall: Stall) -> bool:
@@ -67,7 +107,8 @@ def _no_chunk_fits(stall: Stall) -> bool:
 
 
 def _chunk_starves_itself(stall: Stall) -> bool:
-    return stall.chunked and stall.window > 0 and stall.window_free <= stall.page
+    held = stall.window_pool - stall.window_free
+    return stall.chunked and stall.window_free <= stall.page and 0 < held <= stall.chunk_limit
 
 
 def _stall(name: str, cause: Any) -> KnownFinding:
@@ -79,21 +120,28 @@ def _stall(name: str, cause: Any) -> KnownFinding:
 
 
 def _aborted_among_drafts(error: InvariantError, scenario: ScenarioData) -> bool:
+    """It was still short of `max_tokens` before the step that ended it as aborted."""
     last, handle = error.events[-1], error.facts.get("handle")
-    return (
-        isinstance(last, events.Updated)
-        and last.plan.drafts is not None
-        and (handle, "aborted") in [finished[:2] for finished in last.outputs.finished]
-    )
+    if not isinstance(last, events.Updated) or last.plan.drafts is None:
+        return False
+    outputs = last.outputs
+    if outputs.tokens is None or (handle, "aborted") not in [end[:2] for end in outputs.finished]:
+        return False
+    rows = (row for step in error.events for row in getattr(step, "rows", ()))
+    life = next((row.life for row in rows if row.life.request.handle == handle), None)
+    at_once = int((outputs.tokens[:, outputs.handles == handle] >= 0).sum())
+    return bool(life and len(life.emitted) - at_once < life.request.max_tokens < len(life.emitted))
 
 
 def _retracted_after_its_abort(error: InvariantError, scenario: ScenarioData) -> bool:
-    handle, aborted = error.facts.get("handle"), False
+    """An abort takes effect with the next step's result, and the retraction came before that."""
+    handle, aborted, steps = error.facts.get("handle"), False, 0
     for event in error.events:
         aborted |= isinstance(event, events.Aborted) and handle in event.handles
+        steps += aborted and isinstance(event, events.Planned) and handle in event.plan.handles
         reports = isinstance(event, events.Reported | events.Updated)
         if aborted and reports and handle in event.outputs.preempted:
-            return True
+            return steps <= 1
     return False
 
 
@@ -118,6 +166,10 @@ def _starved(name: str, holder: str) -> KnownFinding:
     return KnownFinding(name, ["1.0.1"], ["error_has_a_cause"], explains)
 
 
+def _load_overdrew(error: InvariantError, scenario: ScenarioData) -> bool:
+    return LOCK_NOT_CHARGED in getattr(error.__cause__, "__notes__", ())
+
+
 KNOWN = [
     _stall("prompt-fills-pool", _prompt_fills_pool),
     _stall("ignore-eos-never-fits", _ignore_eos_never_fits),
@@ -136,4 +188,5 @@ KNOWN = [
     ),
     _starved("store-aborts-decode", STORES_PENDING),
     _starved("chunk-aborts-decode", CHUNK_PARKED),
+    KnownFinding("load-overdraws-window", ["1.0.1"], ["no_crash"], _load_overdrew),
 ]

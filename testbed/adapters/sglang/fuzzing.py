@@ -5,6 +5,7 @@ from random import Random
 from typing import Any
 
 from testbed.adapters.sglang import version
+from testbed.adapters.sglang.conversations import converse
 from testbed.adapters.sglang.findings import KNOWN
 from testbed.adapters.sglang.traffic import shape_traffic
 from testbed.core.fuzzing import FuzzProfile, ScenarioData
@@ -64,6 +65,8 @@ def adapt(scenario: ScenarioData, rng: Random) -> None:
         args["SGLANG_RETRACT_DECODE_STEPS"] = 1
     if rng.random() < 0.5:
         args["SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND"] = "python"
+    if "tiers" in pool and rng.random() < 0.25:
+        converse(scenario, rng, args)
     if args:
         scenario.setdefault("engine", {})["args"] = args
 

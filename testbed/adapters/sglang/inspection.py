@@ -37,11 +37,9 @@ class Inspector:
 
     def snapshot(self, idle: bool, loading: Container[int]) -> SchedulerSnapshot:
         """The tree takes a block when its load is queued, so those `loading` get no name yet."""
-        lists = self._sglang.request_lists().values()
-        holders = [native for held in lists for native in held if native.kv.holds_kv]
         cached = self._tree_blocks(unlocked=False)
         unlocked = self._tree_blocks(unlocked=True) if cached else []
-        tables = {int(native.rid): self._tables(native, unlocked) for native in holders}
+        tables = {int(native.rid): self._tables(native, unlocked) for native in self.holders()}
         free = self._pages.free_list()
         self._check_owners(tables, cached, unlocked, free)
         unread = [m.rid for m in self._sglang.inbox if hasattr(m, "input_ids")]
@@ -53,6 +51,18 @@ class Inspector:
             cached=self._names([block for block in cached if block not in loading]),
             leftovers=list(self._leftovers()) if idle else [],
         )
+
+    def holders(self) -> list[Any]:
+        lists = self._sglang.request_lists().values()
+        return [native for held in lists for native in held if native.kv.holds_kv]
+
+    def spare_blocks(self) -> set[int]:
+        return {*self._tree_blocks(unlocked=True), *self._pages.free_list()}
+
+    def chunk_limit(self) -> int:
+        """In blocks of the window pool: a chunk, the one in flight before it, and their window."""
+        window, size = self._sglang.sliding_window_size or 0, self._pages.size
+        return blocks_for(2 * self._sglang.chunked_prefill_size + window, size) + 1
 
     def stall(self, calls: Calls) -> InvariantError:
         """No step is in flight and none is launched, so the first in line will wait for ever."""
@@ -73,7 +83,7 @@ class Inspector:
         pages, chunked = self._pages, first is self._sglang.chunked_req
         unlocked = self._tree_blocks(unlocked=True)
         own = {b for table in self._tables(first, unlocked) for b in table} if chunked else set()
-        spare = {*unlocked, *pages.free_list()}
+        spare = self.spare_blocks()
         return Stall(
             chunked=chunked,
             tokens=first.seqlen,
@@ -88,6 +98,7 @@ class Inspector:
             window_pool=pages.by_pool[1] * pages.size,
             window_free=sum(block >= pages.by_pool[0] for block in spare) * pages.size,
             window_hit=0 if chunked else self._window_hit(first),
+            chunk_limit=self.chunk_limit() * pages.size,
         )
 
     def _window_hit(self, waiting: Any) -> int:

@@ -40,6 +40,10 @@ class Pages:
         firsts = self.slots(row, 0, end, self.size)
         return [self.blocks(firsts, group) for group in self.groups]
 
+    def pools(self) -> tuple[set[int], set[int]]:
+        """The blocks of the full-attention pool, and those of the window's."""
+        return set(range(self.by_pool[0])), set(range(self.by_pool[0], self.count))
+
     def free_list(self) -> list[int]:
         blocks = []
         for group, pool in zip(self.groups, self._pools, strict=True):

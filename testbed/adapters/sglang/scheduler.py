@@ -13,12 +13,13 @@ from sglang.srt.managers.utils import GenerationBatchResult
 
 from testbed.adapters.sglang.batches import Batches, Row, fill_in
 from testbed.adapters.sglang.calls import Calls, rid_of
-from testbed.adapters.sglang.findings import CHUNK_PARKED, OUT_OF_MEMORY, STORES_PENDING
+from testbed.adapters.sglang.findings import holder_of
 from testbed.adapters.sglang.hicache import CopyEngine
 from testbed.adapters.sglang.inspection import Inspector, radix_key
 from testbed.adapters.sglang.pages import Pages
 from testbed.adapters.sglang.server import Server
 from testbed.adapters.sglang.settings import DEFAULT_CONTEXT, may_not_fit, settings_of
+from testbed.adapters.sglang.shortage import Shortages
 from testbed.adapters.sglang.step_rules import StepRules
 from testbed.core.errors import InputError, InvariantError
 from testbed.core.outputs import EngineOutputs, Finished, Transfer
@@ -52,6 +53,12 @@ class SglangScheduler(Scheduler):
         if tiers := replica.scenario.pool.tiers:
             self._copies = CopyEngine(self._sglang.tree_cache, self._pages, tiers[0].name)
         self._checked = replica.scenario.checks == "full"
+        self._shortages = Shortages(
+            self._sglang, self._pages, self._inspector, self._settings.drafts
+        )
+        if self._checked:
+            self._sglang.watch_prefill = self._shortages.watch_prefill
+            self._sglang.watch_decode = self._shortages.watch_decode
         self._launched: deque[StepPlan] = deque()
         self._retracted: list[int] = []  # handles, until they are reported
         self._shared = 0, 0  # the rows when shared blocks were last counted, and that count
@@ -218,13 +225,8 @@ class SglangScheduler(Scheduler):
         return victims
 
     def _with_holder(self, finished: Finished) -> Finished:
-        """SGLang's reason suggests that the request outgrew the pool, whoever has the memory."""
-        if OUT_OF_MEMORY in finished.reason:
-            if self._copies and self._copies.device_to_host_stream:
-                return finished._replace(reason=finished.reason + STORES_PENDING)
-            if self._sglang.chunked_req is not None:
-                return finished._replace(reason=finished.reason + CHUNK_PARKED)
-        return finished
+        pools = self._shortages.by_rid.pop(rid_of(finished.handle), ())
+        return finished._replace(reason=finished.reason + holder_of(pools))
 
     def _collect(self) -> EngineOutputs:
         self._note_retractions()

@@ -7,8 +7,8 @@ would wait for the outside: before it polls for requests, and before it reads a 
 import logging
 import sys
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -35,6 +35,8 @@ from testbed.adapters.sglang.settings import Settings
 from testbed.adapters.sglang.worker import DraftWorker, Forward, Worker
 from testbed.core.errors import InputError
 
+_Watch = Callable[[ScheduleBatch], AbstractContextManager[Any]]
+
 
 class Mailbox(deque[Any]):
     """In place of a ZeroMQ socket."""
@@ -54,6 +56,8 @@ class _Scheduler(Scheduler):
     def __init__(self, arguments: ServerArgs, settings: Settings, forward: Forward) -> None:
         self._settings, self._forward = settings, forward
         self.inbox, self.outbox = Mailbox(), Mailbox()
+        self.watch_prefill: _Watch = nullcontext
+        self.watch_decode: _Watch = nullcontext
         super().__init__(arguments, SimpleNamespace(nccl_port=0))
 
     def init_model_config(self) -> None:
@@ -99,6 +103,14 @@ class _Scheduler(Scheduler):
     def process_batch_result(self, batch: ScheduleBatch, result: GenerationBatchResult) -> None:
         getcurrent().parent.switch(result)
         super().process_batch_result(batch, result)
+
+    def get_new_batch_prefill(self, running_batch: ScheduleBatch) -> Any:
+        with self.watch_prefill(running_batch):
+            return super().get_new_batch_prefill(running_batch)
+
+    def update_running_batch(self, batch: ScheduleBatch) -> ScheduleBatch | None:
+        with self.watch_decode(batch):
+            return super().update_running_batch(batch)
 
     def flush_cache(self, empty_cache: bool = True, **options: Any) -> bool:
         before = logging.root.level  # it logs a refusal there, past the logger that we quieten

@@ -22,6 +22,7 @@ CONTROLS = {
     "abort-then-retraction": {"events.0.reset_cache": "idle"},
     "chunk-aborts-decode": {"scheduler.steps_in_flight": 1},
     "store-aborts-decode": {"pool.tiers": []},
+    "load-overdraws-window": {"pool.tiers": []},
     "nan-cached-as-stop": {"scheduler.steps_in_flight": 1},
 }
 
