@@ -20,10 +20,11 @@ def converse(scenario: ScenarioData, rng: Random, args: dict[str, Any]) -> None:
     host, roomy = rng.choice([0.5, 1, 2, 4]), rng.choice([0, 0, 1, 3])
     if rng.random() < 0.3:  # later turns meet its copies under way
         pool["tiers"][0]["latency_ms"] = 25
-    if (opening := rng.random()) < 0.15:
-        talk.return_to_half_a_window(pages * size)
-        host, roomy, limits["max_num_seqs"] = 4, 3, 4
-    elif opening < 0.2:
+    if (opening := rng.random()) < 0.25 and span >= 8:
+        talk.return_to_half_a_window(rng.randint(4, span) * size)
+        host, roomy, pages = 4, 3, 2 * span + 4
+        limits |= {"max_num_seqs": 4, "max_num_batched_tokens": 2 * span * size}
+    elif opening < 0.1:
         talk.return_during_the_store()
         host, roomy, pages, pool["tiers"][0]["latency_ms"] = 4, 3, 8 * span + 8, 100
     else:
@@ -72,12 +73,12 @@ class _Talk:
             more += 0 if prefix else window
             self.say(rng.choice([0, 0, 10, 60, 60]), prefix, more, rng.choice([1, 1, 1, 3]))
 
-    def return_to_half_a_window(self, window_pool: int) -> None:
+    def return_to_half_a_window(self, running: int) -> None:
         """A running request has pushed the older part of a hit's window to the host."""
         rng, window = self.rng, self.window
         first = self.say(0, [], 2 * window)
-        self.say(100, [], window_pool - rng.randint(window + window // 2, 2 * window), 3)
-        self.say(rng.choice([5, 15]), first[: -rng.randint(1, window // 2)], rng.randint(1, 2))
+        self.say(100, [], running, 3)
+        self.say(rng.choice([5, 15]), first[: -rng.randint(1, window // 4)], rng.randint(1, 2))
 
     def return_during_the_store(self) -> None:
         """The second turn gives part of a node a window, while the node is on its way out."""

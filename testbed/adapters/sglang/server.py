@@ -4,6 +4,7 @@ Its own event loop runs in a greenlet. That hands control back at the two places
 would wait for the outside: before it polls for requests, and before it reads a step's result.
 """
 
+import atexit
 import logging
 import sys
 from collections import deque
@@ -145,6 +146,8 @@ class Server:
 
     def close(self) -> None:
         self.activate()
+        if self.scheduler.enable_hierarchical_cache:  # or its cache lives as long as the process
+            atexit.unregister(self.scheduler.tree_cache.shutdown)
         try:
             with torch.inference_mode():
                 self._loop.throw()

@@ -1,8 +1,10 @@
 """Runs on the real SGLang give the built-in engine's tokens, and bad input is named."""
 
+import gc
 import os
 import socket
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -202,3 +204,17 @@ def test_an_unknown_version_is_refused(monkeypatch):
     monkeypatch.setattr("sglang.__version__", "9.0.0")
     with pytest.raises(InputError, match=r"SGLang 1\.0, and Python imports SGLang 9\.0\.0"):
         version.__wrapped__()
+
+
+def test_a_run_with_hicache_leaves_no_cache_behind():
+    path = Path(__file__).parents[3] / "reports/sglang/load-overdraws-window.yaml"
+
+    def caches():
+        gc.collect()
+        return sum(type(each).__name__ == "UnifiedRadixCache" for each in gc.get_objects())
+
+    counts = []
+    for _ in range(2):  # SGLang's globals may keep the last
+        testbed.run(path, "cpu", {"workload.requests.0.at_ms": 2000})
+        counts.append(caches())
+    assert counts[0] == counts[1]
