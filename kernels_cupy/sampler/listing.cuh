@@ -5,8 +5,8 @@
 
 constexpr int TOO_MANY = MAX_CANDIDATES + 1;
 
-// Shifts in a bit that is set if x is under `floor`. The difference must not be NaN. Subtracting
-// leaves the busy integer unit one instruction, where comparing would leave it over two.
+// Shifts in a bit that is set if x is under `floor`. The difference must not be NaN.
+// This is quicker than comparing, since a GPU subtracts floats at twice the rate.
 DEVICE u32 push_if_under(u32 bits, float x, float floor) {
   return bits << 1 | __float_as_uint(x - floor) >> 31;
 }

@@ -86,7 +86,7 @@ struct Distributions {
 };
 
 // The token, in the first block; -1 if the residual has no mass.
-DEVICE int draw_from_residual(const Distributions& d) {
+DEVICE int draw_from_residual(Distributions d) {
   Summaries s(d.row.vocab);
   FOR_EACH_OWN_TILE (tile, s) {
     int ahead = tile * TILE + lane_id() * GROUP;
@@ -160,10 +160,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     return !all_kept[at(place).index].total |
            (weighs && place < n && !drafts.kept[request * k + place].total);
   };
-  auto distributions = [&](int place) {
-    return Distributions(Row::open(logits, edits, at(place)), drafts, at(place), scale,
-                         all_kept[at(place).index], drafts.kept[request * k + place]);
-  };
+  // The first warp leaves these for the others, since they take hundreds of instructions to find.
+  auto* judged = (Distributions*)workspace().candidates;
   auto uniform = [&](int place, u32 round) {
     Settings there = f;
     there.position += place;
@@ -181,7 +179,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       int token = draft_at(place);
       if (fails(place, n)) return true;
       if (!weighs) return drawn[at(place).index] != token;
-      Distributions d = distributions(place);
+      Distributions d(Row::open(logits, edits, at(place)), drafts, at(place), scale,
+                      all_kept[at(place).index], drafts.kept[request * k + place]);
+      judged[place % WARP] = d;
       double p = d.p(d.kept(d.row.logit(token), token)), q = d.q(d.draft.real_at(token));
       return !(double(uniform(place, ACCEPTANCE_ROUND)) * 0x1p-64 * q < p);
     });
@@ -195,7 +195,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
   if (rejected >= 0) {
     if (threadIdx.x == THREADS - 1) workspace().uniform = uniform(rejected, parameters.round);
-    residual_token = draw_from_residual(distributions(rejected));
+    residual_token = draw_from_residual(judged[rejected % WARP]);
   } else {
     cluster_reclaim();
   }

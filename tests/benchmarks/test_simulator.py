@@ -153,9 +153,8 @@ def test_the_azure_hour_on_a_gpu(timed_run, data, gpu_backend):
 def test_the_azure_hour_with_a_real_vocabulary(timed_run, data):
     large, trace = {"model.vocab_size": 128_256}, {"trace": data / AZURE}
     warm_up("cupy", large)
-    summary = timed_run(
-        "azure", "chat", "cupy", large, trace, model="synthetic", vocab=128_256
-    ).result
+    case = {"model": "synthetic", "vocab": 128_256}
+    summary = timed_run("azure", "chat", "cupy", large, trace, rounds=3, **case).result
     assert (summary["output_tokens"], summary["leaked_blocks"]) == (4_088_665, 0)
 
 

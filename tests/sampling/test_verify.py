@@ -101,6 +101,16 @@ def test_only_a_place_that_is_reached_can_fail_its_row(sampler):
     assert out.cumulative_logprobs.tolist() == [-INF, -1, -1, -INF]
 
 
+def test_with_more_drafts_than_lanes_the_residual_is_that_of_the_rejected_place(quick):
+    places, rejected = np.arange(41), [3, 35]
+    logits = np.full((2, 41, 48), -INF, np.float32)
+    logits[:, places, places] = 0
+    drafts = np.tile(places[:-1], (2, 1))
+    drafts[[0, 1], rejected] = 47
+    out = quick.verify(logits, drafts, np.zeros((2, 40, 48), np.float32), seed=0)
+    assert out.tokens.tolist() == [np.where(places <= at, places, -1).tolist() for at in rejected]
+
+
 def test_edge_cases(sampler):
     logits = np.tile(np.float32([1, 3, 2]), (2, 3, 1))
     assert sampler.verify(logits, [[1, 1], []], temperature=0).tokens.tolist() == [

@@ -1,6 +1,5 @@
 """The list of the tokens from a floor up."""
 
-
 import numpy as np
 
 from kernels_numba.gpu.block import WARP, lane_id, warp_id

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels_numba.gpu.block import lane_id
+from kernels_numba.gpu.block import WARP, lane_id
 from kernels_numba.gpu.primitives import (
     count_bits,
     divide,
@@ -26,6 +26,7 @@ from .cluster import block_in_cluster, cluster_reclaim, cluster_release
 from .collect import collect
 from .exact import (
     MASKED,
+    MAX_VOCAB,
     TOKEN_BITS,
     ZERO,
     Scale,
@@ -70,6 +71,32 @@ def distributions_of(
         f32(divide(2.0**60, f64(target.total))),
         f32(divide(2.0**60, f64(drafted.total))),
     )
+
+
+@device
+def _judged(place: int) -> Any:
+    at = w.CANDIDATES + 128 * (place & (WARP - 1))
+    return shared_view(at, np.int64), shared_view(at + 80, np.float32)
+
+
+@device
+def store_distributions(d: Distributions, place: int) -> None:
+    """For the whole block, since they take hundreds of instructions to work out."""
+    words, reals = _judged(place)
+    words[0], words[1], words[2], words[3], words[4], words[5] = d.row
+    words[6], words[7], words[8], words[9] = d.draft.word, d.draft.format, d.aligned, d.cutoff
+    reals[0], reals[1], reals[2] = d.scale
+    reals[3], reals[4], reals[5] = d.draft_scale.best, d.share, d.draft_share
+
+
+@device
+def load_distributions(place: int) -> Distributions:
+    words, reals = _judged(place)
+    vocab = words[2] & (2 * MAX_VOCAB - 1)  # which lets the compiler keep it in 32 bits
+    row = Row(words[0], words[1], vocab, words[3], words[4], words[5])
+    draft, scale = Column(words[6], words[7]), Scale(reals[0], reals[1], reals[2])
+    draft_scale = beside(scale, reals[3])
+    return Distributions(row, draft, words[8], scale, draft_scale, words[9], reals[4], reals[5])
 
 
 @device

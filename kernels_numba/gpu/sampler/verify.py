@@ -49,8 +49,10 @@ from .residual import (
     distributions_of,
     draw_from_residual,
     if_kept,
+    load_distributions,
     p_of,
     q_of,
+    store_distributions,
 )
 from .row import logit, logprob_of, open_row
 from .variant import THREADS
@@ -115,6 +117,7 @@ def _accepts(c: _Call, place: int, token: int) -> bool:
     if not c.weighs:
         return view(c.drawn, np.int32)[_at(c, place).number] == token
     d = _distributions(c, place)
+    store_distributions(d, place)
     p = p_of(d, if_kept(d, logit(d.row, token), token))
     q = q_of(d, real_at(d.draft, token, i64(0)))
     u = f64(u64(uniform(c.f, c.parameters, c.request, place, i64(_ACCEPTANCE_ROUND)))) * 2.0**-64
@@ -220,7 +223,7 @@ def verify(
         if w.thread_id() == THREADS - 1:
             u = uniform(f, parameters, request, rejected, parameters.round)
             shared_view(w.NOTES, np.int64)[w.UNIFORM] = u
-        residual_token = draw_from_residual(_distributions(c, rejected))
+        residual_token = draw_from_residual(load_distributions(rejected))
     else:
         cluster_reclaim()
     if warp_id() == 0 and block_in_cluster() == 0:
