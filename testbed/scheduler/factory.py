@@ -80,11 +80,14 @@ def _scheduler(parts: Parts, replica: Replica) -> Scheduler:
     return parts["scheduler"](config, lifecycle, victims(), loads, forking, drafts, windows)
 
 
+def _tokens_in_flight(scenario: Scenario) -> int:
+    return scenario.scheduler.max_num_batched_tokens * scenario.scheduler.steps_in_flight
+
+
 def _fits(side: Scenario) -> Callable[[int], bool]:
     """Whether a sequence of so many tokens fits a pool. With windows that depends on its steps."""
-    sizes, limits = side.pool, side.scheduler
-    in_flight = limits.max_num_batched_tokens * limits.steps_in_flight
-    most = most_blocks(kv_groups(side), sizes.block_size, in_flight)
+    sizes = side.pool
+    most = most_blocks(kv_groups(side), sizes.block_size, _tokens_in_flight(side))
     return lambda tokens: blocks_needed(tokens, sizes.block_size, most) <= sizes.num_blocks
 
 
@@ -108,5 +111,4 @@ def _pool(parts: Parts, replica: Replica, config: Config) -> Any:
         return pool
     if sizes.plugin:
         pool.require("model.kv_groups", "lookup", "lookup_window", "match_window", "slide")
-    in_flight = config.max_num_batched_tokens * config.steps_in_flight
-    return KVGroups(pool, groups, config.num_slots(), in_flight)
+    return KVGroups(pool, groups, config.num_slots(), _tokens_in_flight(scenario))
