@@ -9,7 +9,13 @@ import logging
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    redirect_stdout,
+)
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -141,7 +147,8 @@ class Server:
 
     def resume(self) -> None:
         self.activate()
-        with torch.inference_mode():
+        # It prints its tree when it runs out of memory, and our standard output is for results.
+        with torch.inference_mode(), redirect_stdout(sys.stderr):
             self.awaited = self._loop.switch()
 
     def close(self) -> None:

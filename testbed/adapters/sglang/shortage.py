@@ -22,12 +22,14 @@ class Shortages:
     def watch_prefill(self, running: ScheduleBatch) -> Iterator[None]:
         """Around its admission, and its allocation for those admitted."""
         queued = list(self._sglang.waiting_queue)
+        may_load = queued and self._pages.by_pool[1] and self._sglang.enable_hierarchical_cache
+        before = self._inspector.spare_blocks() if may_load else set()
         try:
             yield
         except RuntimeError as error:
             admitted = [native for native in queued if native not in self._sglang.waiting_queue]
             no_room = "out of memory" in str(error).lower()
-            if no_room and self._overdraft(admitted).is_from_loads:
+            if no_room and self._overdraft(admitted, before).is_from_loads:
                 error.add_note(LOCK_NOT_CHARGED)
             raise
 
@@ -40,20 +42,20 @@ class Shortages:
             if OUT_OF_MEMORY in getattr(native.to_finish, "message", ""):
                 self.by_rid[native.rid] = list(self._shortages(held, needed))
 
-    def _overdraft(self, admitted: list[Any]) -> Overdraft:
+    def _overdraft(self, admitted: list[Any], spare_before: set[int]) -> Overdraft:
         size, pool = self._pages.size, self._pages.pools()[1]
         spare, holders = self._inspector.spare_blocks(), self._inspector.holders()
         tree, others = self._sglang.tree_cache, [n for n in holders if n not in admitted]
-        charged = self._held_by(others) | self._locked_by(tree.ongoing_write_through.values())
+        known = spare | self._held_by(others) | self._locked_by(tree.ongoing_write_through.values())
         behind_loads, loaded = set(), 0
         for native in admitted:
             anchor = (native.prefix_len - native.host_loaded_length) // size
             for table in self._path_to(native.last_node):
-                charged.update(table[:anchor])
+                known.update(table)
                 behind_loads.update(table[anchor:])
             if native.host_loaded_length:
                 loaded += sum(native.window_host_hit_lengths.values()) // size
-        known = spare | charged | behind_loads | self._locked_by(tree.ongoing_load_back.values())
+        known |= self._locked_by(tree.ongoing_load_back.values())
         return Overdraft(
             needed=sum(
                 blocks_for(native.extend_end, size) - blocks_for(native.prefix_len, size)
@@ -61,7 +63,7 @@ class Shortages:
                 if native in admitted or native.extend_end > native.kv.kv_allocated_len
             ),
             spare=len(spare & pool),
-            uncharged=len((behind_loads - charged - spare) & pool) - loaded,
+            uncharged=len((spare_before - spare) & behind_loads & pool) - loaded,
             lost=len(pool - known),
         )
 

@@ -16,6 +16,7 @@ from testbed.adapters.sglang.findings import (
     holder_of,
 )
 from testbed.core.errors import InvariantError
+from testbed.testing import fuzz
 
 REPORTS = Path(__file__).parents[3] / "reports/sglang"
 BATCH = "sglang.srt.managers.schedule_batch.ScheduleBatch"
@@ -137,7 +138,7 @@ def test_a_request_that_had_reached_max_tokens_before_its_abort(plant):
     assert error.events[-1].outputs.finished[0].outcome == "aborted"
 
 
-def test_a_leak_beside_a_load_is_no_overdraft(plant):
+def test_a_leak_beside_a_load_is_no_overdraft(plant, capsys):
     def load_and_leak(original, cache, *args, **keys):
         loaded = original(cache, *args, **keys)
         cache.token_to_kv_pool_allocator.swa_attn_allocator.alloc(16)
@@ -147,3 +148,11 @@ def test_a_leak_beside_a_load_is_no_overdraft(plant):
     error, listed = failure("load-overdraws-window")
     assert (error.invariant, listed) == ("no_crash", [])
     assert "Prefill out of memory" in error.detail
+    printed = capsys.readouterr()
+    assert (printed.out, "full_lock" in printed.err) == ("", True)  # SGLang's dump of its tree
+
+
+def test_an_overdraft_of_blocks_that_a_running_request_has_behind_its_window():
+    """They are in its table, and it does not lock them."""
+    with pytest.raises(AssertionError, match="known finding load-overdraws-window"):
+        fuzz(engine="sglang", seeds=1, first_seed=23053, strict=True)
