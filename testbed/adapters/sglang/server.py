@@ -147,7 +147,7 @@ class Server:
 
     def resume(self) -> None:
         self.activate()
-        # It prints its tree when it runs out of memory, and our standard output is for results.
+        # Its Python tree prints itself when memory runs out. Standard output is for results.
         with torch.inference_mode(), redirect_stdout(sys.stderr):
             self.awaited = self._loop.switch()
 

@@ -144,8 +144,9 @@ def test_a_leak_beside_a_load_is_no_overdraft(plant, capsys):
         cache.token_to_kv_pool_allocator.swa_attn_allocator.alloc(16)
         return loaded
 
+    python_tree = {"engine.args.SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python"}
     plant(f"{CACHE}.load_back", load_and_leak)
-    error, listed = failure("load-overdraws-window")
+    error, listed = failure("load-overdraws-window", python_tree)
     assert (error.invariant, listed) == ("no_crash", [])
     assert "Prefill out of memory" in error.detail
     printed = capsys.readouterr()
