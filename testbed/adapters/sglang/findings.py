@@ -23,6 +23,7 @@ class Stall(NamedTuple):
     chunked: bool  # it is between two chunks of its prefill, and not in the queue
     tokens: int
     prefix: int  # of `tokens`: cached, or computed
+    on_host: int  # of `tokens`, after `prefix`
     to_generate: int
     ignore_eos: bool
     held_by_others: int
@@ -96,8 +97,10 @@ def _ignore_eos_never_fits(stall: Stall) -> bool:
 
 
 def _hit_blocks_admission(stall: Stall) -> bool:
-    room = stall.window_pool - stall.window_charge
-    return not stall.chunked and 0 < room <= stall.window_hit
+    """Admission prices it with its hit on the host, and without it if the load is refused."""
+    priced = stall._replace(prefix=stall.prefix + stall.on_host), stall
+    rooms = (stall.window_pool - each.window_charge for each in priced)
+    return not stall.chunked and any(0 < room <= stall.window_hit for room in rooms)
 
 
 def _no_chunk_fits(stall: Stall) -> bool:

@@ -88,6 +88,7 @@ class Inspector:
             chunked=chunked,
             tokens=first.seqlen,
             prefix=first.prefix_len,
+            on_host=0 if chunked else first.host_hit_length,
             to_generate=first.sampling_params.max_new_tokens - len(first.output_ids),
             ignore_eos=first.sampling_params.ignore_eos,
             held_by_others=len(set(range(pages.count)) - spare - own) * pages.size,

@@ -157,3 +157,25 @@ def test_an_overdraft_of_blocks_that_a_running_request_has_behind_its_window():
     """They are in its table, and it does not lock them."""
     with pytest.raises(AssertionError, match="known finding load-overdraws-window"):
         fuzz(engine="sglang", seeds=1, first_seed=23053, strict=True)
+
+
+def test_a_hit_that_is_partly_on_the_host_keeps_a_request_out():
+    first = [3, 3, 0, 3, 0, 0, 1, 3, 1]
+    prompts = first, first[:3], [3, 0] + [2] * 19, first + [2] * 18
+    overrides = {
+        "engine.args": {
+            "hicache_write_policy": "write_through_selective",
+            "swa_full_tokens_ratio": 27 / 128,
+        },
+        "model.kv_groups": ["full", {"window": 8}],
+        "pool": {"block_size": 1, "num_blocks": 156, "tiers": [{"name": "host", "num_blocks": 14}]},
+        "workload": {
+            "requests": [
+                {"id": f"turn{number}", "prompt": prompt, "max_tokens": 1}
+                for number, prompt in enumerate(prompts)
+            ]
+        },
+    }
+    error, listed = failure("hit-blocks-admission", overrides)
+    assert listed == ["hit-blocks-admission"]
+    assert error.facts["stall"].on_host
