@@ -184,6 +184,10 @@ class Server:
                 self.scheduler = _Scheduler(arguments, settings, forward)
         except (ValueError, AssertionError) as error:
             raise InputError(f"SGLang does not start with these settings: {error}") from error
+        except TypeError as error:  # it passes that mapping to the policy's class unchecked
+            if not settings.arguments.get("radix_eviction_policy_config"):
+                raise
+            raise InputError(f"engine.args.radix_eviction_policy_config: {error}") from error
         self.scheduler.run_event_loop()
 
 

@@ -218,3 +218,10 @@ def test_a_run_with_hicache_leaves_no_cache_behind():
         testbed.run(path, "cpu", {"workload.requests.0.at_ms": 2000})
         counts.append(caches())
     assert counts[0] == counts[1]
+
+
+def test_a_configuration_that_the_eviction_policy_does_not_take_is_named():
+    args = {"radix_eviction_policy_config": {"threshold": 8}}
+    args |= {"SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python"}
+    with pytest.raises(InputError, match=r"radix_eviction_policy_config: .*takes no arguments"):
+        testbed.run(SESSIONS | {"engine": {"kind": "sglang", "args": args}}, "cpu")
