@@ -151,3 +151,11 @@ print(seen)
 def test_it_opens_no_connection_and_prints_nothing():
     command = [sys.executable, "-c", NO_CONNECTION]
     assert subprocess.check_output(command, cwd=ROOT, text=True) == "[]\n"
+
+
+def test_with_a_window_of_one_token_a_miss_is_no_failure():
+    overrides = {"model.kv_groups": ["full", {"window": 1}], "checks": "full"}
+    run = on_vllm(BUSY, overrides)
+    assert (
+        run.summary["token_digest"] == testbed.run(BUSY, "cpu", overrides).summary["token_digest"]
+    )
