@@ -65,11 +65,11 @@ DEVICE u32 token_hash(u32 token, u32 position) {
 }
 
 DEVICE i64 locate(const Cache& cache, int slot, int group, int position) {
-  int size = cache.groups[group].block_size;
-  i64 entry = cache.starts[slot * cache.group_count + group] + position / size, at = -1;
-  if (entry >= 0 && entry < cache.table_entries)
-    at = i64(cache.tables[entry]) * cache.stride + position % size;
-  return at >= 0 && at < cache.spare ? at : cache.spare;
+  u32 size = cache.groups[group].block_size, index = position / size;
+  u64 entry = cache.starts[slot * cache.group_count + group] + index;
+  int block = entry < cache.table_entries ? cache.tables[entry] : -1;
+  u64 at = block * cache.stride + (position - index * size);
+  return at < cache.spare ? at : cache.spare;
 }
 
 DEVICE void store(const Cache& cache, int slot, int position, u32 prefix) {
@@ -96,9 +96,9 @@ DEVICE u32 read_context(const Cache& cache, int slot, int length) {
 }
 
 // Keep what the sampler drew for a row, before it draws again. Returns the token.
-DEVICE int record(const Batch& batch, const Row& row, int i, int line) {
+DEVICE int record(const Batch& batch, const Row& row, int i, int* lines, int line) {
   const int* from = batch.drawn + row.variant * batch.width * batch.count;
-  int* to = batch.lines + line * batch.width * batch.count;
+  int* to = lines + line * batch.width * batch.count;
   bool sampled = row.slot >= 0 && row.active && row.sampled_by == IN_KERNEL;
   int token = sampled ? from[i] : NO_TOKEN;
   to[i] = token;
@@ -127,7 +127,7 @@ DEVICE bool stops_here(const Row& row, const int* stops, const int* history) {
 
 // Give a row its token of `line`, and say whether it goes on to the next place.
 DEVICE void advance(const Cache& cache, const Batch& batch, Row& row, int i, int line, int places) {
-  int token = record(batch, row, i, line);
+  int token = record(batch, row, i, batch.lines, line);
   row.active = false;
   if (token == NO_TOKEN) return;
   int* history = batch.lists + i * batch.list_words;
@@ -169,35 +169,42 @@ extern "C" __global__ void prefill(Cache cache, Batch batch) {
 // read its context back. After a step that ends a row it halts, and later launches do nothing.
 extern "C" __global__ void decode(Cache cache, Batch batch) {
   wait_for_previous_kernel();
-  // A step's time is this kernel's chain of loads, so each loop reads a row once, into registers.
   const Progress progress = *batch.progress;
+  // A step's time is this kernel's chain of loads, so a thread keeps its first row in registers.
+  const bool has_row = threadIdx.x < batch.count;
+  Row &kept = batch.rows[has_row ? threadIdx.x : 0], first = kept;
+  auto for_own_rows = [&](auto work) {
+    if (has_row) work(first, threadIdx.x);
+#pragma unroll 1
+    for (int i = threadIdx.x + blockDim.x; i < batch.count; i += blockDim.x) work(batch.rows[i], i);
+  };
   if (progress.halted) return;
+
   int line = progress.line, ended = 0;
-  for (int i = threadIdx.x; i < batch.count && line; i += blockDim.x) {
-    Row row = batch.rows[i], &kept = batch.rows[i];
-    advance(cache, batch, row, i, line - 1, progress.places);
-    kept.length = row.length, kept.position = row.position, kept.history_len = row.history_len;
-    kept.token = row.token, kept.active = row.active, kept.finish = row.finish;
-    ended |= row.finish;
-  }
-  bool new_step = line % progress.places == 0, halted = block_max(ended) && new_step;
+  if (line)
+    for_own_rows([&](Row& row, int i) {
+      advance(cache, batch, row, i, line - 1, progress.places);
+      ended |= row.finish;
+    });
+  bool new_step = progress.places == 1 || line % progress.places == 0;
+  bool halted = __syncthreads_or(ended) && new_step;
   if (threadIdx.x == 0) batch.progress->halted = halted, batch.progress->line = line + !halted;
-  if (halted) return;
-  for (int i = threadIdx.x; i < batch.count; i += blockDim.x) {
-    Row row = batch.rows[i], &kept = batch.rows[i];
-    bool active = new_step ? row.slot >= 0 : row.active;
-    if (active && row.count) {
-      u32 prefix = row.prefix + token_hash(row.token, row.computed);
-      store(cache, row.slot, row.computed, prefix);
-      kept.prefix = prefix, kept.computed = row.computed + 1;
-    }
-    kept.active = active;
+  if (!halted) {
+    for_own_rows([&](Row& row, int) {
+      if (new_step) row.active = row.slot >= 0;
+      if (!row.active || !row.count) return;
+      row.prefix += token_hash(row.token, row.computed);
+      store(cache, row.slot, row.computed++, row.prefix);
+    });
+    __syncthreads();
+    for_own_rows([&](Row& row, int) {
+      if (row.active) row.context = read_context(cache, row.slot, row.computed);
+    });
   }
-  __syncthreads();
-  for (int i = threadIdx.x; i < batch.count; i += blockDim.x) {
-    Row row = batch.rows[i];
-    if (row.active) batch.rows[i].context = read_context(cache, row.slot, row.computed);
-  }
+  if (!has_row) return;
+  kept.computed = first.computed, kept.length = first.length, kept.position = first.position;
+  kept.token = first.token, kept.active = first.active, kept.finish = first.finish;
+  kept.prefix = first.prefix, kept.context = first.context, kept.history_len = first.history_len;
 }
 
 // `parts` blocks a row.
@@ -219,26 +226,35 @@ extern "C" __global__ void fill_logits(Row* rows, Shape shape, i64 parts, float*
   }
 }
 
-// A block a row: record the last line, and sum the KV that the row could read. `report` gets the
-// lines done, whether the batch has halted, and each row's checksum.
-extern "C" __global__ void finish(Cache cache, Batch batch, int* report) {
+// A block a row: record the last line, and sum the KV that the row could read. `report` is in the
+// host's memory. It gets the lines done, whether the batch has halted, the checksums and the lines.
+extern "C" __global__ void __launch_bounds__(1024) finish(Cache cache, Batch batch, int* report) {
   wait_for_previous_kernel();
-  const Row& row = batch.rows[blockIdx.x];
+  const Progress progress = *batch.progress;
+  const Row row = batch.rows[blockIdx.x];
+  int *lines = report + 2 + batch.count, recorded = progress.line - !progress.halted;
+  if (threadIdx.x == blockDim.x - 1 && !progress.halted) {
+    record(batch, row, blockIdx.x, batch.lines, recorded);
+    record(batch, row, blockIdx.x, lines, recorded);
+  }
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < recorded * batch.width * batch.count;
+       i += gridDim.x * blockDim.x)
+    lines[i] = batch.lines[i];
+
   int end = row.computed < row.check_end ? row.computed : row.check_end;
   u32 sum = 0;
   for (int group = 0; group < cache.group_count && row.slot >= 0; ++group) {
     int first = window_start(cache, group, row.first_query);
+#pragma unroll 4
     for (int position = first + threadIdx.x; position < end; position += blockDim.x) {
       i64 at = locate(cache, row.slot, group, position);
-      if (at != cache.spare) sum += cache.kv[at] * (2u * position + 1);
+      sum += cache.kv[at] * (at == cache.spare ? 0 : 2u * position + 1);
     }
   }
   sum = block_sum(sum);
   if (threadIdx.x) return;
-  int line = batch.progress->line, halted = batch.progress->halted;
-  if (!halted) record(batch, row, blockIdx.x, line - 1);
   report[2 + blockIdx.x] = sum;
-  if (blockIdx.x == 0) report[0] = line, report[1] = halted;
+  if (blockIdx.x == 0) report[0] = progress.line, report[1] = progress.halted;
 }
 
 // A block a (source, target) pair.

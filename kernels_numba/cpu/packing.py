@@ -1,10 +1,11 @@
-"""The rows' histories and lists as the matrices that a GPU's sampler takes."""
+"""A batch as the words that go to a GPU, with the matrices that its sampler takes."""
 
 from typing import Any
 
-from numpy import int64
+from numpy import int32, int64
 
 from kernels_numba import batch_layout as at
+from kernels_numba.cpu.lanes import pointer
 from kernels_numba.cpu.spans import loop
 from kernels_numba.cpu.weights import small_helper
 
@@ -28,6 +29,33 @@ def _copy_padded(target: Any, source: Any, padding: int) -> None:
         target[j] = source[j]
     for j in range(len(source), len(target)):
         target[j] = padding
+
+
+@loop
+def pack_plan(
+    out: Any, progress_at: int, rows: Any, places: int, drafts_at: int, drafts: Any, chunks: Any
+) -> int:
+    """Write the kernels' progress and the rows after it, and the drafts and the chunks after them.
+
+    Returns where they end. If that is past the end of `out`, it has written nothing.
+    """
+    drafted, row_words = drafts.size if places > 1 else 0, len(rows) * rows.itemsize // 4
+    end = drafts_at + drafted + len(chunks)
+    if end > len(out):
+        return end
+    progress = out[progress_at:]
+    progress[0], progress[1], progress[2], progress[3] = 0, 0, places, drafted
+    _copy_words(progress[4:], rows, row_words)
+    _copy_words(out[drafts_at:], drafts, drafted)
+    _copy_words(out[drafts_at + drafted :], chunks, len(chunks))
+    return end
+
+
+@small_helper
+def _copy_words(target: Any, source: Any, count: int) -> None:
+    words = pointer(int64(source.ctypes.data), int32)
+    for i in range(count):
+        target[i] = words[i]
 
 
 @loop

@@ -26,7 +26,7 @@ from kernels_numba.gpu.primitives import (
     view,
     wait_for_previous_kernel,
 )
-from kernels_numba.gpu.runtime import cuda, device
+from kernels_numba.gpu.runtime import cuda, device, launch_bounds
 
 ZERO_LOGIT_BITS, NAN_BITS, MINUS_INFINITY_BITS = int32(0x49800000), uint32(0x7FC00000), -0x800000
 NAT, END_LOGIT = float32(2.0**-23), float32(64.0)
@@ -65,11 +65,11 @@ class Shape(NamedTuple):
 
 
 @device
-def _record(batch: Batch, i: int, line: int) -> Any:
+def _record(batch: Batch, i: int, lines: int, line: int) -> Any:
     """Keep what the sampler drew for a row, before it draws again. Returns the token."""
     row, words = view(batch.rows + i * ROW_BYTES, int32), batch.width * batch.size
     drawn = view(batch.drawn + 4 * int64(row[VARIANT]) * words, int32)
-    kept = view(batch.lines + 4 * line * words, int32)
+    kept = view(lines + 4 * line * words, int32)
     sampled = row[SLOT] >= 0 and row[ACTIVE] != 0 and row[SAMPLED_BY] == IN_KERNEL
     token = int64(drawn[i] if sampled else NO_TOKEN)
     kept[i] = token
@@ -107,7 +107,7 @@ def _stops_here(address: int, lists: int, stops_at: int) -> bool:
 def _advance(cache: Cache, batch: Batch, i: int, line: int, places: int) -> None:
     """Give a row its token of `line`, and say whether it goes on to the next place."""
     address, lists = batch.rows + i * ROW_BYTES, batch.lists + 4 * i * batch.list_words
-    row, token = view(address, int32), _record(batch, i, line)
+    row, token = view(address, int32), _record(batch, i, batch.lines, line)
     row[ACTIVE] = 0
     if token == NO_TOKEN:
         return
@@ -218,12 +218,23 @@ def fill_logits(rows: int, shape: Shape, parts: int, logits: int) -> None:
         token += parts * cuda.blockDim.x
 
 
+@launch_bounds(1024)
 def finish(cache: Cache, batch: Batch, report: int) -> None:
     """A block a row: record the last line, and sum the KV that the row could read.
 
-    `report` gets the lines done, whether the batch has halted, and each row's checksum.
+    `report` is in the host's memory. It gets the lines done, whether the batch has halted, the
+    checksums and the lines.
     """
     wait_for_previous_kernel()
+    progress, lines = view(batch.progress, int32), report + 4 * (2 + batch.size)
+    recorded = int64(progress[LINE]) - (0 if progress[HALTED] else 1)
+    if cuda.threadIdx.x == cuda.blockDim.x - 1 and progress[HALTED] == 0:
+        _record(batch, int64(cuda.blockIdx.x), batch.lines, recorded)
+        _record(batch, int64(cuda.blockIdx.x), lines, recorded)
+    first = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+    for i in range(first, recorded * batch.width * batch.size, cuda.gridDim.x * cuda.blockDim.x):
+        view(lines, int32)[i] = view(batch.lines, int32)[i]
+
     row, total = view(batch.rows + cuda.blockIdx.x * ROW_BYTES, int32), int64(0)
     end = int64(min(row[COMPUTED], row[CHECK_END]) if row[SLOT] >= 0 else 0)
     for group in range(cache.group_count):
@@ -235,9 +246,7 @@ def finish(cache: Cache, batch: Batch, report: int) -> None:
             position += cuda.blockDim.x
     total = block_sum(total)
     if cuda.threadIdx.x == 0:
-        progress, words = view(batch.progress, int32), view(report, uint32)
-        if progress[HALTED] == 0:
-            _record(batch, int64(cuda.blockIdx.x), int64(progress[LINE]) - 1)
+        words = view(report, uint32)
         words[2 + cuda.blockIdx.x] = total & LOW_WORD
         if cuda.blockIdx.x == 0:
             words[0], words[1] = progress[LINE], progress[HALTED]

@@ -1,4 +1,4 @@
-"""The synthetic model on both GPU back ends: a plan is one upload, launches and one readback.
+"""The synthetic model on both GPU back ends: a plan is one upload, launches and one wait.
 
 Uploads, the pool's kernel, the model, the sampler and graph replays all go to one stream, so a
 graph's buffers are never written out of order with a replay.
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernels_numba import batch_layout as layout
-from kernels_numba.cpu.packing import measure_lists, pack_lists
+from kernels_numba.cpu.packing import measure_lists, pack_lists, pack_plan
 from testbed.backends.gpu import DeviceArray, Launch
 from testbed.backends.gpu_kv import GpuKv, Staging
 from testbed.backends.gpu_sampling import GpuSampler
@@ -26,12 +26,15 @@ from testbed.core.plan import Floats, Ints, Lane
 from testbed.core.step import BlockTables
 
 _ROW_BYTES = layout.ROW.itemsize
-_PROGRESS_WORDS, _REPORT_WORDS = 4, 2  # before the rows, and before the checksums
+# The input is the pool's commands, the kernels' progress, the rows, their lists, drafts and chunks.
+_PROGRESS_AT, _ROWS_AT = 1024, 1028
+_REPORT_WORDS = 2  # before the checksums
+_WITH_LISTS = layout.EDITS | layout.STOPS | layout.LOGPROBS
 _FILTERS = "temperature", "top_k", "top_p", "min_p", "seed", "position"
 _HISTORY = "history_len", "prompt_len", "no_repeat_ngram_size", "min_tokens"
 _PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
-_LOGITS_A_THREAD = 4
-_MOST_LINES_A_GRAPH = 16
+_LOGITS_A_THREAD, _FILL_BLOCK = 4, 256
+_MOST_LINES_A_GRAPH = 8  # longer graphs take more time to capture than they save
 _LINES_BETWEEN_LOOKS = 32  # where a row may stop: the lines after that are launched in vain
 _NO_LISTS = (0, 0, 0, 0, 0)
 
@@ -45,13 +48,17 @@ class _Shape(NamedTuple):
     top: int  # how many top logprobs; -1 without any logprobs
 
 
-@dataclass
+@dataclass(slots=True)
 class _Launches:
+    pool: Launch
     prefill: Launch
     line: list[Launch]  # decode, fill logits, and sample
     finish: Launch
     line_words: int
-    graphs: dict[tuple[int, bool, bool], Launch] = field(default_factory=dict)
+    lists_at: int  # in the input
+    drafts_at: int
+    most_lines: int  # for which the output has room
+    graphs: dict[tuple[int, bool], Launch] = field(default_factory=dict)
 
 
 class GpuModel(GpuKv):
@@ -59,8 +66,9 @@ class GpuModel(GpuKv):
         super().__init__(*sizes)
         self._shape, self._sampler = shape, GpuSampler(self.gpu.name)
         self.input, self.output = Staging(self.gpu, 4096), Staging(self.gpu, 64)
+        self._commands = self.input.host[:_PROGRESS_AT].view(np.uint8).data
         self._logits = self.gpu.empty((1, shape.vocab), np.float32)
-        self._launches: dict[_Shape, _Launches] = {}
+        self._launches: dict[tuple[Any, ...], _Launches] = {}  # by `_Shape`
         self._tables: BlockTables | None = None
         self._device_tables: Any = None
         self._generation = -1
@@ -69,38 +77,29 @@ class GpuModel(GpuKv):
     def run(self, batch: Batch) -> tuple[Ints, StepLogprobs | None]:
         if batch.tables is not self._tables:
             self._adopt(batch.tables)
-        if batch.padded:
-            self._device_tables.stage()
-        else:
-            self._device_tables.flush()
-        size, lines = len(batch.rows), batch.lines
         launches = self._upload(batch)
+        launches.pool()
         if len(batch.chunks):
             launches.prefill()
-        first, words = _REPORT_WORDS + size, launches.line_words
+        lines, report = batch.lines, self.output.host
         may_stop = batch.flags & (layout.STOPS | layout.EDITS)
         launched = halted = 0
         while launched < lines and not halted:
-            more = min(lines - launched, _LINES_BETWEEN_LOOKS if may_stop else lines)
-            self._launch(launches, more, with_pool=batch.padded and not launched)
+            more = min(lines - launched, _LINES_BETWEEN_LOOKS) if may_stop else lines
+            self._launch(launches, more)
             launched += more
-            self.read_output(self.output.host_address, first + launched * words, self.stream)
-            done, halted = self.output.host[:_REPORT_WORDS].tolist()
+            self.gpu.synchronize(self.stream)
+            done, halted = report.item(0), report.item(1)
+        size, words, columns = len(batch.rows), launches.line_words, batch.columns
+        first = _REPORT_WORDS + size
         self.last_lines = first, done, words
-        out, columns = (
-            self.output.host[first : first + done * words].reshape(done, words),
-            batch.columns,
-        )
+        out = report[first : first + done * words].reshape(done, words)
         if words == size:
             return out[:, :columns].copy(), None
         top = out[:, 2 * size :].reshape(done, 2, size, batch.top_logprobs)[:, :, :columns]
         sampled, values = out[:, size : size + columns].copy(), top[:, 1].copy()
         logprobs = StepLogprobs(sampled.view(np.float32), top[:, 0].copy(), values.view(np.float32))
         return out[:, :columns].copy(), logprobs
-
-    def read_output(self, pinned: int, words: int, stream: int) -> None:
-        self.gpu.copy(pinned, self.output.device.address, 4 * words, stream)
-        self.gpu.synchronize(stream)
 
     def logits(self, batch: Batch, wanted: Sequence[int]) -> Any:
         logits = self._part_of_logits(0, (len(batch.rows), self._shape.vocab))
@@ -132,38 +131,40 @@ class GpuModel(GpuKv):
         self._tables, self._generation = tables, -1
 
     def _upload(self, batch: Batch) -> _Launches:
-        rows, flags, widths = batch.rows, batch.flags, _NO_LISTS
-        if with_lists := flags & (layout.EDITS | layout.STOPS | layout.LOGPROBS):
+        rows, flags, widths, top = batch.rows, batch.flags, _NO_LISTS, -1
+        if flags & _WITH_LISTS:
             widths = tuple(map(_rounded, measure_lists(rows, batch.lines)))  # type: ignore[assignment]
-        top = batch.top_logprobs if flags & layout.LOGPROBS else -1
-        shape = _Shape(len(rows), flags // layout.FIRST_VARIANT, widths, top)
-        drafts = batch.drafts.size if batch.places > 1 else 0
-        lists_at = _PROGRESS_WORDS + rows.nbytes // 4
-        drafts_at = lists_at + len(rows) * (sum(widths) + widths[1])
-        words = drafts_at + drafts + len(batch.chunks)
-        self._make_room(shape, words, batch.lines)
-        if (launches := self._launches.get(shape)) is None:
-            launches = self._launches[shape] = self._bind(shape, lists_at, drafts_at)
-
-        host = self.input.host
-        host[:_PROGRESS_WORDS] = 0, 0, batch.places, drafts
-        self.host.read_chunk_windows(batch)
-        host[_PROGRESS_WORDS:lists_at] = rows.view(np.int32)
-        if with_lists:
-            packed = host[_PROGRESS_WORDS:lists_at].view(layout.ROW)
+            top = batch.top_logprobs if flags & layout.LOGPROBS else -1
+        shape = len(rows), flags // layout.FIRST_VARIANT, widths, top
+        if self.host.has_windows:
+            self.host.read_chunk_windows(batch)
+        launches, words = self._launches.get(shape), 0
+        while True:
+            if launches and batch.lines <= launches.most_lines:
+                words = pack_plan(
+                    self.input.host, _PROGRESS_AT, rows, batch.places,
+                    launches.drafts_at, batch.drafts, batch.chunks,
+                )  # fmt: skip
+                if words <= len(self.input.host):
+                    break
+            launches = self._prepare(_Shape(*shape), words, batch.lines)
+        self._device_tables.move_commands(self._commands)
+        if self._generation != self._device_tables.generation:
+            launches = self._prepare(_Shape(*shape), words, batch.lines)
+        if flags & _WITH_LISTS:
+            host, lists_at = self.input.host, launches.lists_at
+            packed = host[_ROWS_AT:lists_at].view(layout.ROW)
             pack_lists(packed, flags, *batch.stores[1:], widths, host[lists_at:])
-        if drafts:
-            host[drafts_at : drafts_at + drafts] = batch.drafts.reshape(-1)
-        host[drafts_at + drafts : words] = batch.chunks
         self.gpu.copy(self.input.device.address, self.input.host_address, 4 * words, self.stream)
         return launches
 
-    def _make_room(self, shape: _Shape, input_words: int, lines: int) -> None:
+    def _prepare(self, shape: _Shape, input_words: int, lines: int) -> _Launches:
         """Launches are bound to the buffers and the tables, and go when any of those moves."""
         gpu, before = self.gpu, (self.input, self.output, self._logits, self._generation)
         output_words = _REPORT_WORDS + shape.size + (lines + layout.VARIANTS) * _line_words(shape)
         if input_words > len(self.input.host):
-            self.input = Staging(gpu, 2 * input_words)
+            self.input = Staging(gpu, 4 * input_words)
+            self._commands = self.input.host[:_PROGRESS_AT].view(np.uint8).data
         if output_words > len(self.output.host):
             self.output = Staging(gpu, 4 * output_words)
         if shape.size > self._logits.shape[0]:
@@ -171,13 +172,21 @@ class GpuModel(GpuKv):
         self._generation = self._device_tables.generation
         if before != (self.input, self.output, self._logits, self._generation):
             self._launches.clear()
+        if shape not in self._launches:
+            self._launches[shape] = self._bind(shape)
+        return self._launches[shape]
 
-    def _bind(self, shape: _Shape, lists_at: int, drafts_at: int) -> _Launches:
+    def _bind(self, shape: _Shape) -> _Launches:
         gpu, tables, size, vocab = self.gpu, self._device_tables, shape.size, self._shape.vocab
-        progress, report = self.input.device.address, self.output.device.address
-        rows, lists = progress + 4 * _PROGRESS_WORDS, progress + 4 * lists_at
+        lists_at = _ROWS_AT + size * _ROW_BYTES // 4
+        drafts_at = lists_at + size * (sum(shape.widths) + shape.widths[1])
+        commands, output = self.input.device.address, self.output.device.address
+        progress, rows, lists, drafts = (
+            commands + 4 * at for at in (_PROGRESS_AT, _ROWS_AT, lists_at, drafts_at)
+        )
         words, (history, bias, ends, _, _) = _line_words(shape), shape.widths
-        drawn = report + self.output.device.nbytes - 4 * layout.VARIANTS * words  # at the far end
+        lines = output + 4 * (_REPORT_WORDS + size)
+        drawn = output + self.output.device.nbytes - 4 * layout.VARIANTS * words  # at the far end
         # The kernels' structs of these names.
         cache = (
             self.kv.address, tables.tables_address, tables.starts_address, self.groups.address,
@@ -185,10 +194,9 @@ class GpuModel(GpuKv):
         )  # fmt: skip
         batch = (
             progress, rows, size, lists, (drafts_at - lists_at) // size, history + 2 * bias + ends,
-            progress + 4 * drafts_at, drawn, report + 4 * (_REPORT_WORDS + size),
-            words // size, max(shape.top, 0),
+            drafts, drawn, lines, words // size, max(shape.top, 0),
         )  # fmt: skip
-        most, wide = min(256, gpu.max_block), min(512, gpu.max_block)
+        most, wide = min(_FILL_BLOCK, gpu.max_block), min(512, gpu.max_block)
         filling, decoding = (min(most, -(-items // 32) * 32) for items in (vocab, size))
         parts = -(-vocab // (filling * _LOGITS_A_THREAD))
         fill = rows, tuple(self._shape), parts, self._logits.address
@@ -203,8 +211,17 @@ class GpuModel(GpuKv):
                 line.append(
                     self._bind_sampler(shape, variant, rows, lists, drawn + 4 * variant * words)
                 )
-        finish = self._kernel("finish", size, wide, cache, batch, report, overlap=True)
-        return _Launches(self._kernel("prefill", size, wide, cache, batch), line, finish, words)
+        report = self.output.host_address
+        return _Launches(
+            tables.launch_at(commands),
+            self._kernel("prefill", size, wide, cache, batch),
+            line,
+            self._kernel("finish", size, gpu.max_block, cache, batch, report, overlap=True),
+            words,
+            lists_at,
+            drafts_at,
+            most_lines=(drawn - lines) // (4 * words),
+        )
 
     def _bind_sampler(
         self, shape: _Shape, variant: int, rows: int, lists: int, drawn: int
@@ -232,18 +249,16 @@ class GpuModel(GpuKv):
             self._logits.address, size, self._shape.vocab, drawn, self.stream, **given
         )
 
-    def _launch(self, launches: _Launches, lines: int, with_pool: bool) -> None:
+    def _launch(self, launches: _Launches, lines: int) -> None:
         """Lines go as graphs: the host takes longer to launch one than the device to run it."""
         while lines:
-            run = min(lines, _MOST_LINES_A_GRAPH)
+            run = lines if lines < _MOST_LINES_A_GRAPH else _MOST_LINES_A_GRAPH
             lines -= run
-            key = run, with_pool, not lines
+            key = run, not lines
             if key not in launches.graphs:
-                work = [self._device_tables.launch] * with_pool + launches.line * run
-                work += [launches.finish] * (not lines)
+                work = launches.line * run + [launches.finish] * (not lines)
                 launches.graphs[key] = self.gpu.capture(self.stream, _in_turn(work))
             launches.graphs[key]()
-            with_pool = False
 
     def _part_of_logits(self, row: int, shape: tuple[int, ...]) -> DeviceArray:
         address = self._logits.address + 4 * row * self._shape.vocab
@@ -286,7 +301,8 @@ class GpuLane:
         if end > len(self._pinned):
             self._pinned = model.gpu.pinned(2 * end, np.int32)
         model.gpu.order_after(self.stream, model.stream)
-        model.read_output(self._pinned.ctypes.data, end, self.stream)
+        model.gpu.copy(self._pinned.ctypes.data, model.output.device.address, 4 * end, self.stream)
+        model.gpu.synchronize(self.stream)
         return self._pinned[first + column : end : words].copy()
 
     def close(self) -> None:

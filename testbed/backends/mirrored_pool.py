@@ -22,8 +22,17 @@ class MirroredPool(CpuPool):
     def __init__(self, *arguments: Any, gpu: Gpu, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.device = DevicePool(gpu, self.state)
+        self._listed = self.state.blocks[layout.TAKEN]
 
-    admit = CpuPool.admit_in_parts
+    def admit(self, seq: int, tokens: Int32s, salt: str | None, budget: int, spare: int = 0) -> int:
+        hit, size = CpuPool.admit(self, seq, tokens, salt, budget, spare), self.block_size
+        start = self.starts.item(seq)
+        hits = self.tables[start : start + hit // size]
+        self.device.attach(seq, hits, -(-len(tokens) // size), spare)
+        self._seq[0], self._count[0] = seq, min(len(tokens) - hit, budget)
+        self.device.extend(self._seq, self._count, 1)
+        self._send_keys()
+        return hit
 
     def attach(self, seq: int, hits: Int32s, length: int, salt: str | None, spare: int) -> None:
         super().attach(seq, hits, length, salt, spare)
@@ -55,8 +64,8 @@ class MirroredPool(CpuPool):
         super().insert(seqs, counts, tokens)
         self._send_keys()
 
-    def insert_tokens(self, *arguments: Any, **options: Any) -> None:
-        super().insert_tokens(*arguments, **options)
+    def insert_tokens(self, *arguments: Any) -> None:
+        super().insert_tokens(*arguments)
         self._send_keys()
 
     def relink(self, seqs: Int32s, parents: Int32s) -> int:
@@ -98,7 +107,7 @@ class MirroredPool(CpuPool):
 
     def _send_keys(self) -> None:
         if count := self._counters[layout.LISTED_BLOCKS]:
-            self.device.on_blocks(layout.KEY, self.state.blocks[layout.TAKEN, :count])
+            self.device.on_blocks(layout.KEY, self._listed[:count])
 
     def _recover(self, status: int) -> None:
         super()._recover(status)
@@ -110,6 +119,8 @@ class MirroredPool(CpuPool):
 
 class MirroredPolicyPool(MirroredPool, PolicyPool):
     """The policy names its victims on the host, and both pools evict them."""
+
+    admit = CpuPool.admit_in_parts
 
     def _evict(self, victims: Int32s) -> None:
         super()._evict(victims)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Callable
+from struct import Struct
 
 import numpy as np
 
@@ -16,6 +16,8 @@ _QUEUE_WORDS = 1 << 18  # the queue is flushed when it is this long
 _WIDE_ROWS = 128  # from here on, a launch for each phase beats one thread block for all
 _WIDE_BLOCK = 128
 _SMALL_BLOCK = 256  # idle warps still run every scan, so short commands get fewer
+_WORDS = Struct("3i").pack  # a command's header, or the numbers of one
+_END = bytes(4)
 _UPDATE = (layout.SHARE, layout.COUNT_DYING, layout.JUDGE_UPDATE, layout.SETTLE)
 
 
@@ -42,7 +44,7 @@ class DevicePool:
         self._seqs = gpu.zeros((layout.GPU_SEQ_ROWS, empty.seqs.shape[1]), np.int64, stream)
         self._tables = gpu.zeros(2 * len(empty.tables), np.int32, stream)
         self._commands = gpu.zeros(2 * _QUEUE_WORDS, np.int32, stream)
-        self._pending = array("i")
+        self._pending = bytearray()
         self._cuts: list[tuple[int, int]] = []  # (word, rows or 0) where further launches begin
         self._largest = 0  # of the queued commands
         self._bind()
@@ -58,7 +60,7 @@ class DevicePool:
         self._bind()
 
     def attach(self, seq: int, hits: Int32s, blocks: int, spare: int) -> None:
-        self._queue_command(layout.ATTACH, len(hits), (seq, blocks, spare), hits)
+        self._queue_command(layout.ATTACH, len(hits), _words(hits) + _WORDS(seq, blocks, spare))
 
     def extend(
         self,
@@ -68,17 +70,17 @@ class DevicePool:
         grown: Int32s = ONE_A_STEP,
         commit: bool = True,
     ) -> None:
-        numbers: tuple[int, ...] = steps, commit, len(grown) > 0
+        payload = _words(seqs) + _words(counts) + _WORDS(steps, commit, len(grown) > 0)
         if len(grown):
-            numbers += tuple(grown[:steps].reshape(-1).tolist())
-        self._queue_command(layout.EXTEND, len(seqs), numbers, seqs, counts)
+            payload += _words(grown[:steps])
+        self._queue_command(layout.EXTEND, len(seqs), payload)
 
     def on_rows(self, operation: int, seqs: Int32s, values: Int32s) -> None:
         """TRUNCATE to lengths, or SLIDE past so many blocks. For the latter a row may repeat."""
-        self._queue_command(operation, len(seqs), (), seqs, values)
+        self._queue_command(operation, len(seqs), _words(seqs) + _words(values))
 
     def relink(self, seqs: Int32s, parents: Int32s) -> None:
-        self._queue_command(layout.PLAN_UPDATE, len(seqs), (), seqs, parents)
+        self._queue_command(layout.PLAN_UPDATE, len(seqs), _words(seqs) + _words(parents))
         for phase in _UPDATE:
             self._queue_phase(phase, len(seqs))
 
@@ -86,11 +88,11 @@ class DevicePool:
         self._queue_phase(layout.COPY_TAILS, 0)
 
     def allocate(self, count: int) -> None:
-        self._queue_command(layout.ALLOCATE, count, ())
+        self._queue_command(layout.ALLOCATE, count, b"")
 
     def on_blocks(self, operation: int, blocks: Int32s) -> None:
         """KEY, HOLD, RELEASE_BLOCKS or EVICT."""
-        self._queue_command(operation, len(blocks), (), blocks)
+        self._queue_command(operation, len(blocks), _words(blocks))
 
     def repack(self, size: int) -> None:
         """Pack the tables into an arena of `size`: the same as now, or at least twice that."""
@@ -110,23 +112,32 @@ class DevicePool:
             for launch in self.upload():
                 launch()
 
-    def stage(self) -> None:
-        """`flush`, but for one `launch()`, which may be part of a captured graph."""
-        if self._cuts:
+    def move_commands(self, target: memoryview) -> None:
+        """Write the queue to `target`, whose owner uploads it with its own data and then calls
+        `launch_at`. A queue that is too long for that is flushed, and leaves an empty list there.
+        """
+        if self._cuts or len(self._pending) >= len(target):
             self.flush()
-        self.upload()
+        self._pending += _END
+        target[: len(self._pending)] = self._pending
+        self._pending, self._largest = bytearray(), 0
+
+    def launch_at(self, address: int) -> Callable[[], None]:
+        """A launch that carries out the commands at `address`, valid for this `generation`."""
+        block = min(_SMALL_BLOCK, self.gpu.max_block)
+        return self._kernel.bind(1, block, self._pool, address, stream=self._stream)
 
     def upload(self) -> list[Callable[[], None]]:
         """Move the queue to the device, and return the launches that carry it out."""
-        words, cuts, largest = self._pending, self._cuts, self._largest
-        self._pending, self._cuts, self._largest = array("i"), [], 0
-        words.append(layout.END)
+        words = np.frombuffer(self._pending + _END, np.int32)
+        cuts, largest = self._cuts, self._largest
+        self._pending, self._cuts, self._largest = bytearray(), [], 0
         if len(words) > self._commands.shape[0]:
             self.gpu.synchronize(self._stream)
             self._commands = self.gpu.empty(2 * len(words), np.int32)
             self._bind()
-        self.gpu.copy(self._commands.address, words.buffer_info()[0], 4 * len(words), self._stream)
-        first = self.launch if largest <= _SMALL_BLOCK else self._launch_large
+        self.gpu.copy(self._commands.address, words.ctypes.data, words.nbytes, self._stream)
+        first = self._launch_small if largest <= _SMALL_BLOCK else self._launch_large
         return [first, *(self._launcher(*c) for c in cuts if words[c[0]] != layout.END)]
 
     def read_counters(self) -> Int64s:
@@ -159,28 +170,24 @@ class DevicePool:
             tables=self.read_tables(),
         )
 
-    def _queue_command(
-        self, operation: int, size: int, numbers: tuple[int, ...], *lists: Int32s
-    ) -> None:
-        if len(self._pending) > _QUEUE_WORDS:
+    def _queue_command(self, operation: int, size: int, payload: bytes) -> None:
+        if len(self._pending) > 4 * _QUEUE_WORDS:
             self.flush()
-        self._largest = max(self._largest, size)
-        self._pending.extend((operation, size, len(numbers) + size * len(lists)))
-        for words in lists:
-            self._pending.frombytes(words.astype(np.int32, copy=False).tobytes())
-        self._pending.extend(numbers)
+        if size > self._largest:
+            self._largest = size
+        self._pending += _WORDS(operation, size, len(payload) // 4) + payload
 
     def _queue_phase(self, operation: int, rows: int) -> None:
         wide = rows >= self.wide_rows and operation in layout.WIDE
         if wide:
             self._cut(rows)
-        self._pending.extend((operation, rows, 0))
+        self._pending += _WORDS(operation, rows, 0)
         if wide:
             self._cut(0)
 
     def _cut(self, rows: int) -> None:
-        self._pending.append(layout.END)
-        self._cuts.append((len(self._pending), rows))
+        self._pending += _END
+        self._cuts.append((len(self._pending) // 4, rows))
 
     def _launcher(self, word: int, rows: int) -> Callable[[], None]:
         block = min(_WIDE_BLOCK, self.gpu.max_block) if rows else self.gpu.max_block
@@ -209,9 +216,12 @@ class DevicePool:
             self._tables.shape[0] // 2,
         )
         self._launch_large = self._launcher(0, 0)
-        block, first = min(_SMALL_BLOCK, self.gpu.max_block), self._commands.address
-        self.launch = self._kernel.bind(1, block, self._pool, first, stream=self._stream)
+        self._launch_small = self.launch_at(self._commands.address)
         self.generation += 1
+
+
+def _words(numbers: Int32s) -> bytes:
+    return (numbers if numbers.itemsize == 4 else numbers.astype(np.int32)).tobytes()
 
 
 def _rows(matrix: DeviceArray) -> range:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from testbed.backends.gpu import Gpu
+from testbed.backends.gpu import Gpu, Launch
 from testbed.core.step import BlockTables
 
 
@@ -17,7 +17,7 @@ class UploadedTables:
         self.generation = 0
         self._bind()
 
-    def flush(self) -> None:
+    def move_commands(self, target: memoryview) -> None:
         arrays: list[np.ndarray] = [self._tables.tables, self._tables.starts]
         for i, host in enumerate(arrays):
             if host.nbytes > self._arrays[i].nbytes:
@@ -26,10 +26,8 @@ class UploadedTables:
                 self._bind()
             self.gpu.copy(self._arrays[i].address, host.ctypes.data, host.nbytes, self.stream)
 
-    stage = flush
-
-    def launch(self) -> None:
-        """There is no kernel to put in a graph."""
+    def launch_at(self, address: int) -> Launch:
+        return lambda: None
 
     def _bind(self) -> None:
         self.tables_address, self.starts_address = (array.address for array in self._arrays)

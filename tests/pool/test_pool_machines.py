@@ -178,11 +178,12 @@ def test_a_turn_is_one_launch_that_a_graph_can_replay(gpu_backend):
     pool.extend(ints([0, 1]), ints([8, 0]))  # the arrays grow here
     pool.device.stream = stream = gpu.new_stream()
     pool.device.flush()
-    replay, generation = gpu.capture(stream, pool.device.launch), pool.device.generation
+    commands, generation = gpu.pinned(256, np.uint8), pool.device.generation
+    replay = gpu.capture(stream, pool.device.launch_at(commands.ctypes.data))
     pool.extend(ints([0]), ints([1]))
     pool.reparent(ints([1]), ints([0]))
     pool.release(ints([0]))
-    pool.device.stage()
+    pool.device.move_commands(commands.data)
     replay()
     assert pool.device.generation == generation
     assert pool.snapshot().tables == {1: [0, 1, 2, 3, 5]}
