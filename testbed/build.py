@@ -150,7 +150,7 @@ class _Assembly:
             builtin_engine=self.builtin,
         )
         given = scenario.delays
-        delays = (to_ns(getattr(given, name.replace("_ns", "_ms"))) for name in Delays._fields)
+        delays = (to_ns(getattr(given, name.replace("_ns", "_ms"))) for name in Delays.__slots__)
         front_end = parts["front_end"](new_cluster, results, settings, Delays(*delays))
         return System(self.backend, self.about, self.model, front_end, events)
 

@@ -195,14 +195,14 @@ def _checksum(groups: Any, tokens: Any, first_query: int) -> Any:
 
 @jit(_nrt=False)
 def check_rows(
-    cache: Any, rows: Any, states: Any, history: Any, extents: Any, checksums: Any
+    cache: Any, rows: Any, live: int, states: Any, history: Any, extents: Any, checksums: Any
 ) -> tuple[int, int, int]:
     """The first (row, group, position) with wrong KV among the unverified and the finished rows.
 
     The row is -1 if there is none. With a GPU's `checksums`, only the row is known.
     """
     groups = cache[4]
-    for i in range(len(rows)):
+    for i in range(live):
         row, state = rows[i], states[rows[i].slot]
         if not (row.unverified or state.finish):
             continue

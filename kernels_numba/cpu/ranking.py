@@ -81,7 +81,7 @@ def mass_above(values: Any, weights: Any, n: int, pivot: Any) -> tuple[int, Any]
 
 
 @small_helper
-def _count_above(values: Any, n: int, pivot: Any) -> Any:
+def count_above(values: Any, n: int, pivot: Any) -> Any:
     count, i = repeat_wide(np.int32(0)), 0
     while i < n:
         count += where(load_wide(values, i) > pivot, 1, 0)
@@ -145,7 +145,7 @@ def find_cut(
         if by_mass:
             amount, count = mass_above(values, weights, n, pivot)
         else:
-            amount = count = _count_above(values, n, pivot)
+            amount = count = count_above(values, n, pivot)
             if target <= count <= target + slack:
                 return pivot, 0
         stalls = (stalls + 1) * ((count == n_low) | (count == n_high))

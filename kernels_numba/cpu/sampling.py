@@ -127,7 +127,9 @@ def _cut_short_list(
     target, mass, size = _target(top_p, mass), 0, 0
     while mass < target:
         mass, size = mass + int(c.weights[order[size]]), size + 1
-    return keep_above(c, n, c.values[order[size - 1]], np.int64(1)), mass, target
+    if size < n:
+        keep_above(c, n, c.values[order[size]], np.int64(0))
+    return size, mass, target
 
 
 @small_helper

@@ -28,7 +28,7 @@ from kernels_numba.cpu.lanes import (
     total,
     truncate,
 )
-from kernels_numba.cpu.ranking import Candidates, find_cut, keep_best, pad
+from kernels_numba.cpu.ranking import Candidates, count_above, find_cut, keep_best, pad
 from kernels_numba.cpu.weights import (
     LOWEST,
     MASKED,
@@ -55,11 +55,12 @@ class Row(NamedTuple):
     last_group: Any  # a copy of a partial last group, filled up with masked tokens
     peaks: Any  # each group's largest logit
     tile_masses: Any
+    usual_floor: Any  # of top-k in earlier rows. It decides the speed, and never the result
 
 
 def new_scratch(vocab: int) -> np.ndarray:
     """Working memory for one thread and rows of up to `vocab` tokens."""
-    return np.empty(_LINES * _line.py_func(vocab) + 16, np.int32)
+    return np.zeros(_LINES * _line.py_func(vocab) + 16, np.int32)
 
 
 @small_helper
@@ -78,6 +79,7 @@ def lay_out(scratch: np.ndarray, logits: int, vocab: int) -> tuple[Row, Candidat
         pointer(start, np.float32),
         pointer(start + 4 * GROUP, np.float32),
         pointer(start + size // 2, np.int64),
+        pointer(start + size - 4, np.float32),
     )
     return row, Candidates(
         pointer(start + size, np.int32),
@@ -191,7 +193,10 @@ def gather_at_least(row: Row, c: Candidates, k: int, slack: int) -> int:
         if ties:  # fewer than k groups have an unmasked token
             floor = LOWEST
     elif row.vocab % WIDE == 0:  # the row is a list as it stands
-        floor, _ = find_cut(c, row.logits, row.vocab, k, np.int64(0), slack)
+        floor = max(row.usual_floor[0], LOWEST)
+        if not (slack and k <= count_above(row.logits, row.vocab, floor) <= k + slack):
+            floor, _ = find_cut(c, row.logits, row.vocab, k, np.int64(0), slack)
+            row.usual_floor[0] = 0.875 * row.usual_floor[0] + 0.125 * floor
     return gather(row, c, flush(floor), np.int64(0), end)
 
 

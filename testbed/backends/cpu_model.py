@@ -64,8 +64,10 @@ class CpuKv:
             kernels.read_chunk_windows(self.cache(batch.tables), batch.rows)
 
     def check(self, batch: Batch, checksums: Ints = _NO_CHECKSUMS) -> tuple[int, int, int] | None:
-        cache, rows = self.cache(batch.tables), batch.rows[: batch.live]
-        wrong = kernels.check_rows(cache, rows, *batch.stores[:3], checksums)
+        cache, (states, history, extents, _, _) = self.cache(batch.tables), batch.stores
+        wrong = kernels.check_rows(
+            cache, batch.rows, batch.live, states, history, extents, checksums
+        )
         return wrong if wrong[0] >= 0 else None
 
     def copy_blocks(self, pairs: Ints) -> None:
@@ -102,7 +104,7 @@ class CpuModel(CpuKv):
             batch.places, batch.stores, self._marks, self._shape, self._two_rows, self._scratch,
             out, self._no_logprobs if logprobs is None else tuple(logprobs),
         )  # fmt: skip
-        return out[:lines], logprobs
+        return out if lines == batch.lines else out[:lines], logprobs
 
     def logits(self, batch: Batch, wanted: Sequence[int]) -> Floats:
         if len(batch.rows) > len(self._logits):

@@ -136,8 +136,7 @@ class GpuModel(GpuKv):
             widths = tuple(map(_rounded, measure_lists(rows, batch.lines)))  # type: ignore[assignment]
             top = batch.top_logprobs if flags & layout.LOGPROBS else -1
         shape = len(rows), flags // layout.FIRST_VARIANT, widths, top
-        if self.host.has_windows:
-            self.host.read_chunk_windows(batch)
+        self.host.read_chunk_windows(batch)
         launches, words = self._launches.get(shape), 0
         while True:
             if launches and batch.lines <= launches.most_lines:

@@ -150,6 +150,6 @@ class Lane(Protocol):
     """One dispatch worker's way to the last span's tokens: on a GPU, a CUDA stream of its own."""
 
     def read(self, column: int) -> Ints:
-        """One column of `Output.tokens`. Lanes may read at the same time, but not during `run`."""
+        """One column of `ModelOutput.tokens`. Lanes may read together, but not during a plan."""
 
     def close(self) -> None: ...

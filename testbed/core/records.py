@@ -1,6 +1,7 @@
 """What a run reports as it goes: a row for each step, each sequence and each chunk."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +47,13 @@ class SequenceRecord(NamedTuple):
     # embedding, attempts, transferred_tokens.
     extra: dict[str, object] | None = None
     admitted_ns: int = -1  # when its last attempt was first scheduled; -1 if it never was
+
+
+def by_field(records: Sequence[SequenceRecord]) -> dict[str, Sequence[Any]]:
+    """The records' columns."""
+    names = SequenceRecord._fields
+    columns = zip(*records, strict=True) if records else [()] * len(names)
+    return dict(zip(names, columns, strict=True))
 
 
 class ChunkRecord(NamedTuple):

@@ -47,7 +47,8 @@ class BlockTables(Protocol):
     def starts(self) -> NDArray[np.int64]: ...
 
 
-class NewRequest(NamedTuple):
+@dataclass(slots=True)
+class NewRequest:
     """Opens a slot, whatever it held. Output token i is drawn with `seed` at position i."""
 
     slot: int

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from testbed.core.records import STEP_COLUMNS, ChunkRecord, SequenceRecord
+from testbed.core.records import STEP_COLUMNS, ChunkRecord, SequenceRecord, by_field
 
 _INTS, _FLOATS = pa.list_(pa.int32()), pa.list_(pa.float32())
 
@@ -69,9 +69,7 @@ def steps_table(replica: int, first_step: int, steps: NDArray[np.int64]) -> pa.T
 
 
 def requests_table(records: Sequence[SequenceRecord]) -> pa.Table:
-    names = SequenceRecord._fields
-    by_field = zip(*records, strict=True) if records else [()] * len(names)
-    fields: dict[str, Any] = dict(zip(names, by_field, strict=True))
+    fields = by_field(records)
 
     def whole(name: str) -> pa.Array:
         return _numbers(np.array(fields[name], np.int64))

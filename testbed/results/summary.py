@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from itertools import compress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from testbed.core.records import OUTCOMES, SequenceRecord
+from testbed.core.records import OUTCOMES, SequenceRecord, by_field
 
 FORMAT_VERSION = 1
 COMPLETED = ("length", "stop")
@@ -20,6 +21,7 @@ LATENCY_NAMES = {
 }
 STATISTICS = ("mean", "p50", "p90", "p99")
 SEARCHED = {"rate": "max_rate", "pool": "min_blocks", "replicas": "min_replicas"}  # added by sweeps
+_NUMBERS = "arrival_ns", "first_token_ns", "finish_ns", "prompt_tokens", "cached_tokens", "sample"
 
 Floats = NDArray[np.float64]
 
@@ -84,26 +86,26 @@ class Tally:
         self._gaps.append(np.stack([values, np.bincount(places, gaps[:, 1]).astype(np.int64)], 1))
 
     def add(self, records: Sequence[SequenceRecord]) -> None:
-        self._outcomes.update(record.outcome for record in records)
-        firsts = [record for record in records if record.sample == 0]  # samples share a prompt
-        self._totals["requests"] += len(firsts)
-        self._totals["prompt_tokens"] += int(sum(record.prompt_tokens for record in firsts))
-        self._totals["cached_tokens"] += int(sum(record.cached_tokens for record in firsts))
-        self._totals["output_tokens"] += sum(len(record.tokens) for record in records)
-        for record in firsts:
-            if record.extra and "cached_tokens_by_tier" in record.extra:
-                self._cached.update(cast(dict[str, int], record.extra["cached_tokens_by_tier"]))
-        completed = []
-        for each in records:
-            if each.first_token_ns >= 0:
-                length = int(each.prompt_tokens) + len(each.tokens)
-                self.longest_sequence = max(self.longest_sequence, length)
-            if each.outcome in COMPLETED:
-                first = np.nan if each.first_token_ns < 0 else each.first_token_ns - each.arrival_ns
-                completed.append((first, each.finish_ns - each.arrival_ns, len(each.tokens)))
-            else:
-                self._reasons.setdefault(each.outcome, f"{each.id}: {each.reason}")
-        columns = np.array(completed, np.float64).reshape(-1, 3).T
+        fields = by_field(records)
+        arrival, first_token, finish, prompt, cached, sample = (
+            np.array(fields[name], np.int64) for name in _NUMBERS
+        )
+        output = np.fromiter(map(len, fields["tokens"]), np.int64)
+        self._outcomes.update(fields["outcome"])
+        first = sample == 0  # samples share a prompt
+        self._totals["requests"] += int(first.sum())
+        self._totals["prompt_tokens"] += int(prompt[first].sum())
+        self._totals["cached_tokens"] += int(cached[first].sum())
+        self._totals["output_tokens"] += int(output.sum())
+        for extra in filter(None, compress(fields["extra"], first)):
+            self._cached.update(extra.get("cached_tokens_by_tier", ()))
+        served = first_token >= 0
+        self.longest_sequence = int((prompt + output)[served].max(initial=self.longest_sequence))
+        done = np.fromiter(map(COMPLETED.__contains__, fields["outcome"]), bool)
+        for each in compress(records, ~done):
+            self._reasons.setdefault(each.outcome, f"{each.id}: {each.reason}")
+        waited = np.where(served, first_token - arrival, np.nan)
+        columns = np.array([waited, finish - arrival, output], np.float64)[:, done]
         for name, nanoseconds in latencies(0, *columns).items():
             self._latencies[name].append(nanoseconds / 1e6)
 

@@ -68,17 +68,19 @@ class RequestStates:
         return self.records, history.data, history.extents, lists.data, lists.extents
 
     def open(self, new: NewRequest) -> None:
-        slot, tokens, prompt_len, max_len, computed, sampling, seed, _, _ = new
+        slot, sampling, computed = new.slot, new.sampling, new.computed
         if sampling is not self._last[0]:  # most requests share one, and hashing it is slow
             self._last = sampling, *self._packed(sampling)
         _, record, lists = self._last
         words, at = self._words, slot * _WORDS
         words[at : at + _WORDS] = record
-        self.sampling[slot], self._seeds[slot] = sampling, seed
-        words[at + _SLOT], words[at + _PROMPT_LEN] = slot, prompt_len
-        words[at + _COMPUTED], words[at + _UNVERIFIED] = computed, computed > 0
-        words[at + _MAX_LEN] = max_len if self._stops and max_len < _ENDLESS else _ENDLESS
-        self.history.set(slot, tokens)
+        self.sampling[slot], self._seeds[slot] = sampling, new.seed
+        words[at + _SLOT], words[at + _PROMPT_LEN] = slot, new.prompt_len
+        if computed:
+            words[at + _COMPUTED], words[at + _UNVERIFIED] = computed, True
+        if self._stops and new.max_len < _ENDLESS:
+            words[at + _MAX_LEN] = new.max_len
+        self.history.set(slot, new.tokens)
         if len(lists):
             self.lists.set(slot, lists)
 
@@ -122,6 +124,7 @@ class RequestStates:
             "sampled_by": layout.IN_KERNEL if self._in_kernel(sampling) else layout.ON_HOST,
             "active": 1,
             "check_end": _ENDLESS,
+            "max_len": _ENDLESS,
             "temperature": sampling.temperature,
             "top_k": min(sampling.top_k, _ENDLESS),
             "top_p": sampling.top_p,

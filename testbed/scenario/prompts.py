@@ -1,6 +1,7 @@
 """Recipes for prompts, which become tokens only when a request is about to run."""
 
 import hashlib
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ class GivenPrompt(NamedTuple):
         return np.array(self.ids, np.int32)
 
 
-class RandomPrompt(NamedTuple):
+@dataclass(slots=True)
+class RandomPrompt:
     """Pseudo-random tokens, the first `prefix_len` of them shared with other requests."""
 
     vocab_size: int

@@ -20,7 +20,6 @@ class WaitingQueue:
         self.tokens = 0  # of all that wait
         self._heap: list[tuple[Any, int]] = []  # (key, ticket); some tickets have left
         self._by_ticket: dict[int, RequestState] = {}
-        self._tickets: dict[RequestState, int] = {}
         self._issued = 0
 
     def push(self, state: RequestState, first: bool = False) -> None:
@@ -28,8 +27,8 @@ class WaitingQueue:
         self._issued += 1
         ticket = -self._issued if first else self._issued
         heappush(self._heap, (self.policy.key(self.view(state)) if self._keyed else 0, ticket))
-        self._by_ticket[ticket], self._tickets[state] = state, ticket
-        state.status = WAITING
+        self._by_ticket[ticket] = state
+        state.status, state.ticket = WAITING, ticket
         self.size += 1
         self.tokens += state.length()
 
@@ -54,7 +53,7 @@ class WaitingQueue:
 
     def remove(self, state: RequestState) -> None:
         """Its entry goes when it reaches the head, or when most are like it."""
-        del self._by_ticket[self._tickets.pop(state)]
+        del self._by_ticket[state.ticket]
         self.size -= 1
         self.tokens -= state.length()
         if not self.size:

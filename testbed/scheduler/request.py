@@ -22,13 +22,14 @@ WAITING, WAITING_FOR_FORK, WAITING_FOR_KV, RUNNING, FINISHED = Status  # `Status
 class RequestState:
     __slots__ = (
         *("request", "handle", "prompt_len", "status", "slots", "rows", "tokens", "cached"),
-        *("search", "leader", "siblings", "load_failed", "admitted_len"),
+        *("search", "leader", "siblings", "load_failed", "admitted_len", "ticket"),
     )
 
     def __init__(self, request: EngineRequest) -> None:
         self.request, self.handle = request, request.handle
         self.prompt_len = request.source.prompt_len
         self.status = WAITING_FOR_FORK
+        self.ticket = 0  # in the queue
         self.slots: Sequence[int] = ()  # one for each beam, or for itself and each sibling
         self.rows = 0  # how many of them have a table
         self.tokens: Ints | None = None  # the prompt and the output, while it does not run

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from testbed.core import events
 from testbed.core.errors import FATAL
@@ -16,7 +16,8 @@ from testbed.serving.transcript import Transcript
 _KEPT_ERRORS = 100
 
 
-class Delays(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Delays:
     tokenize_ns: int = 0
     tokenize_ns_per_token: int = 0
     submit_ns: int = 0

@@ -1,7 +1,8 @@
 """The output of every open sequence, and the gaps between its chunks, at no cost in Python."""
 
+from dataclasses import dataclass
 from struct import Struct
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,8 @@ _FEWEST_GAPS, _MOST_GAPS = 1 << 8, 1 << 16  # the buffer grows, so that a tiny r
 _RESERVED = 4096  # words at most for a new output, which spares most from moving as they grow
 
 
-class Output(NamedTuple):
+@dataclass(slots=True)
+class Output:
     tokens: Ints
     first_ns: int  # -1 without a token
     logprobs: Floats | None = None

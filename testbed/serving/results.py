@@ -1,5 +1,7 @@
 """A job's last word: the final chunk and the record of each sequence that it stands for."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from testbed.core import events
@@ -29,12 +31,12 @@ class Results:
             self._close_stream(job, job.sample, transcript, ending[0])
         output = self.buffer.close(job.handle, self.clock.now)
         if transcript:
-            output = output._replace(tokens=np.array(transcript.tokens, np.int32))
+            output = replace(output, tokens=np.array(transcript.tokens, np.int32))
         elif job.settings.text or ending[0] == "stop":
             transcript = self._read_through(job, output.tokens.tolist())
         if ending[0] == "stop" and job.embedding is not None:
             ending, extra = ("stop", "embedding"), {"embedding": job.embedding.tolist()}
-            output = output._replace(first_ns=job.first_token_ns)
+            output = replace(output, first_ns=job.first_token_ns)
         elif ending[0] == "stop" and transcript and transcript.stop:
             self.probe.count(transcript.stop.kind)
             ending = "stop", transcript.stop.reason

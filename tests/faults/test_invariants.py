@@ -124,7 +124,7 @@ def gives_up(sound, lifecycle, state):
 
 
 def another_seed(sound, runner, plan):
-    return sound(runner, replace(plan, new=[new._replace(seed=1) for new in plan.new]))
+    return sound(runner, replace(plan, new=[replace(new, seed=1) for new in plan.new]))
 
 
 def shifts_logprobs_in_spans(sound, buffer, handles, tokens, logprobs, ends_ns):

@@ -256,7 +256,7 @@ class VllmScheduler(Scheduler):
         if stats is None or not self._replica.scenario.pool.tiers:
             return new
         on_device = min(stats.num_local_cached_tokens, new.computed)
-        return new._replace(cached=(on_device, new.computed - on_device))
+        return replace(new, cached=(on_device, new.computed - on_device))
 
     def _fail(self, names: Sequence[str]) -> list[Finished]:
         """vLLM's sampler cannot fail a row, so this ends it as vLLM ends a failed load."""
