@@ -147,6 +147,19 @@ DEVICE void advance(const Cache& cache, const Batch& batch, Row& row, int i, int
   }
 }
 
+// Copy `staged[0]` words from the host's memory, or a word for each thread if that is more.
+// Unlike a call of the driver it can be part of a graph, whatever the size.
+extern "C" __global__ void upload(const int* staged, int* input) {
+  int first = blockIdx.x * blockDim.x + threadIdx.x, stride = gridDim.x * blockDim.x;
+  int count = staged[0];
+  input[first] = staged[first];  // without waiting for the count to cross the bus
+  for (int i = first + stride; i < count; i += 4 * stride) {
+    int words[4];  // which cross it together
+    for (int j = 0; j < 4; ++j) words[j] = staged[min(i + j * stride, count - 1)];
+    for (int j = 0; j < 4 && i + j * stride < count; ++j) input[i + j * stride] = words[j];
+  }
+}
+
 // A block a row: write the KV of its chunk of tokens, but for the last, which `decode` takes.
 extern "C" __global__ void prefill(Cache cache, Batch batch) {
   Row& row = batch.rows[blockIdx.x];
@@ -168,7 +181,7 @@ extern "C" __global__ void prefill(Cache cache, Batch batch) {
 // One block: take in the last line's tokens, write a token's KV for each row that is active, and
 // read its context back. After a step that ends a row it halts, and later launches do nothing.
 extern "C" __global__ void decode(Cache cache, Batch batch) {
-  wait_for_previous_kernel();
+  wait_and_start_next_kernel();
   const Progress progress = *batch.progress;
   // A step's time is this kernel's chain of loads, so a thread keeps its first row in registers.
   const bool has_row = threadIdx.x < batch.count;
@@ -216,13 +229,21 @@ extern "C" __global__ void fill_logits(Row* rows, Shape shape, i64 parts, float*
   u32 key = mix(context + GOLDEN);
   int end_token = key < shape.end_threshold ? shape.end_token : -1;
   float* out = logits + i64(line) * vocab;
-#pragma unroll 4
-  for (int token = part * blockDim.x + threadIdx.x; token < vocab; token += parts * blockDim.x) {
-    u32 h = context + token * GOLDEN;
-    float uniform = int(mix((h ^ (h >> 15)) * MIX_A + key) >> 8) + 1;
-    float logit = float(ZERO_LOGIT_BITS - __float_as_int(uniform)) * NAT;
-    if (token == end_token) logit = END_LOGIT;
-    out[token] = token == poisoned_token ? __int_as_float(NAN_BITS) : logit;
+#pragma unroll 2
+  for (int first = 4 * (part * blockDim.x + threadIdx.x); first < vocab;
+       first += 4 * int(parts) * blockDim.x) {
+    auto logit = [&](int token) {
+      u32 h = context + token * GOLDEN;
+      float uniform = int(mix((h ^ (h >> 15)) * MIX_A + key) >> 8) + 1;
+      return float(ZERO_LOGIT_BITS - __float_as_int(uniform)) * NAT;
+    };
+    if (vocab % 4 == 0)
+      *(float4*)(out + first) = {logit(first), logit(first + 1), logit(first + 2),
+                                 logit(first + 3)};
+    else
+      for (int token = first; token < min(first + 4, vocab); ++token) out[token] = logit(token);
+    if (u32(end_token - first) < 4) out[end_token] = END_LOGIT;
+    if (u32(poisoned_token - first) < 4) out[poisoned_token] = __int_as_float(NAN_BITS);
   }
 }
 

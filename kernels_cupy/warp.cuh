@@ -112,3 +112,12 @@ DEVICE void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// The same, but the next kernel starts only afterwards. Its blocks then spread over all the
+// multiprocessors, and not just over those that the previous kernel left idle.
+DEVICE void wait_and_start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}

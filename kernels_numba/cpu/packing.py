@@ -37,13 +37,13 @@ def pack_plan(
 ) -> int:
     """Write the kernels' progress and the rows after it, and the drafts and the chunks after them.
 
-    Returns where they end. If that is past the end of `out`, it has written nothing.
+    Returns where they end, which also goes to `out[0]`. If they do not fit, it writes nothing.
     """
     drafted, row_words = drafts.size if places > 1 else 0, len(rows) * rows.itemsize // 4
     end = drafts_at + drafted + len(chunks)
     if end > len(out):
         return end
-    progress = out[progress_at:]
+    out[0], progress = end, out[progress_at:]
     progress[0], progress[1], progress[2], progress[3] = 0, 0, places, drafted
     _copy_words(progress[4:], rows, row_words)
     _copy_words(out[drafts_at:], drafts, drafted)

@@ -340,6 +340,11 @@ def wait_for_previous_kernel(typing: Any) -> Any:
 
 
 @intrinsic
+def wait_and_start_next_kernel(typing: Any) -> Any:
+    return on_hopper("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+
+
+@intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
     return on_hopper("prefetch.global.L1 [$0];", types.int64)
 

@@ -24,6 +24,7 @@ from kernels_numba.gpu.primitives import (
     float_bits,
     multiply,
     view,
+    wait_and_start_next_kernel,
     wait_for_previous_kernel,
 )
 from kernels_numba.gpu.runtime import cuda, device, launch_bounds
@@ -135,6 +136,19 @@ def _advance(cache: Cache, batch: Batch, i: int, line: int, places: int) -> None
         place += 1
 
 
+def upload(staged: int, target: int) -> None:
+    """Copy `staged[0]` words from the host's memory, or a word for each thread if that is more.
+
+    Unlike a call of the driver it can be part of a graph, whatever the size.
+    """
+    first = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
+    stride, words = cuda.gridDim.x * cuda.blockDim.x, view(staged, int32)
+    count = int64(words[0])
+    view(target, int32)[first] = words[first]  # without waiting for the count to cross the bus
+    for i in range(first + stride, count, stride):
+        view(target, int32)[i] = words[i]
+
+
 def prefill(cache: Cache, batch: Batch) -> None:
     """A block a row: write the KV of its chunk, but for the last token, which `decode` takes."""
     address = batch.rows + cuda.blockIdx.x * ROW_BYTES
@@ -160,7 +174,7 @@ def decode(cache: Cache, batch: Batch) -> None:
     """One block: take in the last line's tokens, write a token's KV for each row that is active,
     and read its context back. After a step that ends a row it halts, and later launches do nothing.
     """
-    wait_for_previous_kernel()
+    wait_and_start_next_kernel()
     progress, ended = view(batch.progress, int32), int64(0)
     line, places = int64(progress[LINE]), int64(progress[PLACES])
     if progress[HALTED]:

@@ -75,3 +75,5 @@ pause = _impl.pause  # for about so many nanoseconds
 # A kernel launched with `overlap` calls this before it touches global memory. No load may be `.nc`,
 # since the compiler may move such a load above the wait.
 wait_for_previous_kernel = _impl.wait_for_previous_kernel
+# The same, but the next kernel starts only afterwards, when its blocks can spread over all the GPU.
+wait_and_start_next_kernel = _impl.wait_and_start_next_kernel

@@ -236,6 +236,9 @@ def wait_for_previous_kernel() -> None:
     pass
 
 
+wait_and_start_next_kernel = wait_for_previous_kernel
+
+
 def prefetch(address: int) -> None:
     pass
 

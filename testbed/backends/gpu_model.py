@@ -1,7 +1,7 @@
-"""The synthetic model on both GPU back ends: a plan is one upload, launches and one wait.
+"""The synthetic model on both GPU back ends: a plan is a few graph replays and one wait.
 
-Uploads, the pool's kernel, the model, the sampler and graph replays all go to one stream, so a
-graph's buffers are never written out of order with a replay.
+The upload, the pool's kernel, the model and the sampler all go to one stream, so a graph's buffers
+are never written out of order with a replay.
 """
 
 from __future__ import annotations
@@ -26,14 +26,16 @@ from testbed.core.plan import Floats, Ints, Lane
 from testbed.core.step import BlockTables
 
 _ROW_BYTES = layout.ROW.itemsize
-# The input is the pool's commands, the kernels' progress, the rows, their lists, drafts and chunks.
-_PROGRESS_AT, _ROWS_AT = 1024, 1028
+# The input is its own length, the pool's commands, the kernels' progress, the rows and their lists,
+# drafts and chunks.
+_COMMANDS_AT, _PROGRESS_AT, _ROWS_AT = 1, 1024, 1028
+_UPLOAD_THREADS = 4096  # the input has at least so many words
 _REPORT_WORDS = 2  # before the checksums
 _WITH_LISTS = layout.EDITS | layout.STOPS | layout.LOGPROBS
 _FILTERS = "temperature", "top_k", "top_p", "min_p", "seed", "position"
 _HISTORY = "history_len", "prompt_len", "no_repeat_ngram_size", "min_tokens"
 _PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
-_LOGITS_A_THREAD, _FILL_BLOCK = 4, 256
+_LOGITS_A_THREAD = 16
 _MOST_LINES_A_GRAPH = 8  # longer graphs take more time to capture than they save
 _LINES_BETWEEN_LOOKS = 32  # where a row may stop: the lines after that are launched in vain
 _NO_LISTS = (0, 0, 0, 0, 0)
@@ -50,7 +52,7 @@ class _Shape(NamedTuple):
 
 @dataclass(slots=True)
 class _Launches:
-    pool: Launch
+    start: list[Launch]  # upload, and update the pool
     prefill: Launch
     line: list[Launch]  # decode, fill logits, and sample
     finish: Launch
@@ -58,15 +60,16 @@ class _Launches:
     lists_at: int  # in the input
     drafts_at: int
     most_lines: int  # for which the output has room
-    graphs: dict[tuple[int, bool], Launch] = field(default_factory=dict)
+    start_graphs: dict[bool, Launch] = field(default_factory=dict)  # by whether it prefills
+    line_graphs: dict[tuple[int, bool], Launch] = field(default_factory=dict)
 
 
 class GpuModel(GpuKv):
     def __init__(self, shape: LogitShape, *sizes: Any) -> None:
         super().__init__(*sizes)
         self._shape, self._sampler = shape, GpuSampler(self.gpu.name)
-        self.input, self.output = Staging(self.gpu, 4096), Staging(self.gpu, 64)
-        self._commands = self.input.host[:_PROGRESS_AT].view(np.uint8).data
+        self._new_input(4 * _UPLOAD_THREADS)
+        self.output = Staging(self.gpu, 4096)
         self._logits = self.gpu.empty((1, shape.vocab), np.float32)
         self._launches: dict[tuple[Any, ...], _Launches] = {}  # by `_Shape`
         self._tables: BlockTables | None = None
@@ -77,10 +80,8 @@ class GpuModel(GpuKv):
     def run(self, batch: Batch) -> tuple[Ints, StepLogprobs | None]:
         if batch.tables is not self._tables:
             self._adopt(batch.tables)
-        launches = self._upload(batch)
-        launches.pool()
-        if len(batch.chunks):
-            launches.prefill()
+        launches = self._stage(batch)
+        self._start(launches, len(batch.chunks) > 0)
         lines, report = batch.lines, self.output.host
         may_stop = batch.flags & (layout.STOPS | layout.EDITS)
         launched = halted = 0
@@ -130,7 +131,12 @@ class GpuModel(GpuKv):
         self._device_tables = device or UploadedTables(self.gpu, tables, self.stream)
         self._tables, self._generation = tables, -1
 
-    def _upload(self, batch: Batch) -> _Launches:
+    def _new_input(self, words: int) -> None:
+        self.input = Staging(self.gpu, words)
+        self._commands = self.input.host[_COMMANDS_AT:_PROGRESS_AT].view(np.uint8).data
+
+    def _stage(self, batch: Batch) -> _Launches:
+        """Fill the host's side of the input."""
         rows, flags, widths, top = batch.rows, batch.flags, _NO_LISTS, -1
         if flags & _WITH_LISTS:
             widths = tuple(map(_rounded, measure_lists(rows, batch.lines)))  # type: ignore[assignment]
@@ -154,7 +160,6 @@ class GpuModel(GpuKv):
             host, lists_at = self.input.host, launches.lists_at
             packed = host[_ROWS_AT:lists_at].view(layout.ROW)
             pack_lists(packed, flags, *batch.stores[1:], widths, host[lists_at:])
-        self.gpu.copy(self.input.device.address, self.input.host_address, 4 * words, self.stream)
         return launches
 
     def _prepare(self, shape: _Shape, input_words: int, lines: int) -> _Launches:
@@ -162,8 +167,7 @@ class GpuModel(GpuKv):
         gpu, before = self.gpu, (self.input, self.output, self._logits, self._generation)
         output_words = _REPORT_WORDS + shape.size + (lines + layout.VARIANTS) * _line_words(shape)
         if input_words > len(self.input.host):
-            self.input = Staging(gpu, 4 * input_words)
-            self._commands = self.input.host[:_PROGRESS_AT].view(np.uint8).data
+            self._new_input(4 * input_words)
         if output_words > len(self.output.host):
             self.output = Staging(gpu, 4 * output_words)
         if shape.size > self._logits.shape[0]:
@@ -179,9 +183,9 @@ class GpuModel(GpuKv):
         gpu, tables, size, vocab = self.gpu, self._device_tables, shape.size, self._shape.vocab
         lists_at = _ROWS_AT + size * _ROW_BYTES // 4
         drafts_at = lists_at + size * (sum(shape.widths) + shape.widths[1])
-        commands, output = self.input.device.address, self.output.device.address
-        progress, rows, lists, drafts = (
-            commands + 4 * at for at in (_PROGRESS_AT, _ROWS_AT, lists_at, drafts_at)
+        uploaded, output = self.input.device.address, self.output.device.address
+        commands, progress, rows, lists, drafts = (
+            uploaded + 4 * at for at in (_COMMANDS_AT, _PROGRESS_AT, _ROWS_AT, lists_at, drafts_at)
         )
         words, (history, bias, ends, _, _) = _line_words(shape), shape.widths
         lines = output + 4 * (_REPORT_WORDS + size)
@@ -195,7 +199,7 @@ class GpuModel(GpuKv):
             progress, rows, size, lists, (drafts_at - lists_at) // size, history + 2 * bias + ends,
             drafts, drawn, lines, words // size, max(shape.top, 0),
         )  # fmt: skip
-        most, wide = min(_FILL_BLOCK, gpu.max_block), min(512, gpu.max_block)
+        most, wide = min(256, gpu.max_block), min(512, gpu.max_block)
         filling, decoding = (min(most, -(-items // 32) * 32) for items in (vocab, size))
         parts = -(-vocab // (filling * _LOGITS_A_THREAD))
         fill = rows, tuple(self._shape), parts, self._logits.address
@@ -210,9 +214,10 @@ class GpuModel(GpuKv):
                 line.append(
                     self._bind_sampler(shape, variant, rows, lists, drawn + 4 * variant * words)
                 )
-        report = self.output.host_address
+        report, copiers = self.output.host_address, 1 if gpu.simulated else _UPLOAD_THREADS // wide
+        upload = self._kernel("upload", copiers, wide, self.input.host_address, uploaded)
         return _Launches(
-            tables.launch_at(commands),
+            [upload, tables.launch_at(commands)],
             self._kernel("prefill", size, wide, cache, batch),
             line,
             self._kernel("finish", size, gpu.max_block, cache, batch, report, overlap=True),
@@ -248,16 +253,23 @@ class GpuModel(GpuKv):
             self._logits.address, size, self._shape.vocab, drawn, self.stream, **given
         )
 
+    def _start(self, launches: _Launches, prefills: bool) -> None:
+        """This graph is short, so the device is at work while the host launches the lines."""
+        if prefills not in launches.start_graphs:
+            work = launches.start + [launches.prefill] * prefills
+            launches.start_graphs[prefills] = self.gpu.capture(self.stream, _in_turn(work))
+        launches.start_graphs[prefills]()
+
     def _launch(self, launches: _Launches, lines: int) -> None:
         """Lines go as graphs: the host takes longer to launch one than the device to run it."""
         while lines:
             run = lines if lines < _MOST_LINES_A_GRAPH else _MOST_LINES_A_GRAPH
             lines -= run
             key = run, not lines
-            if key not in launches.graphs:
+            if key not in launches.line_graphs:
                 work = launches.line * run + [launches.finish] * (not lines)
-                launches.graphs[key] = self.gpu.capture(self.stream, _in_turn(work))
-            launches.graphs[key]()
+                launches.line_graphs[key] = self.gpu.capture(self.stream, _in_turn(work))
+            launches.line_graphs[key]()
 
     def _part_of_logits(self, row: int, shape: tuple[int, ...]) -> DeviceArray:
         address = self._logits.address + 4 * row * self._shape.vocab

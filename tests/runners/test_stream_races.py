@@ -44,16 +44,17 @@ def equals_the_run_alone(rig):
 def test_a_replay_follows_the_writes_to_its_buffers(gpu_backend, monkeypatch, planted):
     rig = warm_rig(gpu_backend)
     model = rig.runner.paged
-    gpu, copy, stall = model.gpu, model.gpu.copy, staller(model.gpu, 1 << 18)
-    side = gpu.new_stream()
+    gpu, start, stall = model.gpu, model._start, staller(model.gpu, 1 << 18)
+    side, staged = gpu.new_stream(), model.input
 
-    def late_copy(target, source, nbytes, stream=0):
-        if target == model.input.device.address:
-            stream = side if planted else stream
-            stall(stream)
-        copy(target, source, nbytes, stream)
+    def late_start(launches, prefills):
+        stall(side if planted else model.stream)
+        if planted:
+            gpu.copy(staged.device.address, staged.host_address, staged.device.nbytes, side)
+        else:
+            start(launches, prefills)
 
-    monkeypatch.setattr(gpu, "copy", late_copy)
+    monkeypatch.setattr(model, "_start", late_start)
     failure = None
     try:
         for slots, steps in SPANS:
