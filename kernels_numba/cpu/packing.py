@@ -34,21 +34,14 @@ def _copy_padded(target: Any, source: Any, padding: int) -> None:
 @loop
 def pack_plan(
     out: Any, progress_at: int, rows: Any, places: int, drafts_at: int, drafts: Any, chunks: Any
-) -> int:
-    """Write the kernels' progress and the rows after it, and the drafts and the chunks after them.
-
-    Returns where they end, which also goes to `out[0]`. If they do not fit, it writes nothing.
-    """
+) -> None:
+    """Write the kernels' progress and the rows, the drafts and the chunks, and where they end."""
     drafted, row_words = drafts.size if places > 1 else 0, len(rows) * rows.itemsize // 4
-    end = drafts_at + drafted + len(chunks)
-    if end > len(out):
-        return end
-    out[0], progress = end, out[progress_at:]
+    out[0], progress = drafts_at + drafted + len(chunks), out[progress_at:]
     progress[0], progress[1], progress[2], progress[3] = 0, 0, places, drafted
     _copy_words(progress[4:], rows, row_words)
     _copy_words(out[drafts_at:], drafts, drafted)
     _copy_words(out[drafts_at + drafted :], chunks, len(chunks))
-    return end
 
 
 @small_helper

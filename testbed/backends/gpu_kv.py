@@ -66,12 +66,10 @@ class GpuKv:
         size, count = self.host.block_size, len(sources)
         self._pinned[: 2 * count : 2], self._pinned[1 : 2 * count : 2] = sources, targets
         threads = 32 if size <= 64 else min(256, self.gpu.max_block)
-        self._kernel(
-            "copy_blocks", count, threads, origin, target, size, self._pinned.ctypes.data
-        )()
+        self.kernel("copy_blocks", count, threads, origin, target, size, self._pinned.ctypes.data)()
         self.gpu.synchronize(self.stream)
 
-    def _kernel(self, name: str, grid: int, block: int, *arguments: Any, **options: Any) -> Launch:
+    def kernel(self, name: str, grid: int, block: int, *arguments: Any, **options: Any) -> Launch:
         kernel = self.gpu.kernel("model", name)
         return kernel.bind(grid, block, *arguments, stream=self.stream, **options)
 

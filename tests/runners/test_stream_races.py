@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from testbed.backends.gpu_graphs import Graphs
 from testbed.models import load_model
 from tests.support.rig import Rig, alone, prompt_of
 
@@ -44,17 +45,17 @@ def equals_the_run_alone(rig):
 def test_a_replay_follows_the_writes_to_its_buffers(gpu_backend, monkeypatch, planted):
     rig = warm_rig(gpu_backend)
     model = rig.runner.paged
-    gpu, start, stall = model.gpu, model._start, staller(model.gpu, 1 << 18)
+    gpu, start, stall = model.gpu, Graphs.start, staller(model.gpu, 1 << 18)
     side, staged = gpu.new_stream(), model.input
 
-    def late_start(launches, prefills):
+    def late_start(graphs, prefills):
         stall(side if planted else model.stream)
         if planted:
             gpu.copy(staged.device.address, staged.host_address, staged.device.nbytes, side)
         else:
-            start(launches, prefills)
+            start(graphs, prefills)
 
-    monkeypatch.setattr(model, "_start", late_start)
+    monkeypatch.setattr(Graphs, "start", late_start)
     failure = None
     try:
         for slots, steps in SPANS:
