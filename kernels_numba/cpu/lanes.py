@@ -177,12 +177,13 @@ def larger(_: Any, a: Any, b: Any) -> Any:
     return _operation(kind, [a, b], _larger, kind, kind)
 
 
+def _smaller(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
 @intrinsic
 def smaller(_: Any, a: Any, b: Any) -> Any:
-    def emit(builder: Any, a: Any, b: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", a, b), a, b)
-
-    return _operation(a, [a, b], emit)
+    return _operation(a, [a, b], _smaller)
 
 
 @intrinsic
@@ -368,6 +369,29 @@ def load_columns(_: Any, p: Any, index: Any) -> Any:
         return _shuffle(builder, left, right, range(WIDE))
 
     return _operation(Lanes(p.dtype, WIDE), [p, index], emit, p, types.int64)
+
+
+@intrinsic
+def sort_64(_: Any, source: Any, target: Any) -> Any:
+    """Store 64 floats, none a NaN, from the largest down. It is a bitonic sorting network."""
+
+    def emit(builder: Any, source: Any, target: Any) -> None:
+        # Near ranks are compared most often. So they lie in one lane of different registers.
+        transposed = [i % WIDTH * WIDTH + i // WIDTH for i in range(64)]
+        v = builder.load(_vector_at(builder, source, _I32(0), 64), align=1)
+        for level in range(1, 7):
+            for flip in (2**level - 1, *(2**bit for bit in reversed(range(level - 1)))):
+                upper = sorted(transposed[rank] for rank in range(64) if rank < rank ^ flip)
+                if flip >= WIDTH:  # in the order of a shuffle that keeps to its half of a register
+                    upper.sort(key=lambda place: (place // 16, place & 4))
+                places = [*upper, *(place ^ transposed[flip] for place in upper)]
+                a, b = _shuffle(builder, v, v, places[:32]), _shuffle(builder, v, v, places[32:])
+                back = [places.index(place) for place in range(64)]
+                v = _shuffle(builder, _larger(builder, a, b), _smaller(builder, a, b), back)
+        v = _shuffle(builder, v, v, transposed)
+        builder.store(v, _vector_at(builder, target, _I32(0), 64), align=1)
+
+    return _operation(types.none, [source, target], emit)
 
 
 @intrinsic

@@ -25,6 +25,7 @@ from kernels_numba.cpu.lanes import (
     repeat_wide,
     set_lanes,
     smaller,
+    sort_64,
     store,
     to_float64,
     total,
@@ -39,7 +40,7 @@ _EXACT_RUN = 4096
 _WORTH_COMPACTING = 512
 # After so many interpolated pivots a search bisects, which no input can slow down much.
 _GUESSES = 8
-# Up to so many entries, comparing all pairs is quicker than a search, whose branches are random.
+# Up to so many entries, sorting is quicker than a search, whose branches are random.
 SHORT_LIST = 2 * WIDE
 
 
@@ -209,21 +210,11 @@ def keep_best(c: Candidates, n: int, k: int) -> int:
 
 
 @small_helper
-def sort_short_list(c: Candidates, n: int) -> tuple[Any, bool]:
-    """The places of a short list's entries, best first, and False if two values are equal."""
-    ranks, order = advance(c.tokens, 2 * SHORT_LIST), advance(c.tokens, 3 * SHORT_LIST)
-    rank_sum = 0
-    for first in range(0, n, WIDE):
-        values, rank = load_wide(c.values, first), repeat_wide(np.int32(0))
-        for i in range(n):
-            rank += where(values < c.values[i], 1, 0)
-        store(ranks, first, rank)
-        rank_sum += total(where(values > MASKED, rank, 0))
-    # Four at a time, as a load may wait until earlier stores are placed. Padding has the rank n.
-    for i in range(0, n, 4):
-        w, x, y, z = ranks[i], ranks[i + 1], ranks[i + 2], ranks[i + 3]
-        order[w], order[x], order[y], order[z] = i, i + 1, i + 2, i + 3
-    return order, rank_sum == n * (n - 1) // 2
+def sort_short_list(c: Candidates, n: int) -> Candidates:
+    """The values of a short list in the spare room, best first. They have no tokens."""
+    store(c.values, n + WIDE, repeat_wide(MASKED))
+    sort_64(c.values, c.spare_values)
+    return Candidates(c.tokens, c.spare_values, c.spare_weights, c.values, c.weights)
 
 
 @helper

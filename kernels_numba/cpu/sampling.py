@@ -117,18 +117,16 @@ def _target(top_p: Any, mass: int) -> int:
 def _cut_short_list(
     c: Candidates, n: int, k: int, top_p: Any, best: Any, scale: Any
 ) -> tuple[int, int, int]:
-    """Top-k and then top-p. Returns the size, weight and target of what is kept; 0 at a tie."""
-    mass = weigh_all(c, n, best, scale)
-    order, distinct = sort_short_list(c, n)
-    if not distinct:
-        return 0, 0, 0
-    if k < n:
-        mass, _ = mass_above(c.values, c.weights, n, c.values[order[k]])
-    target, mass, size = _target(top_p, mass), 0, 0
+    """Top-k and then top-p. Returns the size, weight and target of what is kept."""
+    ranked = sort_short_list(c, n)
+    pad(ranked.values, ranked.weights, k)
+    target, mass, size = _target(top_p, weigh_all(ranked, k, best, scale)), 0, 0
     while mass < target:
-        mass, size = mass + int(c.weights[order[size]]), size + 1
-    if size < n:
-        keep_above(c, n, c.values[order[size]], np.int64(0))
+        mass, size = mass + int(ranked.weights[size]), size + 1
+    cut, ties = ranked.values[size - 1], 1
+    while ties < size and ranked.values[size - 1 - ties] == cut:
+        ties += 1
+    weigh_all(c, keep_above(c, n, cut, ties), best, scale)
     return size, mass, target
 
 
@@ -166,8 +164,7 @@ def filter_scanned_row(row: Row, c: Candidates, f: Filters, best: Any) -> Kept:
         n = gather_at_least(row, c, k, slack) if use_k else gather_all(row, c, floor)
         if short and n <= SHORT_LIST:
             kept, mass, target = _cut_short_list(c, n, k, top_p, best, scale)
-            if kept:
-                return Kept(mass, kept, best, temperature, scale, k, target, floor)
+            return Kept(mass, kept, best, temperature, scale, k, target, floor)
         n = keep_best(c, n, k)
         if use_k and min_p_first:
             n = keep_above(c, n, floor, n)
