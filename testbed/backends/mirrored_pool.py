@@ -64,8 +64,8 @@ class MirroredPool(CpuPool):
         super().insert(seqs, counts, tokens)
         self._send_keys()
 
-    def insert_tokens(self, *arguments: Any) -> None:
-        super().insert_tokens(*arguments)
+    def insert_tokens(self, *arguments: Any, **options: Any) -> None:
+        super().insert_tokens(*arguments, **options)
         self._send_keys()
 
     def relink(self, seqs: Int32s, parents: Int32s) -> int:

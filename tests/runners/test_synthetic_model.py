@@ -6,14 +6,14 @@ import pytest
 import testbed
 from testbed.core.errors import InputError
 from testbed.models import load_model
-from tests.support.rig import Rig, prompt_of
+from tests.support.rig import Rig, alone, prompt_of
 
 
-@pytest.mark.parametrize("vocab", [1, 37, 50257])
+@pytest.mark.parametrize("vocab", [1, 37, 40, 50257, 50260])
 def test_kernels_fill_the_rows_of_the_numpy_statement(backend, vocab):
     if vocab > 100 and backend == "numba-cuda" and not backend.real:
         pytest.skip("too slow in Numba's simulator")
-    model, seen = load_model("synthetic", vocab_size=vocab, end_token=0, end_rate=0.4), []
+    model, seen = load_model("synthetic", vocab_size=vocab, end_token=vocab - 1, end_rate=0.4), []
 
     def recording(logits, **parameters):
         seen.append(logits.copy())
@@ -26,6 +26,19 @@ def test_kernels_fill_the_rows_of_the_numpy_statement(backend, vocab):
         expected = np.stack([model.logits(rig.history.get(slot)) for slot in range(3)])
         rig.run(range(3))
         np.testing.assert_array_equal(seen[-1].view(np.int32), expected.view(np.int32))
+
+
+def test_a_plan_with_more_commands_and_tokens_than_usual_gets_its_kv(backend):
+    """On a GPU the pool's commands then go up on their own, and the input's buffer grows."""
+    length = 30_001 if backend.real else 1_500
+    model, prompt = load_model("synthetic", vocab_size=64), prompt_of(length)
+    rig = Rig(model, backend, blocks=length + 16, block_size=1)
+    rig.admit(0, prompt)
+    rig.run([0], steps=2)
+    rig.run([0], steps=2)  # with the keys of all those blocks
+    assert rig.holds_its_kv(0)
+    assert rig.output(0) == alone(model, prompt, 4, seed=0)
+    assert rig.pool.snapshot().keyed.sum() == length + 3
 
 
 def test_rows_follow_zipfs_law_and_share_no_best_token():

@@ -49,6 +49,16 @@ def test_probs_match_the_reference(quick, backend, rng, vocab, order):
     assert_near_reference(quick.probs(logits, **parameters), logits, **parameters)
 
 
+@pytest.mark.parametrize("top_k", [2, 31, 33, 50, 64])
+def test_short_lists_match_the_reference_whatever_rows_came_before(rng, top_k):
+    """The CPU sorts up to 64 candidates, and first tries the top-k floor of the earlier rows."""
+    alike = rng.standard_normal((300, 256)).astype(np.float32)
+    masked = np.where(rng.random((40, 256)) < np.linspace(0.05, 0.3, 40)[:, None], alike[:40], -INF)
+    logits = np.concatenate([alike, (4 * alike).round() / 4, masked, awkward_rows(rng, 256), alike])
+    parameters = {"top_k": top_k, "top_p": rng.choice([0.31, 0.9003, 0.99993], len(logits))}
+    assert_near_reference(testbed.probs(logits, backend="cpu", **parameters), logits, **parameters)
+
+
 def test_edits_match_the_reference(quick, backend, rng):
     logits = awkward_rows(rng, 199)
     indices = np.arange(360 if backend.real else 36) % len(logits)
