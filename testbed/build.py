@@ -4,6 +4,7 @@ A plug-in or a planted fault replaces an entry of the table, and nothing else kn
 """
 
 from collections.abc import Mapping
+from dataclasses import fields
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -150,7 +151,7 @@ class _Assembly:
             builtin_engine=self.builtin,
         )
         given = scenario.delays
-        delays = (to_ns(getattr(given, name.replace("_ns", "_ms"))) for name in Delays.__slots__)
+        delays = (to_ns(getattr(given, key.name.replace("_ns", "_ms"))) for key in fields(Delays))
         front_end = parts["front_end"](new_cluster, results, settings, Delays(*delays))
         return System(self.backend, self.about, self.model, front_end, events)
 

@@ -41,6 +41,16 @@ def test_a_plan_with_more_commands_and_tokens_than_usual_gets_its_kv(backend):
     assert rig.pool.snapshot().keyed.sum() == length + 3
 
 
+def test_a_batch_wider_than_a_thread_block_ends_with_its_last_row(fast_backend):
+    model, rows = load_model("synthetic", vocab_size=64), 300
+    rig = Rig(model, fast_backend, blocks=3 * rows, slots=rows)
+    for slot in range(rows):
+        rig.admit(slot, prompt_of(2), room=3 if slot == rows - 1 else 9)
+    assert rig.run(range(rows), steps=5).steps == 3
+    for slot in 0, 127, 128, 255, 256, rows - 1:
+        assert rig.output(slot) == alone(model, prompt_of(2), 3, seed=slot)
+
+
 def test_rows_follow_zipfs_law_and_share_no_best_token():
     model = load_model("synthetic", vocab_size=20_000)
     rows = np.stack([model.logits([token]) for token in range(64)])
