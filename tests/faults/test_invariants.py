@@ -100,7 +100,7 @@ def keeps_its_blocks(sound, batch, state):
 
 
 def skips_the_wait(sound, front_end, call):
-    delays, front_end.delays = front_end.delays, front_end.delays._replace(tokenize_ns=0)
+    delays, front_end.delays = front_end.delays, replace(front_end.delays, tokenize_ns=0)
     sound(front_end, call)
     front_end.delays = delays
 
