@@ -41,19 +41,22 @@ def equals_the_run_alone(rig):
     return outputs == [alone(MODEL, prompt_of(3 + s), len(outputs[s]), s) for s in range(8)]
 
 
-@pytest.mark.parametrize("planted", [False, True])
-def test_a_replay_follows_the_writes_to_its_buffers(gpu_backend, monkeypatch, planted):
-    rig = warm_rig(gpu_backend)
+@pytest.mark.parametrize("upload", ["in the graph", "on its stream", "on another stream"])
+def test_a_replay_follows_the_writes_to_its_buffers(gpu_backend, monkeypatch, upload):
+    """The last two differ only in their stream, so nothing but the race can fail the last."""
+    rig, planted = warm_rig(gpu_backend), upload == "on another stream"
     model = rig.runner.paged
     gpu, start, stall = model.gpu, Graphs.start, staller(model.gpu, 1 << 18)
     side, staged = gpu.new_stream(), model.input
 
     def late_start(graphs, prefills):
-        stall(side if planted else model.stream)
-        if planted:
-            gpu.copy(staged.device.address, staged.host_address, staged.device.nbytes, side)
-        else:
-            start(graphs, prefills)
+        stream = side if planted else model.stream
+        stall(stream)
+        if upload == "in the graph":
+            return start(graphs, prefills)
+        gpu.copy(staged.device.address, staged.host_address, staged.device.nbytes, stream)
+        _, update_pool = graphs._start
+        update_pool()
 
     monkeypatch.setattr(Graphs, "start", late_start)
     failure = None
