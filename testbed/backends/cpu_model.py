@@ -104,7 +104,7 @@ class CpuModel(CpuKv):
             batch.places, batch.stores, self._marks, self._shape, self._two_rows, self._scratch,
             out, self._no_logprobs if logprobs is None else tuple(logprobs),
         )  # fmt: skip
-        return out if lines == batch.lines else out[:lines], logprobs
+        return out[:lines], logprobs
 
     def logits(self, batch: Batch, wanted: Sequence[int]) -> Floats:
         if len(batch.rows) > len(self._logits):

@@ -22,7 +22,6 @@ class MirroredPool(CpuPool):
     def __init__(self, *arguments: Any, gpu: Gpu, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.device = DevicePool(gpu, self.state)
-        self._listed = self.state.blocks[layout.TAKEN]
 
     def admit(self, seq: int, tokens: Int32s, salt: str | None, budget: int, spare: int = 0) -> int:
         hit, size = CpuPool.admit(self, seq, tokens, salt, budget, spare), self.block_size
@@ -107,7 +106,7 @@ class MirroredPool(CpuPool):
 
     def _send_keys(self) -> None:
         if count := self._counters[layout.LISTED_BLOCKS]:
-            self.device.on_blocks(layout.KEY, self._listed[:count])
+            self.device.on_blocks(layout.KEY, self.state.blocks[layout.TAKEN, :count])
 
     def _recover(self, status: int) -> None:
         super()._recover(status)

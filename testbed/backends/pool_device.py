@@ -16,8 +16,8 @@ _QUEUE_WORDS = 1 << 18  # the queue is flushed when it is this long
 _WIDE_ROWS = 128  # from here on, a launch for each phase beats one thread block for all
 _WIDE_BLOCK = 128
 _SMALL_BLOCK = 256  # idle warps still run every scan, so short commands get fewer
-_WORDS = Struct("3i").pack  # a command's header, or the numbers of one
-_END = bytes(4)
+_three_words = Struct("3i").pack  # a command's header, or the numbers of one
+_END = np.int32(layout.END).tobytes()
 _UPDATE = (layout.SHARE, layout.COUNT_DYING, layout.JUDGE_UPDATE, layout.SETTLE)
 
 
@@ -60,7 +60,9 @@ class DevicePool:
         self._bind()
 
     def attach(self, seq: int, hits: Int32s, blocks: int, spare: int) -> None:
-        self._queue_command(layout.ATTACH, len(hits), _words(hits) + _WORDS(seq, blocks, spare))
+        self._queue_command(
+            layout.ATTACH, len(hits), _words(hits) + _three_words(seq, blocks, spare)
+        )
 
     def extend(
         self,
@@ -70,7 +72,7 @@ class DevicePool:
         grown: Int32s = ONE_A_STEP,
         commit: bool = True,
     ) -> None:
-        payload = _words(seqs) + _words(counts) + _WORDS(steps, commit, len(grown) > 0)
+        payload = _words(seqs) + _words(counts) + _three_words(steps, commit, len(grown) > 0)
         if len(grown):
             payload += _words(grown[:steps])
         self._queue_command(layout.EXTEND, len(seqs), payload)
@@ -175,13 +177,13 @@ class DevicePool:
             self.flush()
         if size > self._largest:
             self._largest = size
-        self._pending += _WORDS(operation, size, len(payload) // 4) + payload
+        self._pending += _three_words(operation, size, len(payload) // 4) + payload
 
     def _queue_phase(self, operation: int, rows: int) -> None:
         wide = rows >= self.wide_rows and operation in layout.WIDE
         if wide:
             self._cut(rows)
-        self._pending += _WORDS(operation, rows, 0)
+        self._pending += _three_words(operation, rows, 0)
         if wide:
             self._cut(0)
 
@@ -221,7 +223,7 @@ class DevicePool:
 
 
 def _words(numbers: Int32s) -> bytes:
-    return (numbers if numbers.itemsize == 4 else numbers.astype(np.int32)).tobytes()
+    return numbers.astype(np.int32, copy=False).tobytes()
 
 
 def _rows(matrix: DeviceArray) -> range:
